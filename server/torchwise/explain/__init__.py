@@ -1,0 +1,1 @@
+"""The wording of hovers and inlay hints."""

@@ -1,0 +1,1 @@
+"""Edit builders that own parentheses, indentation, newline style and import aliases."""

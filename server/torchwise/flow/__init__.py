@@ -1,0 +1,1 @@
+"""Interprets each function once into values and steps, and derives facts from them on demand."""

@@ -1,0 +1,162 @@
+"""One inquiry checks one unit. It remembers answers, bounds the work, and notes what was read.
+
+Answers never outlive their inquiry, so a unit's findings cannot depend on what was checked before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+from torchwise.flow.values import Call, Value
+
+if TYPE_CHECKING:
+    from torchwise.flow.definitions import Function
+    from torchwise.flow.program import Program
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+K = TypeVar("K", bound=Hashable)
+
+#: How many new answers one rule may ask for about one value, and how deep they may nest.
+BUDGET = 6000
+MAX_NESTING = 300
+
+
+class TooComplexError(Exception):
+    """The budget is spent. Whatever asked stays silent."""
+
+
+class Frame:
+    """One activation of a function: by `call`, made in `caller`, on the object `receiver`.
+
+    Make frames with `calls.enter`, which shares equal ones.
+    """
+
+    __slots__ = ("call", "caller", "depth", "function", "receiver")
+
+    def __init__(self, function: Function, call: Call | None, caller: Frame | None, receiver: Ref | None) -> None:
+        self.function = function
+        self.call = call
+        self.caller = caller
+        self.receiver = receiver
+        self.depth: int = 1 + (caller.depth if caller else 0)
+
+
+class Ref(NamedTuple):
+    """A value in one activation of its function. Without a frame it stands for all of them."""
+
+    value: Value
+    frame: Frame | None = None
+
+    def at(self, value: Value) -> Ref:
+        """Another value of the same function, in the same activation."""
+        return Ref(value, self.frame)
+
+
+class Inquiry:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        #: What was read. The result is stale once any of these changes.
+        self.reads: set[Hashable] = set()
+        self.answers: dict[Hashable, Any] = {}
+        self.budget = BUDGET
+        self._open: dict[Hashable, int] = {}
+        #: Answers that rest on a question which is still open, with that question's depth.
+        self._provisional: dict[Hashable, tuple[Any, int]] = {}
+        self._rests_on = MAX_NESTING
+
+    def spend(self) -> None:
+        self.budget -= 1
+        if self.budget < 0:
+            raise TooComplexError
+
+    def ask(self, key: Hashable, compute: Callable[[K], T], subject: K, on_cycle: T) -> T:
+        if key in self._open or key in self._provisional:
+            answer, depth = self._provisional.get(key) or (on_cycle, self._open[key])
+            self._rests_on = min(self._rests_on, depth)
+            return answer
+        self.spend()
+        depth, outer, known = len(self._open), self._rests_on, len(self._provisional)
+        if depth >= MAX_NESTING:
+            raise TooComplexError
+        self._open[key], self._rests_on = depth, MAX_NESTING
+        is_settled = True
+        try:
+            answer = compute(subject)
+            is_settled = self._rests_on >= depth
+        finally:
+            del self._open[key]
+            while is_settled and len(self._provisional) > known:
+                self._provisional.popitem()
+            self._rests_on = outer if is_settled else min(outer, self._rests_on)
+        if is_settled:
+            self.answers[key] = answer
+        else:
+            self._provisional[key] = answer, self._rests_on
+        return answer
+
+
+_active: list[Inquiry] = []
+
+
+def current() -> Inquiry:
+    return _active[-1]
+
+
+def note_read(dependency: Hashable) -> None:
+    if _active:
+        _active[-1].reads.add(dependency)
+
+
+@contextmanager
+def inquire(program: Program) -> Iterator[Inquiry]:
+    _active.append(Inquiry(program))
+    try:
+        yield _active[-1]
+    finally:
+        _active.pop()
+
+
+def as_ref(subject: Value | Ref) -> Ref:
+    return subject if isinstance(subject, Ref) else Ref(subject)
+
+
+class Fact(Protocol[T_co]):
+    def __call__(self, subject: Value | Ref, /) -> T_co: ...
+
+
+def fact(*, on_cycle: T) -> Callable[[Callable[[Ref], T]], Fact[T]]:
+    """Memoises a question about a value. A question that needs its own answer, as in a loop, gets `on_cycle`."""
+
+    def decorate(compute: Callable[[Ref], T]) -> Fact[T]:
+        @wraps(compute)
+        def answer(subject: Value | Ref, /) -> T:
+            ref = subject if type(subject) is Ref else Ref(subject)  # type: ignore[arg-type]
+            inquiry, key = _active[-1], (compute, ref)
+            known: T = inquiry.answers.get(key, _MISSING)
+            return inquiry.ask(key, compute, ref, on_cycle) if known is _MISSING else known
+
+        return answer
+
+    return decorate
+
+
+def remembered(*, on_cycle: T) -> Callable[[Callable[[K], T]], Callable[[K], T]]:
+    """Like `fact`, for a question about anything else: a function, a class, a tuple of subjects."""
+
+    def decorate(compute: Callable[[K], T]) -> Callable[[K], T]:
+        @wraps(compute)
+        def answer(subject: K, /) -> T:
+            inquiry, key = _active[-1], (compute, subject)
+            known: T = inquiry.answers.get(key, _MISSING)
+            return inquiry.ask(key, compute, subject, on_cycle) if known is _MISSING else known
+
+        return answer
+
+    return decorate
+
+
+_MISSING: Any = object()

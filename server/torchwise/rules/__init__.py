@@ -1,0 +1,1 @@
+"""One rule a file, in one package a group. See docs/contributing.md."""

@@ -1,0 +1,1 @@
+"""Dated, removed and unsafe interfaces."""

@@ -1,0 +1,1 @@
+"""Losses given the wrong kind of input."""

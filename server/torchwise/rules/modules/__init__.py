@@ -1,0 +1,1 @@
+"""Modules that lose layers, weights or their mode."""

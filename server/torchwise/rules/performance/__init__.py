@@ -1,0 +1,1 @@
+"""Work that is slower than it need be, or timed wrongly."""

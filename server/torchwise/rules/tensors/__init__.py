@@ -1,0 +1,1 @@
+"""Operations on tensors that raise or do nothing."""

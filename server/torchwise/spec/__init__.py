@@ -1,0 +1,1 @@
+"""What each torch function, method and layer does to a value."""

@@ -1,0 +1,109 @@
+"""What torch and the libraries around it call things."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from torchwise.spec.operations import TENSOR_METHODS
+
+_RESPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^torch\.nn\.modules\.(?:[a-z_]+\.)?(?=[A-Z])", "torch.nn."),
+        (r"^torch\.nn\.parameter\.(?=[A-Z])", "torch.nn."),
+        (r"^torch\.nn\.parallel\.(?:data_parallel\.)?(?=DataParallel)", "torch.nn."),
+        (r"^torch\.nn\.parallel\.distributed\.", "torch.nn.parallel."),
+        (r"^torch\.nn\.utils\.clip_grad\.", "torch.nn.utils."),
+        (r"^torch\.utils\.data\.(?:dataloader|dataset|distributed|sampler)\.", "torch.utils.data."),
+        (r"^torch\.optim\.(?!lr_scheduler|swa_utils)[a-z_]+\.(?=[A-Z])", "torch.optim."),
+        (r"^torch\.autograd\.variable\.", "torch.autograd."),
+        (r"^torch\.autograd\.(?:grad_mode\.)?(?=no_grad|enable_grad|set_grad_enabled|inference_mode)", "torch."),
+        (r"^torch\.((?:cuda\.|cpu\.)?amp)\.(?:grad_scaler|autocast_mode)\.", r"torch.\1."),
+        (r"^torch\.functional\.F\.", "torch.nn.functional."),
+        (r"^lightning\.pytorch\.", "lightning."),
+        (r"^pytorch_lightning\.", "lightning."),
+        (r"^tqdm\.(?:auto|notebook|autonotebook|std|rich)\.", "tqdm."),
+        (r"^builtins\.", ""),
+    )
+]
+
+#: Imports of these names never resolve to a project's own files.
+LIBRARIES = frozenset({"torch", "numpy", "copy", "os", "time", "math", "functools", "itertools", "typing"})
+
+#: Methods that a Module has too, where they act in place and return the Module.
+MODULE_CONVERSIONS = frozenset({"to", "cuda", "cpu", "xpu", "float", "double", "half", "bfloat16", "type"})
+RETURN_THEIR_MODULE = MODULE_CONVERSIONS | {"eval", "train", "apply", "requires_grad_", "share_memory", "to_empty"}
+
+#: Hold a Module, and share its weights.
+PARALLEL_WRAPPERS = frozenset(
+    {"torch.nn.DataParallel", "torch.nn.parallel.DistributedDataParallel", "apex.parallel.DistributedDataParallel"}
+)
+MODULE_WRAPPERS = PARALLEL_WRAPPERS | {"torch.compile", "torch.distributed.fsdp.FullyShardedDataParallel"}
+
+#: Methods of Accelerate and Fabric that return their arguments, ready to use.
+PREPARING_METHODS = frozenset(
+    {"prepare", "prepare_model", "unwrap_model", "setup", "setup_module", "setup_optimizers", "setup_dataloaders"}
+)
+
+#: Packages that move data, set modes and clear gradients for the user.
+FRAMEWORKS = frozenset(
+    {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed", "fastai", "ignite", "skorch"}
+)
+_FRAMEWORK_CLASS = re.compile(r"lightning\.|transformers\.(?:\w+\.)*\w*Trainer$|trl\.\w*Trainer$|fastai\.")
+
+_MODULE_BASE = re.compile(
+    r"torch\.jit\.ScriptModule$|lightning\.(?:\w+\.)*LightningModule$|transformers\.(?:\w+\.)*\w*PreTrainedModel$"
+    r"|torch_geometric\.nn\.(?:\w+\.)*MessagePassing$"
+)
+_MODULE_FACTORY = re.compile(
+    r"torchvision\.models\.(?:\w+\.)?(?:(?:alex|dense|efficient|google|mnas|mobile|reg|res|wide_res|shuffle|squeeze)net"
+    r"|resnext|convnext|inception|vgg|vit_|swin_|maxvit|get_model$|\w+_(?:resnet|mobilenet))\w*$"
+    r"|timm\.(?:models\.)?create_model$|transformers\.AutoModel\w*\.from_(?:pretrained|config)$"
+    r"|torch\.jit\.load$"
+)
+
+# Names that arrays, data frames, images, distributions, batches or Python's own types also use.
+_SHARED_METHOD_TEXT = """
+    abs add align_to all any apply_ argmax argmin argsort argwhere backward bfloat16 bool byte ceil char chunk clip
+    clone coalesce conj contiguous copy_ corrcoef count_nonzero cov cpu cross cuda cummax cummin cumprod cumsum
+    dequantize det detach detach_ diagonal diff dim dist div divide dot double eig eq equal exp expand fill_ flatten
+    flip float floor gather ge gt half histogram index_add indices inner int inverse ipu isclose isfinite isinf isnan
+    item le log long lt lu max maximum mean median min minimum mode mtia mul multiply ne neg new nonzero norm
+    normal_ numpy outer pin_memory positive negative pow prod put qr quantile ravel record_stream refine_names
+    reinforce rename repeat requires_grad_ reshape resize roll round scatter select set_ share_memory_ short sign size
+    solve sort split sqrt square squeeze std storage stride sub subtract sum svd swapaxes take tile to to_dense
+    to_sparse tolist topk trace transpose triu tril trunc type unique unfold values var view where xpu numel
+    register_hook is_contiguous is_distributed is_shared is_signed is_complex is_pinned get_device
+    sin cos tan tanh sigmoid relu softmax log_softmax log10 log2 log1p stft istft multinomial bernoulli logit matmul
+    cholesky lstsq unflatten narrow slogdet angle frac lerp less greater fix diag t
+"""
+_SHARED_METHODS = frozenset(_SHARED_METHOD_TEXT.split())
+
+#: Seeing one of these called on a value shows that it is a Tensor.
+TENSOR_ONLY_METHODS = frozenset(TENSOR_METHODS.keys() - _SHARED_METHODS)
+
+#: These show the same of a value, unless it is `self` or a known object, whose attributes they often name.
+MOSTLY_TENSOR_METHODS = frozenset(
+    {"softmax", "log_softmax", "sigmoid", "topk", "chunk", "dim", "numel", "long", "t", "matmul", "narrow", "unflatten"}
+)
+
+TENSOR_ATTRIBUTES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
+LAYER_TENSORS = frozenset({"weight", "bias", "running_mean", "running_var"})
+
+
+@lru_cache(maxsize=8192)
+def canonical(dotted: str) -> str:
+    """The one spelling of a name that several import paths reach."""
+    for pattern, replacement in _RESPELLINGS:
+        dotted = pattern.sub(replacement, dotted)
+    return dotted
+
+
+def is_framework_class(dotted: str) -> bool:
+    return _FRAMEWORK_CLASS.match(dotted) is not None
+
+
+def makes_module(dotted: str) -> bool:
+    """A well-known class or function outside `torch.nn` whose result is a Module, installed or not."""
+    return bool(_MODULE_BASE.match(dotted) or _MODULE_FACTORY.match(dotted))

@@ -1,0 +1,1 @@
+"""Splits a file into units, parses them with libcst and maps nodes to spans."""

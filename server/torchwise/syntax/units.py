@@ -1,0 +1,114 @@
+"""A unit is the piece of a file that is parsed and cached by itself."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import libcst as cst
+from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
+
+from torchwise.text.document import Span
+from torchwise.text.lines import NEWLINE, LineIndex
+from torchwise.text.words import words_in
+
+# libcst drops these at the start of a line, which would shift its columns.
+_DROPPED_MARGIN = re.compile(r"^[ \t\f\ufeff]*[\f\ufeff]", re.MULTILINE)
+
+#: Stands for code that has no node, such as the start of a module. Its place is empty.
+NO_NODE = cst.Pass()
+
+
+class UnitKind(enum.Enum):
+    FUNCTION = enum.auto()
+    CLASS_HEADER = enum.auto()
+    STATEMENT = enum.auto()
+
+
+class Unit:
+    """A function, a method, a class's header, or another statement of a module or class.
+
+    A unit outlives edits elsewhere in its file: only `cell`, `offset` and `ends_cell` change.
+    """
+
+    def __init__(self, path: str, kind: UnitKind, text: str, indent: str) -> None:
+        self.path = path
+        self.kind = kind
+        self.text = text
+        self.indent = indent
+        self.cell = 0
+        self.offset = 0
+        self.ends_cell = False
+        self.error: tuple[int, str] | None = None
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(words_in(self.text))
+
+    @cached_property
+    def lines(self) -> LineIndex:
+        return LineIndex(self.text)
+
+    @property
+    def statements(self) -> Sequence[cst.BaseStatement] | None:
+        """The parsed text, or None if it is not valid Python."""
+        if self._tree is None:
+            return None
+        if self.indent:
+            wrapper = cst.ensure_type(self._tree.body[0], cst.If)
+            return cst.ensure_type(wrapper.body, cst.IndentedBlock).body
+        return self._tree.body
+
+    def place(self, node: cst.CSTNode) -> Place:
+        """Where `node` stands, without the parentheses around it."""
+        if node is NO_NODE:
+            return Place(self, 0, 0)
+        found = self._ranges[node]
+        return Place(
+            self, self._offset(found.start.line, found.start.column), self._offset(found.end.line, found.end.column)
+        )
+
+    @cached_property
+    def _tree(self) -> cst.Module | None:
+        source = NEWLINE.sub("\n", self.text) if "\r" in self.text else self.text
+        if "\f" in source or "\ufeff" in source:
+            source = _DROPPED_MARGIN.sub("", source).replace("\f", " ")
+        if self.kind is UnitKind.CLASS_HEADER:
+            source += f"\n{self.indent} pass"
+        try:
+            return cst.parse_module(f"if 1:\n{source}\n" if self.indent else f"{source}\n")
+        except cst.ParserSyntaxError as error:
+            self.error = min(self._offset(error.raw_line, error.raw_column), len(self.text.rstrip())), error.message
+        except (cst.CSTValidationError, cst.CSTLogicError, SyntaxError, ValueError, TypeError) as error:
+            self.error = 0, str(error)
+        return None
+
+    @cached_property
+    def _ranges(self) -> Mapping[cst.CSTNode, CodeRange]:
+        assert self._tree is not None
+        return MetadataWrapper(self._tree, unsafe_skip_copy=True).resolve(PositionProvider)
+
+    def _offset(self, line: int, column: int) -> int:
+        row = max(line - (2 if self.indent else 1), 0)
+        if row < len(self.lines.starts) and (margin := _DROPPED_MARGIN.match(self.lines.line(row))):
+            column += margin.end()
+        return self.lines.offset(row, column)
+
+
+class Place(NamedTuple):
+    """A stretch of a unit. It stays right when the unit moves."""
+
+    unit: Unit
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        return self.unit.text[self.start : self.end]
+
+    @property
+    def span(self) -> Span:
+        return Span(self.unit.cell, self.unit.offset + self.start, self.unit.offset + self.end)

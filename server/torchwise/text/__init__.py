@@ -1,0 +1,1 @@
+"""Decoding, positions, edits, notebooks and magics. Knows nothing of Python syntax trees."""

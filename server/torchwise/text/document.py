@@ -1,0 +1,59 @@
+"""A script or notebook as text, and edits to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from torchwise.text.lines import LineIndex
+
+
+class InputError(Exception):
+    """A file cannot be analysed at all. `rule` names the finding that says so."""
+
+    def __init__(self, rule: str, message: str) -> None:
+        super().__init__(message)
+        self.rule = rule
+
+
+class Span(NamedTuple):
+    """Code point offsets into one cell. The end is exclusive."""
+
+    cell: int
+    start: int
+    end: int
+
+
+class Edit(NamedTuple):
+    span: Span
+    content: str
+
+
+@dataclass(frozen=True)
+class Document:
+    """A script is one cell. A notebook's cells that hold no Python are empty."""
+
+    path: str
+    cells: tuple[str, ...]
+    is_notebook: bool = False
+
+    @cached_property
+    def _indexes(self) -> dict[int, LineIndex]:
+        return {}
+
+    def lines(self, cell: int) -> LineIndex:
+        if cell not in self._indexes:
+            self._indexes[cell] = LineIndex(self.cells[cell])
+        return self._indexes[cell]
+
+    def edited(self, edits: Iterable[Edit]) -> Document:
+        """Applies edits that do not overlap. Insertions at one place keep their order."""
+        pieces: list[list[str]] = [[] for _ in self.cells]
+        copied = [0] * len(self.cells)
+        for (cell, start, end), content in sorted(edits, key=lambda edit: edit.span):
+            pieces[cell] += (self.cells[cell][copied[cell] : start], content)
+            copied[cell] = end
+        cells = ("".join(new) + old[done:] for new, old, done in zip(pieces, self.cells, copied, strict=True))
+        return replace(self, cells=tuple(cells))

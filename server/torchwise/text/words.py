@@ -1,0 +1,22 @@
+"""The names that a text mentions, found without parsing it."""
+
+from __future__ import annotations
+
+import re
+import string
+
+_BLANKS = bytes.maketrans(string.punctuation.replace("_", "").encode(), b" " * (len(string.punctuation) - 1))
+_DEFINED = re.compile(r"def[ \t]+(\w+)")
+
+
+def words_in(text: str) -> set[str]:
+    return set(text.encode("utf-8", "replace").translate(_BLANKS).decode().split())
+
+
+def definition_word(name: str) -> str:
+    """The index entry of a file that defines a function or method called `name`."""
+    return f"def {name}"
+
+
+def index_words(text: str) -> set[str]:
+    return words_in(text) | {definition_word(name) for name in _DEFINED.findall(text)}

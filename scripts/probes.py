@@ -23,7 +23,7 @@ def observe(function: Callable[..., Any], *, is_method: bool) -> Row | None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return _run(function, make())
-        except Exception:  # noqa: S112 - the pattern does not fit; try the next
+        except Exception:
             continue
     return None
 
@@ -42,12 +42,18 @@ def observe_layer(layer: type[torch.nn.Module]) -> Row | None:
                 module = layer(*arguments)
                 has_weights = any(True for _ in module.parameters())
                 return {"weights": has_weights, **_observe_forward(module)}
-        except Exception:  # noqa: S112 - the arguments do not fit; try the next
+        except Exception:
             continue
     return None
 
 
-_LAYER_ARGUMENTS: dict[str, Any] = {"kernel_size": 1, "cutoffs": [2], "dim": 1, "unflattened_size": (2, 2), "padding": 1}
+_LAYER_ARGUMENTS: dict[str, Any] = {
+    "kernel_size": 1,
+    "cutoffs": [2],
+    "dim": 1,
+    "unflattened_size": (2, 2),
+    "padding": 1,
+}
 
 
 def _observe_forward(module: torch.nn.Module) -> Row:
@@ -60,7 +66,7 @@ def _observe_forward(module: torch.nn.Module) -> Row:
                 try:
                     trained = module.train()(*inputs * count)
                     evaluated = module.eval()(*inputs * count)
-                except Exception:  # noqa: S112 - the input does not fit; try the next
+                except Exception:
                     continue
                 first, second = tree_leaves(trained)[0], tree_leaves(evaluated)[0]
                 differs = not torch.allclose(first, second, atol=1e-5, equal_nan=True)

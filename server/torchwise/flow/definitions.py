@@ -130,5 +130,3 @@ class Class:
 
     def __repr__(self) -> str:
         return f"<Class {self.name}>"
-
-

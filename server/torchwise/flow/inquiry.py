@@ -14,6 +14,7 @@ from torchwise.flow.values import Call, Value
 
 if TYPE_CHECKING:
     from torchwise.flow.definitions import Function
+    from torchwise.flow.modules import Module
     from torchwise.flow.program import Program
 
 T = TypeVar("T")
@@ -57,8 +58,10 @@ class Ref(NamedTuple):
 
 
 class Inquiry:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, home: Module) -> None:
         self.program = program
+        #: The file that is being checked. A notebook or an ignored file is in no index.
+        self.home = home
         #: What was read. The result is stale once any of these changes.
         self.reads: set[Hashable] = set()
         self.answers: dict[Hashable, Any] = {}
@@ -112,8 +115,8 @@ def note_read(dependency: Hashable) -> None:
 
 
 @contextmanager
-def inquire(program: Program) -> Iterator[Inquiry]:
-    _active.append(Inquiry(program))
+def inquire(program: Program, home: Module) -> Iterator[Inquiry]:
+    _active.append(Inquiry(program, home))
     try:
         yield _active[-1]
     finally:
@@ -128,7 +131,7 @@ class Fact(Protocol[T_co]):
     def __call__(self, subject: Value | Ref, /) -> T_co: ...
 
 
-def fact(*, on_cycle: T) -> Callable[[Callable[[Ref], T]], Fact[T]]:
+def fact(*, on_cycle: Any) -> Callable[[Callable[[Ref], T]], Fact[T]]:
     """Memoises a question about a value. A question that needs its own answer, as in a loop, gets `on_cycle`."""
 
     def decorate(compute: Callable[[Ref], T]) -> Fact[T]:
@@ -144,7 +147,7 @@ def fact(*, on_cycle: T) -> Callable[[Callable[[Ref], T]], Fact[T]]:
     return decorate
 
 
-def remembered(*, on_cycle: T) -> Callable[[Callable[[K], T]], Callable[[K], T]]:
+def remembered(*, on_cycle: Any) -> Callable[[Callable[[K], T]], Callable[[K], T]]:
     """Like `fact`, for a question about anything else: a function, a class, a tuple of subjects."""
 
     def decorate(compute: Callable[[K], T]) -> Callable[[K], T]:

@@ -27,9 +27,10 @@ class Module:
         self._known_units: dict[Hashable, Unit] = {}
         self._known_functions: dict[Hashable, Function] = {}
         self._mentions: dict[str, list[Function]] = {}
+        self._defined: set[str] = set()
         path = PurePath(self.path)
         self.stem = path.parent.name if path.stem == "__init__" else path.stem
-        self.is_test = path.stem.startswith("test_") or path.stem.endswith("_test") or path.stem == "conftest"
+        self.is_test = is_test_file(self.path)
         self.update(document)
 
     @property
@@ -44,6 +45,10 @@ class Module:
             found = (root for unit, root in self.units.items() if word in unit.text and word in unit.words)
             self._mentions[word] = list(dict.fromkeys(found))
         return self._mentions[word]
+
+    def may_define(self, name: str) -> bool:
+        note_read((self, "defines", name))
+        return name in self._defined
 
     def global_definitions(self, name: str) -> Sequence[Definition]:
         """What a function sees of a global: the module-level assignments that last to the end."""
@@ -81,7 +86,8 @@ class Module:
         rebuild.scope(self.code, self.code.unit, pieces, ())
         self.units, self._known_units, self._known_functions = rebuild.owners, rebuild.units, rebuild.functions
         self._mark_cell_ends(rebuild.changed)
-        changed = rebuild.changed
+        old_defined, self._defined = self._defined, {name for unit in self.units for name in unit.defined}
+        changed = rebuild.changed | {(self, "defines", name) for name in old_defined ^ self._defined}
         for unit in old_units.keys() ^ self.units.keys() if old_units or old_names else ():
             changed |= {unit, old_units.get(unit) or self.units[unit]}
             for word in unit.words:
@@ -112,10 +118,18 @@ class Module:
 
     def _global_signatures(self) -> dict[str, Hashable]:
         body = self.code.untracked_body
-        signatures = {name: _static_signature([each for each in found if each]) or () for name, found in body.final.items()}
+        signatures = {
+            name: _static_signature([each for each in found if each]) or () for name, found in body.final.items()
+        }
         signatures["*"] = tuple((each.module, each.level) for each in body.star_imports)
         signatures["as"] = tuple(self._renames().items())
         return signatures
+
+
+def is_test_file(path: str) -> bool:
+    """Named as pytest and unittest expect. A plain `test.py` is usually an evaluation script."""
+    stem = PurePath(path).stem
+    return stem.startswith("test_") or stem.endswith("_test") or stem == "conftest"
 
 
 def _static_signature(definitions: Sequence[Definition]) -> Hashable | None:

@@ -34,12 +34,14 @@ class Program:
         self._files = files
         self._resolver = resolver
         self.modules: dict[str, Module | None] = {}
+        self.loaded_characters = 0
 
     def module(self, path: str) -> Module | None:
         note_read(("file", path))
         if path not in self.modules:
             document = self._files.document(path)
             self.modules[path] = Module(document) if document else None
+            self.loaded_characters += sum(map(len, document.cells)) if document else 0
         return self.modules[path]
 
     def find_module(self, dotted: str, level: int, importer: Module) -> str | None:

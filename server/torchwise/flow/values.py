@@ -42,9 +42,10 @@ class Statement:
 
     def walk(self) -> Iterator[Value]:
         """Its values and those of the statements nested in it."""
-        for value in self.function.body.values:
-            if any(outer is self for outer in value.statement.lineage()):
-                yield value
+        for value in self.function.body.values[self.values[0].order :] if self.values else ():
+            if self not in value.statement.lineage():
+                break
+            yield value
 
     def lineage(self) -> Iterator[Statement]:
         """This statement, then those around it."""

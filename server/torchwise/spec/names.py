@@ -107,3 +107,8 @@ def is_framework_class(dotted: str) -> bool:
 def makes_module(dotted: str) -> bool:
     """A well-known class or function outside `torch.nn` whose result is a Module, installed or not."""
     return bool(_MODULE_BASE.match(dotted) or _MODULE_FACTORY.match(dotted))
+
+
+def returns_one_tensor(factory: str) -> bool:
+    """The model that a library's function builds is a classifier, whose output is one tensor."""
+    return factory.startswith(("torchvision.models.", "timm.")) and not re.search("detection|segmentation", factory)

@@ -19,7 +19,6 @@ _TOKEN = re.compile(
 )
 
 
-
 def check_size(document: Document) -> None:
     size = sum(map(len, document.cells))
     if size > MAX_SOURCE_CHARACTERS:
@@ -47,7 +46,9 @@ def check_nesting(text: str, lines: Sequence[tuple[int, int, int]]) -> None:
 
 
 def _may_nest(text: str, start: int, end: int) -> bool:
-    return end - start > MAX_CHAIN_LENGTH or sum(text.count(bracket, start, end) for bracket in "([{") > MAX_BRACKET_DEPTH
+    return (
+        end - start > MAX_CHAIN_LENGTH or sum(text.count(bracket, start, end) for bracket in "([{") > MAX_BRACKET_DEPTH
+    )
 
 
 def _check_expression(line: str) -> None:

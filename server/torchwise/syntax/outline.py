@@ -52,7 +52,9 @@ def _pieces(text: str, lines: Sequence[_Line], cell: int, indent: str, *, split_
             yield Piece(UnitKind.FUNCTION, definition[2], text[start:end], indent, cell, start)
         elif definition and split_classes and (body := group[head + 1 :]):
             members = tuple(_pieces(text, body, cell, _indent(text, body[0]), split_classes=False))
-            yield Piece(UnitKind.CLASS_HEADER, definition[2], text[start : group[head][2]], indent, cell, start, members)
+            yield Piece(
+                UnitKind.CLASS_HEADER, definition[2], text[start : group[head][2]], indent, cell, start, members
+            )
         else:
             yield Piece(UnitKind.STATEMENT, "", text[start:end], indent, cell, start)
 

@@ -13,7 +13,7 @@ from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from torchwise.text.document import Span
 from torchwise.text.lines import NEWLINE, LineIndex
-from torchwise.text.words import words_in
+from torchwise.text.words import defined_names, words_in
 
 # libcst drops these at the start of a line, which would shift its columns.
 _DROPPED_MARGIN = re.compile(r"^[ \t\f\ufeff]*[\f\ufeff]", re.MULTILINE)
@@ -47,6 +47,10 @@ class Unit:
     @cached_property
     def words(self) -> frozenset[str]:
         return frozenset(words_in(self.text))
+
+    @cached_property
+    def defined(self) -> set[str]:
+        return defined_names(self.text)
 
     @cached_property
     def lines(self) -> LineIndex:

@@ -21,7 +21,8 @@ _HELP_OR_AUTOMAGIC = re.compile(
 
 def mask_magics(cell: str) -> str:
     """Python of the same length as `cell`. A magic or shell line becomes an expression that means nothing."""
-    pieces, copied, position = [], 0, 0
+    pieces: list[str] = []
+    copied = position = 0
     while found := next_code(cell, position):
         code = found[1]
         if position == 0 and (magic := _CELL_MAGIC.match(cell, code)) and magic[1] not in _RUNS_PYTHON:

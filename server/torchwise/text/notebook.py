@@ -29,7 +29,8 @@ def read_cells(text: str) -> tuple[str, ...]:
 
 def write_cells(text: str, cells: Sequence[str]) -> str:
     start = _member(text, text.index("{"), "cells")[0]
-    pieces, copied = [], 0
+    pieces: list[str] = []
+    copied = 0
     for (cell_start, _), old, new in zip(_children(text, start), read_cells(text), cells, strict=True):
         if old != new:
             source_start, source_end = _member(text, cell_start, "source")

@@ -7,6 +7,8 @@ import string
 
 _BLANKS = bytes.maketrans(string.punctuation.replace("_", "").encode(), b" " * (len(string.punctuation) - 1))
 _DEFINED = re.compile(r"def[ \t]+(\w+)")
+_ASSIGNED = re.compile(r"self\.(\w+)[ \t]*[,:=]")
+_REGISTERED = re.compile(r"_module\([ \t]*['\"](\w+)")
 
 
 def words_in(text: str) -> set[str]:
@@ -14,9 +16,13 @@ def words_in(text: str) -> set[str]:
 
 
 def definition_word(name: str) -> str:
-    """The index entry of a file that defines a function or method called `name`."""
+    """The index entry of a file that defines a function, method or instance attribute called `name`."""
     return f"def {name}"
 
 
+def defined_names(text: str) -> set[str]:
+    return {*_DEFINED.findall(text), *_ASSIGNED.findall(text), *_REGISTERED.findall(text)}
+
+
 def index_words(text: str) -> set[str]:
-    return words_in(text) | {definition_word(name) for name in _DEFINED.findall(text)}
+    return words_in(text) | set(map(definition_word, defined_names(text)))

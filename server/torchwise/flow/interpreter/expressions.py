@@ -35,11 +35,33 @@ from torchwise.flow.values import (
 _CONSTANTS = {"True": True, "False": False, "None": None}
 _FORMS = {"List": "list", "Tuple": "tuple", "Set": "set", "ListComp": "list", "SetComp": "set"}
 _SYMBOLS = {
-    **{"Add": "+", "Subtract": "-", "Multiply": "*", "Divide": "/", "FloorDivide": "//", "Modulo": "%"},
-    **{"Power": "**", "MatrixMultiply": "@", "LeftShift": "<<", "RightShift": ">>"},
-    **{"BitAnd": "&", "BitOr": "|", "BitXor": "^", "BitInvert": "~", "Minus": "-", "Plus": "+", "Not": "not"},
-    **{"Equal": "==", "NotEqual": "!=", "LessThan": "<", "LessThanEqual": "<=", "GreaterThan": ">"},
-    **{"GreaterThanEqual": ">=", "Is": "is", "IsNot": "is not", "In": "in", "NotIn": "not in"},
+    "Add": "+",
+    "Subtract": "-",
+    "Multiply": "*",
+    "Divide": "/",
+    "FloorDivide": "//",
+    "Modulo": "%",
+    "Power": "**",
+    "MatrixMultiply": "@",
+    "LeftShift": "<<",
+    "RightShift": ">>",
+    "BitAnd": "&",
+    "BitOr": "|",
+    "BitXor": "^",
+    "BitInvert": "~",
+    "Minus": "-",
+    "Plus": "+",
+    "Not": "not",
+    "Equal": "==",
+    "NotEqual": "!=",
+    "LessThan": "<",
+    "LessThanEqual": "<=",
+    "GreaterThan": ">",
+    "GreaterThanEqual": ">=",
+    "Is": "is",
+    "IsNot": "is not",
+    "In": "in",
+    "NotIn": "not in",
 }
 
 
@@ -122,9 +144,13 @@ def _attribute(state: State, node: cst.Attribute) -> Value:
 
 def _subscript(state: State, node: cst.Subscript) -> Value:
     base = evaluate(state, node.value)
-    indices = [evaluate(state, part.value if isinstance(part := each.slice, cst.Index) else part) for each in node.slice]
+    indices = [
+        evaluate(state, part.value if isinstance(part := each.slice, cst.Index) else part) for each in node.slice
+    ]
     index = indices[0] if len(indices) == 1 else state.add(Collection("tuple", indices), node, indices)
-    path = f"{base.path}[{index.value!r}]" if isinstance(base, Read) and base.path and isinstance(index, Const) else None
+    path = (
+        f"{base.path}[{index.value!r}]" if isinstance(base, Read) and base.path and isinstance(index, Const) else None
+    )
     return state.read(state.add(Item(base, index), node, (base, index)), path)
 
 

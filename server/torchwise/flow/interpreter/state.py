@@ -149,7 +149,9 @@ class State:
             self.environment, self.frontier = loop.before, [head] if head.before else []
         if not can_finish:
             self.frontier = []
-        return [Point(_as_on_any_turn(point.environment, self.environment, head), point.frontier) for point in loop.breaks]
+        return [
+            Point(_as_on_any_turn(point.environment, self.environment, head), point.frontier) for point in loop.breaks
+        ]
 
     def _carry(self, head: Loop) -> None:
         """A read that can see what was there before the loop can also see what its last turn left."""

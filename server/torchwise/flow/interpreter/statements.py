@@ -124,7 +124,9 @@ def _share(state: State, node: cst.Global | cst.Nonlocal) -> None:
 def _import(state: State, node: cst.Import) -> None:
     for alias in node.names:
         module = alias.evaluated_name if alias.asname else alias.evaluated_name.partition(".")[0]
-        state.define(Binding(alias.evaluated_alias or module, state.add(Imported(module, None), alias.name)), alias.name)
+        state.define(
+            Binding(alias.evaluated_alias or module, state.add(Imported(module, None), alias.name)), alias.name
+        )
 
 
 def _import_from(state: State, node: cst.ImportFrom) -> None:

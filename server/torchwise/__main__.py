@@ -1,0 +1,21 @@
+"""`python -m torchwise`, and the `torchwise` command."""
+
+from __future__ import annotations
+
+import sys
+
+from torchwise.cli.main import run
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:], serve=_serve))
+
+
+def _serve() -> int:
+    from torchwise.lsp.server import serve  # only this command pays for importing pygls
+
+    return serve()
+
+
+if __name__ == "__main__":
+    main()

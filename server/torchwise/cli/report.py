@@ -1,0 +1,82 @@
+"""Prints findings. They go to stdout, and everything else to stderr."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Sequence
+from typing import TextIO
+
+from torchwise.cli.formats import github_annotation, sarif
+from torchwise.cli.terminal import print_concise, print_frames
+from torchwise.project.records import Record
+from torchwise.project.tasks import Rewrite
+from torchwise.text.lines import split_lines
+
+
+def print_findings(records: Sequence[Record], options: Namespace, stream: TextIO) -> None:
+    shown = [{**_relative(record), "related": list(map(_relative, record["related"]))} for record in records]
+    if options.statistics:
+        _print_statistics(shown, stream, as_json=options.output_format == "json")
+    elif options.output_format == "json":
+        public = [{key: value for key, value in record.items() if key != "source"} for record in shown]
+        print(json.dumps(public, indent=2), file=stream)
+    elif options.output_format == "sarif":
+        print(json.dumps(sarif(shown), indent=2), file=stream)
+    elif options.output_format == "github":
+        stream.writelines(f"{github_annotation(record)}\n" for record in shown)
+    elif shown:
+        (print_concise if options.output_format == "concise" else print_frames)(shown, stream)
+
+
+def print_summary(records: Sequence[Record], options: Namespace, files: int, changes: int) -> None:
+    sys.stdout.flush()
+    levels = Counter(record["severity"] for record in records)
+    found = ", ".join(_count(levels[level], level) for level in ("error", "warning", "hint") if levels[level])
+    parts = [f"Checked {_count(files, 'file')}: {found or 'no findings'}."]
+    if changes:
+        parts.insert(0, f"Added {_count(changes, 'ignore comment')}." if options.add_ignore else f"Fixed {changes}.")
+    safeties = [{fix["safety"] for fix in record["fixes"]} for record in records if record["fixes"]]
+    safe = sum("safe" in each for each in safeties)
+    if safe and not options.fix:
+        parts.append(f"`--fix` repairs {safe}.")
+    if len(safeties) > safe and not (options.fix and options.unsafe_fixes):
+        parts.append(f"`--fix --unsafe-fixes` repairs {len(safeties)}.")
+    print(" ".join(parts), file=sys.stderr)
+
+
+def print_diffs(rewrites: Sequence[Rewrite]) -> None:
+    for stored, after, _ in rewrites:
+        for cell, (old, new) in enumerate(zip(stored.document.cells, after.cells, strict=True), 1):
+            name = shown_path(after.path) + (f":cell {cell}" if after.is_notebook else "")
+            for line in difflib.unified_diff(split_lines(old), split_lines(new), name, name):
+                ending = "" if line.endswith(("\n", "\r")) else "\n\\ No newline at end of file\n"
+                sys.stdout.write(line + ending)
+    sys.stdout.flush()
+    changes = sum(rewrite.changes for rewrite in rewrites)
+    print(f"Would make {_count(changes, 'change')} in {_count(len(rewrites), 'file')}.", file=sys.stderr)
+
+
+def shown_path(path: str) -> str:
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _relative(record: Record) -> Record:
+    return {**record, "filename": shown_path(record["filename"])}
+
+
+def _print_statistics(records: Sequence[Record], stream: TextIO, *, as_json: bool) -> None:
+    counts = Counter((record["rule"], record["severity"]) for record in records).most_common()
+    if as_json:
+        rows = [{"rule": rule, "severity": severity, "count": count} for (rule, severity), count in counts]
+        print(json.dumps(rows, indent=2), file=stream)
+    else:
+        stream.writelines(f"{count:6}  {severity:7}  {rule}\n" for (rule, severity), count in counts)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,107 @@
+"""Checks files, and keeps each function's findings until something that it read changes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import lru_cache
+
+from torchwise.engine.diagnostics import Diagnostic, Location, Note, Repair
+from torchwise.engine.dispatch import Outcome, Placed, run_rules
+from torchwise.engine.selection import Selection
+from torchwise.engine.suppression import apply_suppressions
+from torchwise.fixes.fix import Fix, Replace, edits_of
+from torchwise.flow.definitions import Function
+from torchwise.flow.modules import Module
+from torchwise.flow.program import Program
+from torchwise.rules.registry import all_rules
+from torchwise.rules.rule import Rule
+from torchwise.syntax.units import Place
+from torchwise.text.document import Document, Edit, Span
+
+
+class Checker:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._outcomes: dict[Function, tuple[Sequence[Rule], Outcome]] = {}
+
+    def check(self, module: Module, selection: Selection) -> list[Diagnostic]:
+        """The findings of a file, in order. Syntax errors are not among them."""
+        if module.error:
+            location = Location(module.document, Span(0, 0, 0))
+            fault = Diagnostic(module.error.rule, selection.level(module.error.rule), str(module.error), location)
+            return [fault] if fault.rule in selection.names else []
+        rules = _rules(selection.names)
+        found = [each for root in module.roots for each in self._outcome(root, rules).findings]
+        diagnostics = [self._diagnostic(each, module.document, selection) for each in _root_causes(found)]
+        kept = apply_suppressions(module, diagnostics, selection)
+        return sorted(kept, key=lambda each: (each.location.span, each.rule))
+
+    def outcomes(self, module: Module) -> list[Outcome]:
+        """What the last check of a file read, and which rules failed in it."""
+        return [self._outcomes[root][1] for root in module.roots if root in self._outcomes]
+
+    def invalidate(self, changed: Iterable[Hashable]) -> None:
+        if stale := set(changed):
+            self._outcomes = {root: kept for root, kept in self._outcomes.items() if stale.isdisjoint(kept[1].reads)}
+
+    def location(self, place: Place) -> Location:
+        module = self.program.module(place.unit.path)
+        assert module is not None
+        return Location(module.document, place.span)
+
+    def _outcome(self, root: Function, rules: Sequence[Rule]) -> Outcome:
+        if root not in self._outcomes or self._outcomes[root][0] is not rules:
+            self._outcomes[root] = rules, run_rules(self.program, root, rules)
+        return self._outcomes[root][1]
+
+    def _diagnostic(self, finding: Placed, document: Document, selection: Selection) -> Diagnostic:
+        name = finding.rule.name
+        return Diagnostic(
+            name,
+            selection.level(name, finding.severity),
+            finding.message,
+            Location(document, finding.place.span),
+            [Note(self.location(place), message) for place, message in dict.fromkeys(finding.related)],
+            [_repair(fix, document) for fix in finding.fixes],
+        )
+
+
+@lru_cache(maxsize=64)
+def _rules(names: frozenset[str]) -> Sequence[Rule]:
+    return [rule for name, rule in all_rules().items() if name in names]
+
+
+def _root_causes(findings: Sequence[Placed]) -> Iterator[Placed]:
+    by_rule: dict[str, dict[Place, Placed]] = {}
+    for finding in findings:
+        by_rule.setdefault(finding.rule.name, {}).setdefault(finding.place, finding)
+    for distinct in by_rule.values():
+        for finding in distinct.values():
+            causes = (cause for name in finding.rule.yields_to for cause in by_rule.get(name, {}).values())
+            if not any(_share_a_place(finding, cause) for cause in causes):
+                yield finding
+
+
+def _share_a_place(first: Placed, second: Placed) -> bool:
+    ours, theirs = ([each.place, *(place for place, _ in each.related)] for each in (first, second))
+    return any(a.unit is b.unit and a.start < b.end and b.start < a.end for a in ours for b in theirs)
+
+
+def _repair(fix: Fix, document: Document) -> Repair:
+    edits: list[Edit] = []
+    imports: list[Edit] = []
+    for change in fix.changes:
+        (imports if isinstance(change, Replace) and change.is_import else edits).extend(edits_of(change, document))
+    return Repair(fix.kind, fix.title, fix.safety, _joined(edits), imports)
+
+
+def _joined(edits: list[Edit]) -> list[Edit]:
+    """Edits that touch become one, since clients disagree on the order of two insertions at one place."""
+    joined: list[Edit] = []
+    for edit in sorted(edits, key=lambda each: each.span):
+        last = joined[-1] if joined else None
+        if last and (last.span.cell, last.span.end) == edit.span[:2]:
+            joined[-1] = Edit(last.span._replace(end=edit.span.end), last.content + edit.content)
+        else:
+            joined.append(edit)
+    return joined

@@ -1,0 +1,124 @@
+"""Runs the rules over one root function. A rule that fails costs only its own finding."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from torchwise.fixes.fix import Fix, Indent
+from torchwise.flow.definitions import Class, Function
+from torchwise.flow.inquiry import BUDGET, Inquiry, TooComplexError, inquire
+from torchwise.flow.program import Program
+from torchwise.flow.values import Attr, Call, Name
+from torchwise.rules.rule import Finding, Rule, Severity, place_of
+from torchwise.syntax.units import Place
+
+log = logging.getLogger("torchwise")
+
+
+class Placed(NamedTuple):
+    """A finding that no longer refers to the analysis, only to units."""
+
+    rule: Rule
+    place: Place
+    message: str
+    related: Sequence[tuple[Place, str]]
+    fixes: Sequence[Fix]
+    severity: Severity | None
+
+
+class Outcome(NamedTuple):
+    findings: Sequence[Placed]
+    #: It is stale once any of these changes.
+    reads: set[Hashable]
+    failures: Sequence[str]
+
+
+def run_rules(program: Program, root: Function, rules: Sequence[Rule]) -> Outcome:
+    findings: list[Placed] = []
+    failures: list[str] = []
+    with inquire(program, root.module) as inquiry:
+        inquiry.reads.add(root)
+        try:
+            for rule, subject in _subjects(root, rules):
+                try:
+                    findings += _run(inquiry, rule, subject, root)
+                except Exception:
+                    failures.append(report_failure(rule.name, root))
+        except Exception:
+            failures.append(report_failure("The interpreter", root))
+    inquiry.reads.update(place.unit for finding in findings for place in _places(finding))
+    return Outcome(findings, inquiry.reads, failures)
+
+
+def report_failure(part: str, function: Function) -> str:
+    """Logs the exception that is being handled. Under test it raises it again."""
+    if os.environ.get("TORCHWISE_STRICT"):
+        raise
+    message = f"{part} failed on `{function.name}` in {function.module.path}"
+    log.exception(message)
+    return message
+
+
+def _subjects(root: Function, rules: Sequence[Rule]) -> Iterator[tuple[Rule, object]]:
+    units = root.units
+    words = units[0].words if len(units) == 1 else frozenset[str]().union(*(unit.words for unit in units))
+    renames = root.module.renames if root.module.mentioning("as") else {}
+    words |= {original for alias, original in renames.items() if alias in words}
+    relevant = [rule for rule in rules if _may_apply(rule, root, words)]
+    if not relevant:
+        return
+    by_type: dict[type, list[Rule]] = {}
+    for function in root.with_nested():
+        if function.body.is_broken:
+            continue
+        for subject in (function.body_of or function, *function.body.values):
+            if type(subject) not in by_type:
+                by_type[type(subject)] = [rule for rule in relevant if isinstance(subject, rule.subjects)]
+            name = subject.name if isinstance(subject, Call | Attr | Name) else None
+            for rule in by_type[type(subject)]:
+                if name is None or not rule.on or name in rule.on or renames.get(name) in rule.on:
+                    yield rule, subject
+
+
+def _may_apply(rule: Rule, root: Function, words: frozenset[str]) -> bool:
+    if rule.subjects == (Class,) and "class" not in words:
+        return False
+    is_named = not rule.on or not rule.on.isdisjoint(words) or not {Call, Attr, Name}.issuperset(rule.subjects)
+    if not rule.needs or not is_named:
+        return is_named
+    if rule.subjects == (Class,) and root.body_of:
+        return any(method.mentions(word) for method in root.body_of.methods for word in rule.needs)
+    return not rule.needs.isdisjoint(words)
+
+
+def _run(inquiry: Inquiry, rule: Rule, subject: object, root: Function) -> list[Placed]:
+    inquiry.budget = BUDGET
+    try:
+        return [_placed(rule, finding, root) for finding in rule.check(subject)]
+    except TooComplexError:
+        return []
+
+
+def _placed(rule: Rule, finding: Finding, root: Function) -> Placed:
+    place = place_of(finding.at)
+    if place.unit.path != root.module.path:
+        raise ValueError(f"{rule.name} reports in another file than its subject's")
+    fixes = [fix for fix in finding.fixes if fix and all(each.unit.path == place.unit.path for each in _changed(fix))]
+    if undeclared := {fix.kind for fix in fixes} - set(rule.fixes):
+        raise ValueError(f"{rule.name} offers kinds of fix that it does not declare: {sorted(undeclared)}")
+    related = [(place_of(at), message) for at, message in finding.related if at is not None]
+    return Placed(rule, place, finding.message, [each for each in related if each[0] != place], fixes, finding.severity)
+
+
+def _places(finding: Placed) -> Iterator[Place]:
+    yield finding.place
+    yield from (place for place, _ in finding.related)
+    yield from (place for fix in finding.fixes for place in _changed(fix))
+
+
+def _changed(fix: Fix) -> Iterator[Place]:
+    for change in fix.changes:
+        yield from (change.first, change.last) if isinstance(change, Indent) else (change.place,)

@@ -1,0 +1,147 @@
+"""Who calls a function. The project's word index narrows the search to the files that name it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import NamedTuple
+
+from torchwise.flow import calls, classes, objects
+from torchwise.flow.definitions import Function
+from torchwise.flow.inquiry import Frame, Ref, current, remembered
+from torchwise.flow.modules import Module, is_test_file
+from torchwise.flow.names import resolve
+from torchwise.flow.values import Attr, Call, Name, Unparsed
+from torchwise.text.words import definition_word
+
+MAX_CALL_SITES = 8
+MAX_CALLER_FILES = 16
+
+#: Python and torch call these under other names.
+_CALLED_IMPLICITLY = frozenset({"forward", "backward", "<lambda>"})
+
+
+class Callers(NamedTuple):
+    frames: Sequence[Frame] = ()
+    #: Calls of a method of this name on an object that we do not know.
+    possible: Sequence[Call] = ()
+    #: No other call can exist in the project: the function is not passed around, and the search was not cut short.
+    is_complete: bool = False
+    #: Code that does not parse names the function.
+    has_broken_caller: bool = False
+
+
+@remembered(on_cycle=Callers())
+def callers(function: Function) -> Callers:
+    """Tests do not count as callers of other code. Calls of a Module are not found for its `forward`."""
+    name = function.name
+    is_special = name.startswith("__") and name.endswith("__") and name != "__init__"
+    if function.is_module_level or function.body_of or is_special or name in _CALLED_IMPLICITLY:
+        return Callers()
+    search = _Search(function)
+    for read in search.mentions():
+        search.consider(read)
+        if len(search.frames) + len(search.possible) >= MAX_CALL_SITES:
+            search.is_complete = False
+            break
+    is_complete = search.is_complete and not search.possible and not search.has_broken_caller
+    return Callers(search.frames, search.possible, is_complete, search.has_broken_caller)
+
+
+def contexts(ref: Ref) -> list[Ref]:
+    """The value once for each known caller, so that the facts of several arguments belong to one call."""
+    if ref.frame:
+        return [ref]
+    return [Ref(ref.value, frame) for frame in callers(ref.value.function).frames] or [ref]
+
+
+class _Search:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.frames: list[Frame] = []
+        self.possible: list[Call] = []
+        self.is_complete = True
+        self.has_broken_caller = False
+
+    def mentions(self) -> Iterator[Name | Attr]:
+        function, owner = self.function, self.function.owner
+        if not (owner and function.name == "__init__"):
+            yield from self._reads(function.name, owner.scope if owner else function)
+            return
+        yield from self._reads(owner.name, owner.scope)
+        for child in classes.subclasses(owner):
+            constructor = classes.method(classes.lineage(child), "__init__")
+            if constructor is function:
+                yield from self._reads(child.name, child.scope)
+            elif constructor and constructor.owner is child:
+                yield from constructor.body.reads_of("__init__")
+
+    def consider(self, read: Name | Attr) -> None:
+        call, function = read.parent, self.function
+        is_method = function.owner is not None and function.name != "__init__"
+        if is_method != (isinstance(read, Attr) and resolve(read) is None) and read.name != "__init__":
+            return
+        if not (isinstance(call, Call) and call.func is read):
+            if (is_method and self._may_be_owner(read)) or resolve(read) is function:
+                self.is_complete = False
+            return
+        entered = calls.callees(call)
+        self.frames += [frame for frame in entered if frame.function is function and call.function is not function]
+        if is_method and not any(frame.function is function for frame in entered) and self._may_be_owner(read):
+            self.possible.append(call)
+
+    def _may_be_owner(self, read: Name | Attr) -> bool:
+        owner = self.function.owner
+        if owner is None or not isinstance(read, Attr) or (read.path is None and not isinstance(read.parent, Call)):
+            return False
+        for instance in objects.prototypes(read.base):
+            cls = objects.class_of(instance)
+            if cls is None:
+                if not (isinstance(instance.value, Call) and resolve(instance.value.func)):
+                    return True
+            elif owner in classes.lineage(cls) or (
+                cls in classes.lineage(owner) and not isinstance(instance.value, Call)
+            ):
+                return True
+        return False
+
+    def _reads(self, name: str, home: Function) -> Iterator[Name | Attr]:
+        for module in self._modules(name, home):
+            aliases = [alias for alias, original in module.renames.items() if original == name]
+            for word in (name, *aliases):
+                for root in module.mentioning(word):
+                    if root.name != word or root.unit.text.count(word) > 1:
+                        yield from self._reads_in(root, word)
+
+    def _reads_in(self, root: Function, word: str) -> Iterator[Name | Attr]:
+        for inner in root.with_nested():
+            if inner.is_module_level or inner.body.is_broken:
+                broken = (value for value in inner.body.values if isinstance(value, Unparsed))
+                self.has_broken_caller |= any(word in value.words for value in broken)
+            yield from inner.body.reads_of(word)
+
+    def _modules(self, name: str, home: Function) -> Iterator[Module]:
+        own = home.module
+        yield own
+        if home.root is not home:
+            return
+        program = current().program
+        paths = [path for path in program.files_mentioning(name) if path != own.path]
+        is_method = name == self.function.name and self.function.owner is not None
+        if not is_method:
+            # Only a file that names this one, or a package around it, can import from it.
+            paths = _also_mentioning(paths, [own.stem, *PurePath(own.path).parts[-4:-1]])
+        if len(paths) > MAX_CALLER_FILES:
+            rivals = set() if is_method else set(program.files_mentioning(definition_word(name)))
+            paths = [
+                path for path in _also_mentioning(paths, [home.name if is_method else own.stem]) if path not in rivals
+            ]
+            self.is_complete &= not is_method and len(paths) <= MAX_CALLER_FILES
+        for path in paths[:MAX_CALLER_FILES]:
+            if (own.is_test or not is_test_file(path)) and (module := program.module(path)):
+                yield module
+
+
+def _also_mentioning(paths: Sequence[str], words: Sequence[str]) -> list[str]:
+    mentioning = {path for word in words for path in current().program.files_mentioning(word)} if paths else ()
+    return [path for path in paths if path in mentioning]

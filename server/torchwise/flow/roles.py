@@ -1,0 +1,82 @@
+"""What a function is there for: a Module's forward path, a test, or a hook that a framework calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchwise.flow import attributes, classes, objects
+from torchwise.flow.definitions import Class, Function
+from torchwise.flow.inquiry import remembered
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Value, With
+from torchwise.spec.names import FRAMEWORKS, is_framework_class
+
+_LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
+
+
+def module_class(function: Function) -> Class | None:
+    """The Module subclass that the function is a method of, or is nested in a method of."""
+    cls = attributes.enclosing_class(function)
+    return cls if cls and classes.is_module_class(cls) else None
+
+
+def is_on_forward_path(function: Function) -> bool:
+    """It is a Module's `forward`, a method that `forward` reaches through `self`, or is nested in one of those."""
+    cls = module_class(function)
+    while cls and function.parent and not function.owner:
+        function = function.parent
+    return cls is not None and function in forward_path(cls)
+
+
+@remembered(on_cycle=())
+def forward_path(cls: Class) -> Sequence[Function]:
+    lineage = classes.lineage(cls)
+    found = [function for each in lineage if (function := classes.method([each], "forward"))]
+    for function in found:
+        for inner in function.with_nested():
+            for read in inner.body.values:
+                if isinstance(read, Attr) and objects.is_self(read.base):
+                    method = classes.method(lineage, read.name)
+                    found += [method] if method and method not in found else []
+    return found
+
+
+def is_test(function: Function) -> bool:
+    """It is written for pytest or unittest. `test()` and `test_model(net, loader)` in a script are evaluations."""
+    cls = attributes.enclosing_class(function)
+    if cls and any(base.endswith("TestCase") for base in classes.library_bases(cls)):
+        return True
+    module = function.module
+    if not module.is_test or function.is_module_level:
+        return False
+    return module.stem == "conftest" or any(
+        root.name.startswith("test") and (root.mentions("assert") or not module.mentioning(root.name)[1:])
+        for root in module.roots
+    )
+
+
+def is_framework_method(function: Function) -> bool:
+    """Its class is a LightningModule, a callback or a Trainer, whose framework sets modes, devices and gradients."""
+    cls = attributes.enclosing_class(function)
+    if cls is None:
+        return False
+    bases = classes.library_bases(cls)
+    if any(map(is_framework_class, bases)):
+        return True
+    has_hooks = any(classes.method(classes.lineage(cls), hook) for hook in _LIGHTNING_HOOKS)
+    return has_hooks and any(not base.startswith("torch.") and base != "object" for base in bases)
+
+
+def uses_framework(function: Function) -> bool:
+    """Its file names Lightning, Fabric, Accelerate, DeepSpeed or the like."""
+    return any(function.module.mentioning(word) for word in (*sorted(FRAMEWORKS), "accelerator", "fabric"))
+
+
+def expects_failure(value: Value) -> bool:
+    """It stands under `pytest.raises`, `assertRaises` or their kin."""
+    contexts = (block.context for block in value.blocks() if isinstance(block, With))
+    return any(
+        callee_name(context) in ("pytest.raises", "pytest.warns", "contextlib.suppress")
+        or getattr(context, "name", "").startswith(("assertRaises", "assertWarns"))
+        for context in contexts
+    )

@@ -1,0 +1,140 @@
+"""Where a value comes from. Every fact about values is built on `upstream`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torchwise.flow import attributes, callers, calls, constants, containers, layers
+from torchwise.flow.definitions import Function
+from torchwise.flow.derived import Proxy
+from torchwise.flow.inquiry import Frame, Ref, as_ref, fact
+from torchwise.flow.names import imported_definitions, outer_definitions, qualified_name
+from torchwise.flow.values import (
+    Attr,
+    Call,
+    Choice,
+    Definition,
+    Element,
+    Entered,
+    Imported,
+    Item,
+    Name,
+    Param,
+    Part,
+    Read,
+    Value,
+)
+
+
+@fact(on_cycle=())
+def upstream(ref: Ref) -> Sequence[Ref]:
+    """One step back to the same object: a read to its assignments, a parameter to its arguments, a call to its results.
+
+    `ref` itself is among them if it makes the object, or if the object may come from code that we cannot see.
+    """
+    value = ref.value
+    if isinstance(value, Definition):
+        return (ref.at(value.value),)
+    if isinstance(value, Read):
+        return _read(ref, value)
+    if isinstance(value, Call):
+        return containers.next_result(ref) or layers.sequential_result(ref) or calls.results(ref)
+    if isinstance(value, Param):
+        return _parameter(ref, value)
+    if isinstance(value, Part | Element):
+        return containers.selected(ref)
+    if isinstance(value, Choice):
+        verdict = constants.truth(ref.at(value.test)) if value.test and ref.frame else None
+        return [ref.at(option) for option in (value.options if verdict is None else [value.options[not verdict]])]
+    if isinstance(value, Imported):
+        return [Ref(definition) for definition in imported_definitions(value)] or (ref,)
+    if isinstance(value, Entered):
+        return calls.yielded(ref.at(value.context)) or (ref,)
+    return (value.target if isinstance(value, Proxy) else ref,)
+
+
+@fact(on_cycle=())
+def sources(ref: Ref) -> Sequence[Ref]:
+    """The expressions that may have made the value, and the parameters or reads at which we lose sight of it."""
+    return [each for each in trail(ref) if each in upstream(each)]
+
+
+@fact(on_cycle=())
+def local_sources(ref: Ref) -> Sequence[Ref]:
+    """Like `sources`, but stops at a parameter instead of searching for its callers."""
+    return [each for each in trail(ref, into_callers=False) if _is_open_parameter(each) or each in upstream(each)]
+
+
+def trail(subject: Value | Ref, *, into_callers: bool = True) -> Iterator[Ref]:
+    """Everything from the value back to its sources, nearest first: reads, assignments, parameters and calls."""
+    queue = [as_ref(subject)]
+    seen = set(queue)
+    for ref in queue:
+        yield ref
+        if into_callers or not _is_open_parameter(ref):
+            fresh = [each for each in upstream(ref) if each not in seen]
+            seen.update(fresh)
+            queue += fresh
+
+
+def live(refs: Sequence[Ref]) -> Sequence[Ref]:
+    """Drops the alternatives that constant arguments rule out."""
+    if len(refs) < 2 or refs[0].frame is None:
+        return refs
+    return [ref for ref in refs if not constants.is_dead(ref)] or refs
+
+
+def _is_open_parameter(ref: Ref) -> bool:
+    return isinstance(ref.value, Param) and (
+        ref.frame is None or (ref.frame.call is None and not ref.value.is_receiver)
+    )
+
+
+def _read(ref: Ref, read: Read) -> Sequence[Ref]:
+    local = live([ref.at(each) for each in (*read.definitions, *read.carried) if each])
+    if None not in read.definitions:
+        return local
+    if isinstance(read, Name):
+        return [*local, *_outer(ref, read)] or (ref,)
+    if isinstance(read, Attr) and qualified_name(read):
+        return (ref,)
+    found = containers.selected(ref) if isinstance(read, Item) else attributes.assigned(ref)
+    return list(dict.fromkeys([*local, *found]))
+
+
+def _outer(ref: Ref, name: Name) -> list[Ref]:
+    definitions = outer_definitions(name)
+    if not definitions:
+        return []
+    scope = definitions[0].function
+    entry = _entered_from(ref.frame, scope)
+    if entry and entry.call and len(bindings := scope.body.bindings_of(name.name)) > 1:
+        # The name is assigned again later, as notebooks do: this call sees what came before it.
+        earlier = [each for each in bindings if each.order < entry.call.order]
+        around = (None, *entry.call.blocks())
+        last_certain = max((index for index, each in enumerate(earlier) if each.block in around), default=0)
+        definitions = [*earlier[last_certain:], *(each for each in definitions if each.function is not scope)]
+    return [Ref(each, entry.caller if entry and each.function is scope else None) for each in definitions]
+
+
+def _entered_from(frame: Frame | None, scope: Function) -> Frame | None:
+    while frame and not (frame.call and frame.call.function is scope):
+        frame = frame.caller
+    return frame
+
+
+def _parameter(ref: Ref, param: Param) -> Sequence[Ref]:
+    frame = ref.frame
+    if param.is_receiver and (frame is None or frame.receiver):
+        return (frame.receiver if frame and frame.receiver else ref,)
+    if param.star:
+        return (ref,)
+    if frame and frame.call:
+        return (calls.argument_for(param, frame) or ref,)
+    if frame:
+        return (Ref(param),)
+    known = callers.callers(param.function)
+    passed = [calls.argument_for(param, each) or ref for each in known.frames]
+    unseen = [] if passed and known.is_complete else [ref]
+    default = [Ref(param.default)] if param.default and not passed else []
+    return list(dict.fromkeys([*passed, *default, *unseen]))

@@ -1,0 +1,66 @@
+"""Reads files, and replaces them so that nothing is lost."""
+
+from __future__ import annotations
+
+import os
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from torchwise.text.document import InputError
+from torchwise.text.stored import MAX_FILE_BYTES
+
+
+class WriteError(Exception):
+    """The file is as it was. The message names the cause."""
+
+
+def read_bytes(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            os.listdir(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError("unreadable-file", "It is not a regular file")
+        if status.st_size > MAX_FILE_BYTES:
+            raise InputError(
+                "input-too-large", f"The file has {status.st_size:,} bytes; the limit is {MAX_FILE_BYTES:,}"
+            )
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError("unreadable-file", f"The file cannot be read: {error.strerror}") from error
+
+
+def replace_file(path: str, old: bytes, new: bytes) -> None:
+    """Writes through a symlink, keeps the permissions and owner, and refuses if the file no longer holds `old`."""
+    target = os.path.realpath(path)
+    try:
+        status = os.stat(target)
+        if not status.st_mode & stat.S_IWUSR or not os.access(target, os.W_OK):
+            raise WriteError("the file is read-only")
+        write_atomically(target, new, like=status, only_if=old)
+    except OSError as error:
+        raise WriteError(error.strerror) from error
+
+
+def write_atomically(
+    path: str, content: bytes, like: os.stat_result | None = None, only_if: bytes | None = None
+) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".torchwise-", suffix=".tmp")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            if like:
+                file.flush()
+                os.fsync(descriptor)
+        if like:
+            with suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no `chown`
+                os.chown(temporary, like.st_uid, like.st_gid)
+            os.chmod(temporary, stat.S_IMODE(like.st_mode))
+        if only_if is not None and Path(path).read_bytes() != only_if:
+            raise WriteError("the file changed while it was being checked")
+        os.replace(temporary, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)

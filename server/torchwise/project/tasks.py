@@ -1,0 +1,90 @@
+"""What a batch run does with one file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchwise.engine.diagnostics import Diagnostic, Location
+from torchwise.engine.fixing import syntax_diagnostics
+from torchwise.engine.suppression import apply_suppressions, ignore_edits
+from torchwise.project.disk import read_bytes
+from torchwise.project.records import Record, record_of
+from torchwise.project.results import Reads
+from torchwise.project.workspace import Workspace
+from torchwise.text.document import Document, InputError, Span
+from torchwise.text.stored import StoredFile, decode
+
+
+class Rewrite(NamedTuple):
+    """A file's new content. Only the main process writes it."""
+
+    before: StoredFile
+    after: Document
+    changes: int
+
+
+class FileResult(NamedTuple):
+    path: str
+    records: list[Record]
+    #: None if the result must not be cached.
+    reads: Reads | None = None
+    #: Internal errors.
+    failures: Sequence[str] = ()
+    rewrite: Rewrite | None = None
+
+
+def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> FileResult:
+    """`raw` replaces the content on disk."""
+    selection = workspace.selection(path)
+    try:
+        if raw is not None:
+            workspace.set_text(path, decode(path, raw).document)
+        module = workspace.module(path)
+        if module is None:
+            decode(path, read_bytes(path))
+            raise InputError("unreadable-file", "The file changed while it was being read")
+    except InputError as error:
+        location = Location(Document(path, ("",)), Span(0, 0, 0))
+        fault = Diagnostic(error.rule, selection.level(error.rule), str(error), location)
+        return FileResult(path, [record_of(fault)] if error.rule in selection.names else [])
+    diagnostics = workspace.check(path)
+    if "syntax-error" in selection.names and not module.error:
+        errors = syntax_diagnostics(module.document, selection.level("syntax-error"))
+        diagnostics += apply_suppressions(module, errors, selection._replace(names=frozenset())) if errors else []
+    diagnostics.sort(key=lambda each: each.location.span)
+    outcomes = workspace.checker(path).outcomes(module)
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
+    keys = {key for outcome in outcomes for key in outcome.reads if type(key) is tuple and len(key) == 2}
+    paths, words, asked = (
+        {name for label, name in keys if label == wanted} for wanted in ("file", "word", "installed")
+    )
+    is_cacheable = not failures and asked.isdisjoint(workspace.installed.failed)
+    reads = Reads(sorted(paths | {path}), sorted(words)) if is_cacheable else None
+    return FileResult(path, [record_of(each) for each in diagnostics], reads, failures)
+
+
+def fix_file(workspace: Workspace, path: str, raw: bytes | None = None, *, allow_unsafe: bool = False) -> FileResult:
+    stored = _load(path, raw)
+    if stored is None:
+        return FileResult(path, [])
+    allow_unsafe = allow_unsafe or workspace.settings.for_file(path).unsafe_fixes
+    fixed, count = workspace.fix(stored.document, allow_unsafe=allow_unsafe)
+    return FileResult(path, [], rewrite=Rewrite(stored, fixed, count) if count else None)
+
+
+def add_ignores(workspace: Workspace, path: str, raw: bytes | None = None) -> FileResult:
+    stored = _load(path, raw)
+    if stored is None:
+        return FileResult(path, [])
+    workspace.set_text(path, stored.document)
+    edits = ignore_edits(stored.document, workspace.check(path))
+    return FileResult(path, [], rewrite=Rewrite(stored, stored.document.edited(edits), len(edits)) if edits else None)
+
+
+def _load(path: str, raw: bytes | None) -> StoredFile | None:
+    """A file that cannot be read is reported by the check that follows."""
+    try:
+        return decode(path, read_bytes(path) if raw is None else raw)
+    except InputError:
+        return None

@@ -1,0 +1,66 @@
+"""The kinds of value, and which of them a library's names stand for."""
+
+from __future__ import annotations
+
+import enum
+import re
+from functools import lru_cache
+
+from torchwise.spec.names import MODULE_WRAPPERS, makes_module
+from torchwise.spec.operations import LAYERS
+
+
+class Kind(enum.Enum):
+    TENSOR = "Tensor"
+    MODULE = "Module"
+    OPTIMIZER = "optimizer"
+    SCHEDULER = "scheduler"
+    SCALER = "gradient scaler"
+    LOADER = "DataLoader"
+    SAMPLER = "sampler"
+    DEVICE = "device"
+    DTYPE = "dtype"
+    NUMBER = "Python number"
+    STRING = "string"
+    NONE = "None"
+    ARRAY = "NumPy value"
+    CONTAINER = "container"
+    OTHER = "object"  # known to be none of the above
+    UNKNOWN = "unknown"
+
+
+_DTYPE = re.compile(r"torch\.(?:b?float\d*|half|double|u?int\d*|long|short|bool|complex\d+|cfloat|cdouble)$")
+_MADE_BY = [
+    (re.compile(pattern + "$"), kind)
+    for pattern, kind in (
+        (r"torch\.(?:cuda\.)?(?:[A-Z]\w+)?Tensor|torch\.nn\.(?:Parameter|Buffer)", Kind.TENSOR),
+        (r"torchvision\.(?:transforms\.functional\.to_tensor|io\.read_image|utils\.make_grid)", Kind.TENSOR),
+        (r"torch\.nn\.[A-Z]\w+", Kind.MODULE),
+        (r"torch\.optim\.lr_scheduler\.\w+|transformers\.(?:\w+\.)?get_\w*schedule\w*", Kind.SCHEDULER),
+        (r"torch\.optim\.[A-Z]\w+|transformers\.(?:\w+\.)?(?:AdamW|Adafactor)", Kind.OPTIMIZER),
+        (r"torch\.(?:cuda\.|cpu\.)?(?:amp\.)?GradScaler", Kind.SCALER),
+        (r"torch\.utils\.data\.DataLoader", Kind.LOADER),
+        (r"torch\.utils\.data\.\w*Sampler", Kind.SAMPLER),
+        (r"torch\.device", Kind.DEVICE),
+        (r"torch\.dtype|torch\.get_default_dtype", Kind.DTYPE),
+        (r"int|float|bool|len|math\.\w+|time\.(?:time|perf_counter|monotonic)|random\.(?:random|randint)", Kind.NUMBER),
+        (r"str|repr|format|os\.path\.join", Kind.STRING),
+        (r"numpy\.(?!load|vectorize|random\.(?:default_rng|RandomState))[\w.]+", Kind.ARRAY),
+        (r"list|tuple|dict|set|sorted|range|zip|enumerate|torch\.Size", Kind.CONTAINER),
+        (r"collections\.(?:OrderedDict|defaultdict|deque)", Kind.CONTAINER),
+        (r"(?:pathlib|argparse|PIL|pandas|torch\.distributions|torch_geometric\.data)\.[\w.]+|open", Kind.OTHER),
+        (r"transformers\.\w*(?:Tokenizer|Processor)\w*(?:\.from_pretrained)?|types\.SimpleNamespace", Kind.OTHER),
+    )
+]
+
+
+@lru_cache(maxsize=4096)
+def kind_made_by(dotted: str) -> Kind:
+    """What a library's class or function gives when called, beside the operations in the tables."""
+    if dotted in LAYERS or dotted in MODULE_WRAPPERS or makes_module(dotted):
+        return Kind.MODULE
+    return next((kind for pattern, kind in _MADE_BY if pattern.match(dotted)), Kind.UNKNOWN)
+
+
+def is_dtype(dotted: str) -> bool:
+    return _DTYPE.match(dotted) is not None

@@ -1,0 +1,15 @@
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-cuda", action="store_true", help="run the proofs on a real GPU, and fail without one")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _isolated_environment(tmp_path_factory):
+    os.environ["TORCHWISE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["TORCHWISE_STRICT"] = "1"
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "FORCE_COLOR"):
+        os.environ.pop(name, None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from torchwise.flow import calls, classes, objects
+from torchwise.flow import calls, classes, constants, objects
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Frame, Ref, current, remembered
 from torchwise.flow.modules import Module, is_test_file
@@ -16,6 +16,7 @@ from torchwise.text.words import definition_word
 
 MAX_CALL_SITES = 8
 MAX_CALLER_FILES = 16
+MAX_CHAIN_LENGTH = 3
 
 #: Python and torch call these under other names.
 _CALLED_IMPLICITLY = frozenset({"forward", "backward", "<lambda>"})
@@ -53,6 +54,28 @@ def contexts(ref: Ref) -> list[Ref]:
     if ref.frame:
         return [ref]
     return [Ref(ref.value, frame) for frame in callers(ref.value.function).frames] or [ref]
+
+
+def full_contexts(ref: Ref) -> list[Ref]:
+    """Like `contexts`, but each frame also knows its caller's callers, as far as they are known."""
+    if ref.frame:
+        return [ref]
+    return [Ref(ref.value, frame) for frame in _chains((ref.value.function, MAX_CHAIN_LENGTH))] or [ref]
+
+
+@remembered(on_cycle=())
+def _chains(subject: tuple[Function, int]) -> Sequence[Frame]:
+    function, length = subject
+    found: list[Frame] = []
+    for frame in callers(function).frames if length else ():
+        assert frame.call is not None
+        if len(found) >= MAX_CALL_SITES:
+            break
+        sites = [Ref(frame.call, outer) for outer in _chains((frame.call.function, length - 1))]
+        live = [site for site in sites if not constants.is_dead(site)]
+        entered = [each for site in live for each in calls.callees(site) if each.function is function]
+        found += entered or ([frame] if live or not sites else [])
+    return found[:MAX_CALL_SITES]
 
 
 class _Search:

@@ -11,7 +11,21 @@ from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.mode_layers import is_picked_from_torchvision
 from torchwise.flow.names import callee_name, resolve
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Name, Param, Part, Store, Value, With
+from torchwise.flow.values import (
+    Attr,
+    Call,
+    Collection,
+    Const,
+    Element,
+    Item,
+    Name,
+    Param,
+    Part,
+    Step,
+    Store,
+    Value,
+    With,
+)
 from torchwise.spec import modes as spec
 
 _ONLY_LOOK = frozenset({"info", "debug", "warning", "print", "format", "write", "append", "watch", "add_graph"})
@@ -55,11 +69,17 @@ def last_settings(module: Ref) -> Sequence[ModuleMode]:
     """What last set the mode, on each path to the expression. One without an origin stands for unseen paths."""
     if any(_has_switching_decorator(function) for function in _running(module)):
         return (ModuleMode(Mode.UNKNOWN, module),)
-    found = paths.look_back(module, lambda step: bool(settings_by((step, module))))
+    found = paths.look_back(_next_step(module), lambda step: bool(settings_by((step, module))))
     settings = [each for hit in found.hits for each in settings_by((hit, module))]
     if found.reaches_unseen or found.reaches_end or not settings:
         settings += (not settings and _lifelong_settings(module)) or (_UNKNOWN,)
     return list(dict.fromkeys(settings))
+
+
+def _next_step(ref: Ref) -> Ref:
+    """A bare name, as at the end of a cell, has no step of its own to look back from."""
+    later = ref.value.function.body.values[ref.value.order :]
+    return ref.at(next((each for each in later if isinstance(each, Step)), ref.value))
 
 
 def is_switch(value: Value) -> bool:

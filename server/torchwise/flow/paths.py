@@ -28,15 +28,23 @@ class Found:
 
 
 def look_back(
-    start: Value | Ref, is_hit: Callable[[Ref], bool], *, within: Loop | None = None, into_callers: bool = True
+    start: Value | Ref,
+    is_hit: Callable[[Ref], bool],
+    *,
+    within: Loop | None = None,
+    into_callers: bool = True,
+    first_turn: bool = False,
 ) -> Found:
     """Finds the last steps before `start` that satisfy `is_hit`.
 
     `is_hit` sees each call, assignment, return and block, also inside the project's functions and methods that are
     called on the way, but not inside a Module's `forward`. It is asked of a call before the callee is entered. A
-    search `within` a loop does not pass that loop's head, so it covers one turn.
+    search `within` a loop does not pass that loop's head, so it covers one turn. With `first_turn` it leaves the loops
+    around `start` only by their entrance.
     """
-    return _Search(as_ref(start), is_hit, within, is_forward=False, into_callers=into_callers).run()
+    search = _Search(as_ref(start), is_hit, within, is_forward=False, into_callers=into_callers)
+    search.first_turn = first_turn
+    return search.run()
 
 
 def look_ahead(
@@ -72,6 +80,7 @@ class _Search:
         self.within = within
         self.is_forward = is_forward
         self.into_callers = into_callers and within is None
+        self.first_turn = False
         self.found = Found()
         self.passable: dict[Frame, bool] = {}
         self.left: set[Ref] = set()
@@ -108,7 +117,7 @@ class _Search:
         assert isinstance(first, Step)
         body = first.function.body
         boundary = body.exit if self.is_forward else body.entry
-        pending, seen, leaves = self._next(first), set(), False
+        pending, seen, leaves = self._next(first, first), set(), False
         current().spend()
         while pending:
             step = pending.pop()
@@ -121,13 +130,14 @@ class _Search:
             elif self.within and depth == 0 and not self.within.holds(step):
                 self.found.reaches_end = True
             elif self._passes(ref, first, depth):
-                if step is first and depth == 0:
-                    self.found.comes_round = True
-                else:
-                    pending += self._next(step)
+                self.found.comes_round |= step is self.start.value and self.start.frame in (None, ref.frame)
+                if step is not first:
+                    pending += self._next(step, first)
         return leaves
 
-    def _next(self, step: Step) -> list[Step]:
+    def _next(self, step: Step, origin: Step) -> list[Step]:
+        if self.first_turn and isinstance(step, Loop) and step.holds(origin):
+            return [each for each in step.before if each.order < step.order]
         return list(step.after if self.is_forward else step.before)
 
     def _passes(self, ref: Ref, origin: Step, depth: int) -> bool:
@@ -142,7 +152,8 @@ class _Search:
         if self.is_hit(ref):
             self.found.hits.append(ref)
             return False
-        if step is origin or depth >= MAX_DESCENT:
+        # A call that the search came out of is entered again: the next turn runs the rest of the callee too.
+        if step is self.start.value or depth >= MAX_DESCENT:
             return True
         verdicts = [self._passes_through(frame, depth + 1) for frame in helpers_called(ref)]
         return any(verdicts) or not verdicts

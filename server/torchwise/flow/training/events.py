@@ -1,0 +1,224 @@
+"""What one call or assignment does in a training step."""
+
+from __future__ import annotations
+
+import enum
+import re
+from typing import NamedTuple
+
+from torchwise.flow import calls, constants, kinds, objects, sources
+from torchwise.flow.inquiry import Ref, as_ref, fact
+from torchwise.flow.names import callee_name
+from torchwise.flow.training import nesting, ownership
+from torchwise.flow.values import Attr, Call, Const, Delete, Loop, Op, Read, Store, Value
+from torchwise.spec.kinds import Kind
+from torchwise.spec.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, is_scheduler_maker
+
+
+class Action(enum.Enum):
+    CLEAR = "clear"
+    BACKWARD = "backward"
+    UNSCALE = "unscale"
+    CLIP = "clip"
+    STEP = "step"
+    UPDATE = "update"
+    SCHEDULE = "schedule"
+    OVERWRITE = "overwrite"  # sets gradients by hand, to something that may not be zero
+
+
+class Event(NamedTuple):
+    action: Action
+    at: Ref
+    #: The optimizer, the scheduler, what `zero_grad` is called on, the loss, or the clipped parameters.
+    subject: Ref | None = None
+    #: The gradient scaler that takes part.
+    scaler: Ref | None = None
+    #: The Accelerator, Fabric, LightningModule or engine that does it for the user.
+    agent: Ref | None = None
+
+
+_OVERWRITING_METHODS = frozenset({"zero_", "fill_", "copy_", "mul_"})
+_NAMES = frozenset(
+    {"zero_grad", "backward", "manual_backward", "unscale_", "step", "optimizer_step", "update"}
+    | {"clip_grad_norm", "clip_grad_value", *CLIPPING_METHODS, *_OVERWRITING_METHODS}
+)
+_OPTIMIZER_WORD = re.compile(r"optim|(?:^|_)opt(?:$|_|[A-Z\d])")
+
+
+def event(subject: Value | Ref) -> Event | None:
+    """None for a call of the project's own wrapper: the calls inside it are the events."""
+    ref = as_ref(subject)
+    value = ref.value
+    if isinstance(value, Call):
+        return _call_event(ref) if value.name in _NAMES else None
+    if isinstance(value, Store | Delete) and is_gradient(value.target):
+        written = value.value if isinstance(value, Store) else None
+        if isinstance(written, Op) and written.in_place and written.operator != "*":
+            return None
+        is_dropped = written is None or (isinstance(written, Const) and written.value is None)
+        return Event(Action.CLEAR if is_dropped else Action.OVERWRITE, ref)
+    return None
+
+
+def action(subject: Value | Ref) -> Action | None:
+    found = event(subject)
+    return found.action if found else None
+
+
+def events_in(block: Value | Ref, *actions: Action) -> list[Event]:
+    """Those inside a block, or inside the helpers that it calls."""
+    found = map(event, nesting.steps_in(as_ref(block)))
+    return [each for each in found if each and each.action in actions]
+
+
+def events_beside(subject: Value | Ref, *actions: Action) -> list[Event]:
+    """Those written in the same function."""
+    ref = as_ref(subject)
+    body = ref.value.function.body
+    found = (event(ref.at(step)) for step in (*body.calls, *body.stores))
+    return [each for each in found if each and each.action in actions]
+
+
+def trains(loop: Loop | Ref) -> bool:
+    """A backward pass or an optimizer step runs inside the loop."""
+    return any(action(step) in (Action.BACKWARD, Action.STEP) for step in nesting.steps_in(as_ref(loop)))
+
+
+def is_gradient(value: Value) -> bool:
+    """`p.grad`, `p.grad.data`, `p.grad.detach()` or `p.grad[...]`."""
+    while not (isinstance(value, Attr) and value.name in ("grad", "_grad")):
+        is_alias = isinstance(value, Attr | Call) and value.name in ("data", "detach", "detach_")
+        if not (is_alias or (isinstance(value, Read) and not hasattr(value, "name"))):
+            return False
+        value = value.children()[0]
+    return True
+
+
+def is_enabled(scaler: Ref) -> bool | None:
+    """Whether a gradient scaler scales. None if that depends on a setting, or if we cannot see it made."""
+    verdicts: set[bool | None] = set()
+    for made in objects.objects(scaler):
+        call = made.value
+        if not (isinstance(call, Call) and callee_name(call).endswith("GradScaler")) or call.has_unpacking:
+            return None
+        setting = call.keywords.get("enabled")
+        verdicts.add(constants.truth(made.at(setting)) if setting else True)
+    return verdicts.pop() if len(verdicts) == 1 else None
+
+
+@fact(on_cycle=None)
+def _call_event(ref: Ref) -> Event | None:
+    call = ref.value
+    assert isinstance(call, Call)
+    first = ref.at(call.arguments[0]) if call.arguments else None
+    if name := callee_name(call):
+        return _library_event(ref, call, name, first)
+    if call.receiver is None:
+        return None
+    receiver = ref.at(call.receiver)
+    if call.name in _OVERWRITING_METHODS:
+        is_written = any(is_gradient(each.value) for each in (receiver, *sources.local_sources(receiver)))
+        return Event(Action.CLEAR if call.name == "zero_" else Action.OVERWRITE, ref) if is_written else None
+    if call.name == "update":
+        return Event(Action.UPDATE, ref, scaler=receiver) if len(call.arguments) < 2 and _is_scaler(receiver) else None
+    if call.name == "step":
+        return _step(ref, call, receiver)
+    if call.name == "unscale_":
+        return Event(Action.UNSCALE, ref, first, receiver)
+    if calls.callees(ref):
+        return None
+    if call.name == "zero_grad":
+        return Event(Action.CLEAR, ref, None if calls.is_super_call(call) else receiver)
+    if call.name in CLIPPING_METHODS:
+        return Event(Action.CLIP, ref, first, agent=receiver)
+    return _backward(ref, call, receiver) if call.name.endswith("backward") else None
+
+
+def _library_event(ref: Ref, call: Call, name: str, first: Ref | None) -> Event | None:
+    if name in CLIPPING_FUNCTIONS:
+        parameters = call.argument(0, "parameters")
+        return Event(Action.CLIP, ref, ref.at(parameters) if parameters else None)
+    if name == "torch.autograd.backward":
+        return Event(Action.BACKWARD, ref, first, _scaler_of(first) if first else None)
+    return Event(Action.STEP, ref, first) if name.startswith("torch_xla.") and call.name == "optimizer_step" else None
+
+
+def _backward(ref: Ref, call: Call, receiver: Ref) -> Event:
+    if call.args and (call.name == "manual_backward" or not kinds.is_tensor(receiver)):
+        return Event(Action.BACKWARD, ref, ref.at(call.args[0]), agent=receiver)
+    return Event(Action.BACKWARD, ref, receiver, _scaler_of(receiver))
+
+
+def _scaler_of(loss: Ref) -> Ref | None:
+    for made in sources.local_sources(loss):
+        call = made.value
+        is_scaling = isinstance(call, Call) and call.name == "scale" and len(call.arguments) == 1
+        if is_scaling and isinstance(call, Call) and call.receiver and _is_scaler(made.at(call.receiver)):
+            return made.at(call.receiver)
+    return None
+
+
+def _is_scaler(ref: Ref) -> bool:
+    kind = kinds.kind(ref)
+    if kind is not Kind.UNKNOWN or not isinstance(read := ref.value, Read) or not read.path:
+        return kind is Kind.SCALER
+    own = (call for call in read.function.body.calls if getattr(call.receiver, "path", None) == read.path)
+    return any(call.name == "scale" and getattr(call.parent, "name", "") == "backward" for call in own)
+
+
+def _step(ref: Ref, call: Call, receiver: Ref) -> Event | None:
+    if calls.is_super_call(call) or len(call.args) > 1:
+        return None
+    kind = _stepped_kind(receiver, call)
+    if kind is Kind.SCALER and (optimizer := call.argument(0, "optimizer")):
+        return Event(Action.STEP, ref, ref.at(optimizer), receiver)
+    if kind is Kind.SCHEDULER:
+        return Event(Action.SCHEDULE, ref, receiver)
+    is_plain = kind is Kind.OPTIMIZER and set(call.keywords) <= {"closure"}
+    return Event(Action.STEP, ref, receiver) if is_plain and not _has_own_step(ref, receiver) else None
+
+
+def _has_own_step(ref: Ref, optimizer: Ref) -> bool:
+    """The project wrote this `step`, and it is more than a torch optimizer's update rule."""
+    return any(
+        frame.function.mentions("zero_grad")
+        or not all(kinds.kind(made) is Kind.OPTIMIZER for made in objects.objects(optimizer) if objects.class_of(made))
+        for frame in calls.callees(ref)
+    )
+
+
+def _stepped_kind(receiver: Ref, call: Call) -> Kind:
+    kind = kinds.kind(receiver)
+    if kind is not Kind.UNKNOWN:
+        return kind
+    if call.arguments:
+        return Kind.SCALER if _is_scaler(receiver) else kind
+    made = objects.objects(receiver)
+    known = {kinds.kind(each) for each in made} - {Kind.UNKNOWN}
+    if not call.is_discarded or any(map(objects.class_of, made)) or known:
+        return kind
+    if any(is_scheduler_maker(callee_name(each)) for each in made):
+        return Kind.SCHEDULER
+    return _kind_by_role(receiver, call)
+
+
+def _kind_by_role(receiver: Ref, call: Call) -> Kind:
+    """For a bare `x.step()` of unknown origin. Its place among the other calls narrows it down to an optimizer or
+    its companion, and only then does its name choose between them."""
+    name = getattr(receiver.value, "name", None) or getattr(receiver.value, "path", None) or ""
+    body = call.function.body
+    backwards = [each for each in body.calls if each.name in ("backward", "manual_backward")]
+    if any(
+        each.args and each.receiver and ownership.is_same(receiver.at(each.receiver), receiver) for each in backwards
+    ):
+        return Kind.UNKNOWN  # an engine, such as DeepSpeed's
+    others = [each for each in body.calls if each.name == "step" and each is not call]
+    if "sched" in name.lower():
+        return Kind.SCHEDULER if others or call.loops() else Kind.UNKNOWN
+    start = max((each.order for each in backwards if each.order < call.order), default=None)
+    if start is None:
+        return Kind.UNKNOWN
+    end = min((each.order for each in backwards if each.order > call.order), default=len(body.values))
+    is_alone = not any(start < each.order < end for each in others)
+    is_foreign = any(isinstance(each.value, Call) and callee_name(each) for each in objects.objects(receiver))
+    return Kind.OPTIMIZER if _OPTIMIZER_WORD.search(name) or (is_alone and not is_foreign) else Kind.UNKNOWN

@@ -13,3 +13,9 @@ def _isolated_environment(tmp_path_factory):
     os.environ["TORCHWISE_STRICT"] = "1"
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "FORCE_COLOR"):
         os.environ.pop(name, None)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [*terminalreporter.stats.get("passed", ()), *terminalreporter.stats.get("failed", ())]
+    for device in {value for report in reports for name, value in report.user_properties if name == "device"}:
+        terminalreporter.write_line(f"The proofs ran on {device}.")

@@ -36,6 +36,14 @@ class Checker:
         kept = apply_suppressions(module, diagnostics, selection)
         return sorted(kept, key=lambda each: (each.location.span, each.rule))
 
+    def prepare(self, module: Module, selection: Selection) -> Iterator[None]:
+        """Does the work of `check` one function at a time, so that a server can answer in between."""
+        rules = _rules(selection.names)
+        for root in module.roots:
+            if root not in self._outcomes:
+                self._outcome(root, rules)
+                yield
+
     def outcomes(self, module: Module) -> list[Outcome]:
         """What the last check of a file read, and which rules failed in it."""
         return [self._outcomes[root][1] for root in module.roots if root in self._outcomes]

@@ -13,13 +13,14 @@ MAX_PASSES = 20
 
 
 def fix_document(
-    document: Document, check: Callable[[Document], Sequence[Diagnostic]], *, allow_unsafe: bool
+    document: Document, check: Callable[[Document], Sequence[Diagnostic]], *, allow_unsafe: bool, cell: int | None
 ) -> tuple[Document, int]:
     """The fixed document, and how many fixes went in. A fix whose result would not parse is dropped."""
     count = 0
     seen = {document.cells}
     for _ in range(MAX_PASSES):
         repairs = [repair for each in check(document) if (repair := preferred_repair(each, allow_unsafe=allow_unsafe))]
+        repairs = [each for each in repairs if all(cell in (None, edit.span.cell) for edit in _edits([each]))]
         chosen = _compatible(repairs)
         if chosen and not _is_sound(document, chosen):
             chosen = next(([repair] for repair in repairs if _is_sound(document, [repair])), [])

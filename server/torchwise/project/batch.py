@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
@@ -42,16 +42,20 @@ class Setup:
     environment: Environment
     overrides: Choice = field(default_factory=Choice)
     fixed_settings: Settings | None = None
+    #: An editor's workspace folders, which are the roots of their projects.
+    folders: Sequence[str] = ()
 
     def workspace(self) -> Workspace:
-        return Workspace(SettingsFinder(self.fixed_settings), InstalledPackages(self.environment), self.overrides)
+        return Workspace(
+            SettingsFinder(self.fixed_settings), InstalledPackages(self.environment), self.overrides, self.folders
+        )
 
 
 def run_batch(setup: Setup, workspace: Workspace, task: Task, paths: Sequence[str], jobs: int) -> Generator[FileResult]:
     """Results come in any order."""
     jobs = min(jobs, len(paths) // FILES_PER_PROCESS)
     if jobs > 1:
-        yield from _in_processes(setup, task, paths, jobs)
+        yield from in_processes(setup, task, paths, jobs, can_fork=sys.platform == "linux")
         return
     for path in paths:
         yield _guarded(task, workspace, path)
@@ -77,7 +81,8 @@ def _guarded(task: Task, workspace: Workspace, path: str) -> FileResult:
         gc.enable()
 
 
-def _in_processes(setup: Setup, task: Task, paths: Sequence[str], jobs: int) -> Iterator[FileResult]:
+def in_processes(setup: Setup, task: Task, paths: Sequence[str], jobs: int, *, can_fork: bool) -> Generator[FileResult]:
+    """A process with other threads cannot fork safely."""
     # Each process takes neighbouring files, which read the same others, and then helps with the longest share.
     shares = [deque(paths[len(paths) * index // jobs : len(paths) * (index + 1) // jobs]) for index in range(jobs)]
     workers: dict[Connection, tuple[BaseProcess, deque[str], str]] = {}
@@ -87,7 +92,7 @@ def _in_processes(setup: Setup, task: Task, paths: Sequence[str], jobs: int) -> 
         longest = max(shares, key=len)
         if longest:
             if connection is None or process is None:
-                connection, process = _start(setup, task)
+                connection, process = _start(setup, task, can_fork=can_fork)
                 processes.append(process)
             path = share.popleft() if share else longest.pop()
             workers[connection] = process, share, path
@@ -115,8 +120,8 @@ def _in_processes(setup: Setup, task: Task, paths: Sequence[str], jobs: int) -> 
             process.join()
 
 
-def _start(setup: Setup, task: Task) -> tuple[Connection, BaseProcess]:
-    context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
+def _start(setup: Setup, task: Task, *, can_fork: bool) -> tuple[Connection, BaseProcess]:
+    context = multiprocessing.get_context("fork") if can_fork else multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, setup, task), daemon=True)
     process.start()
@@ -134,7 +139,7 @@ def _serve(connection: Connection, setup: Setup, task: Task) -> None:
 
 
 def _end_with_parent() -> None:
-    parent = os.getppid()
-    while os.getppid() == parent:
+    parent, started_by = multiprocessing.parent_process(), os.getppid()
+    while parent and parent.is_alive() and os.getppid() == started_by:
         time.sleep(0.5)
     os._exit(1)

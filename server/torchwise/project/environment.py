@@ -36,10 +36,10 @@ class Environment:
         return repr([(folder, os.stat(folder).st_mtime_ns) for folder in self.search_path if "-packages" in folder])
 
 
-def find_environment(python: str | None) -> Environment:
+def find_environment(python: str | None, *, use_active: bool = True) -> Environment:
     """The given interpreter's, else the active virtual or conda environment, else our own."""
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if python is None and active and os.path.realpath(active) != os.path.realpath(sys.prefix):
+    if python is None and use_active and active and os.path.realpath(active) != os.path.realpath(sys.prefix):
         python = _interpreter_in(active)
     if python is None:
         return Environment([folder for folder in sys.path if "-packages" in folder])

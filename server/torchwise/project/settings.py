@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,11 +62,16 @@ class Settings:
 
 
 class SettingsFinder:
-    """Gives each folder the settings of the nearest folder that has any, or `fixed` ones."""
+    """Gives each folder the settings of the nearest folder that has any, or `fixed` ones.
 
-    def __init__(self, fixed: Settings | None = None) -> None:
+    A broken file raises `SettingsError`, unless `on_error` is there to take it. Then the defaults apply.
+    """
+
+    def __init__(self, fixed: Settings | None = None, on_error: Callable[[SettingsError], None] | None = None) -> None:
         self._fixed = fixed
+        self._on_error = on_error
         self._found: dict[str, Settings] = {}
+        self._stamps: dict[Path, int | None] = {}
 
     def for_file(self, path: str) -> Settings:
         return self.for_folder(os.path.dirname(path))
@@ -76,10 +81,31 @@ class SettingsFinder:
             return self._fixed
         if folder not in self._found:
             parent = os.path.dirname(folder)
-            files = (Path(folder, name) for name in CONFIG_NAMES)
-            own = next((found for file in files if os.path.isfile(file) and (found := read_settings(file))), None)
+            own = next(filter(None, (self._read(Path(folder, name)) for name in CONFIG_NAMES)), None)
             self._found[folder] = own or (self.for_folder(parent) if parent != folder else Settings())
         return self._found[folder]
+
+    def is_stale(self, path: str) -> bool:
+        """A settings file above `path` has been created, changed or deleted since it was looked for."""
+        files = (folder / name for folder in Path(path).parents for name in CONFIG_NAMES)
+        return any(file in self._stamps and self._stamps[file] != _stamp(file) for file in files)
+
+    def _read(self, file: Path) -> Settings | None:
+        self._stamps[file] = _stamp(file)
+        try:
+            return read_settings(file) if os.path.isfile(file) else None
+        except SettingsError as error:
+            if self._on_error is None:
+                raise
+            self._on_error(error)
+            return Settings()
+
+
+def _stamp(file: Path) -> int | None:
+    try:
+        return file.stat().st_mtime_ns
+    except (OSError, ValueError):
+        return None
 
 
 def read_settings(file: Path) -> Settings | None:

@@ -42,6 +42,17 @@ class Store:
         return digest(self._version + digest(content))
 
 
+def save_page(name: str, markdown: str) -> Path | None:
+    """A rule's page as a file, which an editor can open offline."""
+    path = cache_folder() / "rules" / f"{name}.md"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(str(path), markdown.encode())
+    except OSError:
+        return None
+    return path.absolute()
+
+
 def cache_folder() -> Path:
     chosen = os.environ.get("TORCHWISE_CACHE_DIR")
     return Path(chosen, "torchwise") if chosen else user_cache_path("torchwise", appauthor=False)

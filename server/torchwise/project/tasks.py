@@ -32,6 +32,7 @@ class FileResult(NamedTuple):
     #: Internal errors.
     failures: Sequence[str] = ()
     rewrite: Rewrite | None = None
+    diagnostics: Sequence[Diagnostic] = ()
 
 
 def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> FileResult:
@@ -62,6 +63,18 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
     is_cacheable = not failures and asked.isdisjoint(workspace.installed.failed)
     reads = Reads(sorted(paths | {path}), sorted(words)) if is_cacheable else None
     return FileResult(path, [record_of(each) for each in diagnostics], reads, failures)
+
+
+def diagnose_file(workspace: Workspace, path: str) -> FileResult:
+    """For an editor. The cells of a notebook that is not open have no address, so its findings stand at its top."""
+    top = Location(Document(path, ("",)), Span(0, 0, 0))
+    found = workspace.check(path)
+    for index, each in enumerate(found):
+        document, span = each.location
+        if document.is_notebook:
+            message = f"Cell {span.cell + 1}, line {document.lines(span.cell).row(span.start) + 1}: {each.message}"
+            found[index] = Diagnostic(each.rule, each.severity, message, top)
+    return FileResult(path, [], diagnostics=found)
 
 
 def fix_file(workspace: Workspace, path: str, raw: bytes | None = None, *, allow_unsafe: bool = False) -> FileResult:

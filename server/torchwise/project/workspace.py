@@ -68,8 +68,8 @@ class Workspace:
         module = self.module(path)
         return self.checker(path).check(module, self.selection(path)) if module else []
 
-    def fix(self, document: Document, *, allow_unsafe: bool) -> tuple[Document, int]:
-        """Fixes a copy. The workspace goes on seeing the text that it saw before."""
+    def fix(self, document: Document, *, allow_unsafe: bool, cell: int | None = None) -> tuple[Document, int]:
+        """Fixes a copy, or one cell of it. The workspace goes on seeing the text that it saw before."""
         path = document.path
         before = self._overlays.get(path)
 
@@ -78,7 +78,7 @@ class Workspace:
             return self.check(path)
 
         try:
-            return fix_document(document, check, allow_unsafe=allow_unsafe)
+            return fix_document(document, check, allow_unsafe=allow_unsafe, cell=cell)
         finally:
             self.set_text(path, before)
 

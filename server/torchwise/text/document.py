@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
-from torchwise.text.lines import LineIndex
+from torchwise.text.lines import LineIndex, split_lines
 
 
 class InputError(Exception):
@@ -57,3 +59,12 @@ class Document:
             copied[cell] = end
         cells = ("".join(new) + old[done:] for new, old, done in zip(pieces, self.cells, copied, strict=True))
         return replace(self, cells=tuple(cells))
+
+    def edits_to(self, other: Document) -> Iterator[Edit]:
+        """Replaces only the lines that differ."""
+        for cell, texts in enumerate(zip(self.cells, other.cells, strict=True)):
+            old, new = map(split_lines, texts)
+            starts = [0, *accumulate(map(len, old))]
+            for tag, first, last, start, end in SequenceMatcher(None, old, new).get_opcodes() if old != new else ():
+                if tag != "equal":
+                    yield Edit(Span(cell, starts[first], starts[last]), "".join(new[start:end]))

@@ -1,0 +1,83 @@
+"""Hovers and inlay hints for a position in a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from torchwise.engine.catalogue import catalogue
+from torchwise.engine.checker import Checker
+from torchwise.engine.diagnostics import Location
+from torchwise.explain import hints
+from torchwise.explain.hover import explain_value, explain_word
+from torchwise.fixes.expressions import name_place
+from torchwise.flow.definitions import Function
+from torchwise.flow.inquiry import BUDGET, TooComplexError, inquire
+from torchwise.flow.modules import Module
+from torchwise.flow.values import Value
+from torchwise.syntax.units import Place, Unit
+from torchwise.text.document import Span
+
+
+class Hover(NamedTuple):
+    location: Location
+    #: Markdown, with a location wherever a link to a line belongs.
+    parts: Sequence[str | Location]
+
+
+class InlayHint(NamedTuple):
+    #: The hint follows this.
+    location: Location
+    label: str
+    tooltip: str
+
+
+def hover_at(checker: Checker, module: Module, where: Span) -> Hover | None:
+    lines = module.document.lines(where.cell)
+    row = lines.row(where.start)
+    line, column = lines.line(row), where.start - lines.starts[row]
+    is_directive = "torchwise:" in line[:column]
+    words = re.finditer(r"[\w-]+" if is_directive else r"\w+", line)
+    word = next((each for each in words if each.start() <= column < each.end()), None)
+    if word is None:
+        return None
+    span = Span(where.cell, *(lines.starts[row] + offset for offset in word.span()))
+    location = Location(module.document, span)
+    if is_directive:
+        return Hover(location, [catalogue()[word[0]].markdown]) if word[0] in catalogue() else None
+    with inquire(checker.program, module), suppress(TooComplexError):
+        value = _value_at(module, span, word[0])
+        if text := explain_word(word[0]) or (explain_value(value) if value else None):
+            return Hover(location, [checker.location(part) if isinstance(part, Place) else part for part in text])
+    return None
+
+
+def inlay_hints(checker: Checker, module: Module, where: Span) -> Iterator[InlayHint]:
+    roots = (root for unit, root in _units_in(module, where) if not hints.TRIGGERS.isdisjoint(unit.words))
+    for root in dict.fromkeys(roots):
+        found = []
+        with inquire(checker.program, module) as inquiry:
+            for call in (call for inner in root.with_nested() for call in inner.body.calls):
+                inquiry.budget = BUDGET
+                with suppress(TooComplexError):
+                    found += [(call.place.span, hint)] if (hint := hints.hint_for(call)) else []
+        for span, (label, tooltip) in found:
+            if span.cell == where.cell and where.start <= span.end <= where.end:
+                yield InlayHint(Location(module.document, span), label, tooltip)
+
+
+def _units_in(module: Module, span: Span) -> Iterator[tuple[Unit, Function]]:
+    for unit, root in module.units.items():
+        if unit.cell == span.cell and unit.offset <= span.end and span.start < unit.offset + len(unit.text):
+            yield unit, root
+
+
+def _value_at(module: Module, span: Span, word: str) -> Value | None:
+    for unit, root in _units_in(module, span):
+        for inner in root.with_nested():
+            for value in (*inner.body.bindings_of(word), *inner.body.reads_of(word)):
+                if value.statement.unit is unit and name_place(value).span == span:
+                    return value
+    return None

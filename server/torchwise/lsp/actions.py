@@ -1,0 +1,76 @@
+"""Quick fixes, "ignore on this line" and fix-all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from lsprotocol import types
+
+from torchwise.engine.diagnostics import Diagnostic
+from torchwise.engine.suppression import ignore_edits
+from torchwise.lsp.buffers import Buffer
+from torchwise.lsp.session import Session
+from torchwise.text.document import Span
+
+FIX_ALL = "source.fixAll.torchwise"
+FIX_NOTEBOOK = f"notebook.{FIX_ALL}"
+KINDS = (types.CodeActionKind.QuickFix.value, FIX_ALL, FIX_NOTEBOOK)
+
+
+def code_actions(session: Session, params: types.CodeActionParams) -> list[types.CodeAction]:
+    """They come from our own findings in the range, whatever diagnostics the request lists."""
+    found = session.buffers.find(params.text_document.uri)
+    if found is None or not session.is_checked(found[0]):
+        return []
+    buffer, cell = found
+    only = [getattr(kind, "value", kind) for kind in params.context.only or ()]
+    actions: list[types.CodeAction] = []
+    if not only or _is_asked(KINDS[0], only):
+        asked = session.convert.span(buffer.document, cell, params.range)
+        for diagnostic in session.workspace.check(buffer.path):
+            if _touches(diagnostic, asked):
+                actions += _quick_fixes(session, buffer, diagnostic)
+    # An editor asks each cell in turn and may apply all the answers, so each fixes only its own cell.
+    for kind, scope in ((FIX_ALL, cell), (FIX_NOTEBOOK, None)):
+        if _is_asked(kind, only):
+            actions += _fix_all(session, buffer, kind, scope)
+    return actions
+
+
+def _is_asked(kind: str, only: Sequence[str]) -> bool:
+    return any(f"{kind}.".startswith(f"{prefix}.") for prefix in only)
+
+
+def _touches(diagnostic: Diagnostic, asked: Span) -> bool:
+    """On the same line is near enough, since a cursor seldom stands on the squiggle."""
+    document, span = diagnostic.location
+    row = document.lines(span.cell).row
+    return span.cell == asked.cell and row(span.start) <= row(asked.end) and row(asked.start) <= row(span.end)
+
+
+def _quick_fixes(session: Session, buffer: Buffer, diagnostic: Diagnostic) -> Iterator[types.CodeAction]:
+    document, listed = diagnostic.location.document, [session.convert.diagnostic(diagnostic)]
+    for repair in diagnostic.repairs:
+        yield types.CodeAction(
+            repair.title,
+            types.CodeActionKind.QuickFix,
+            listed,
+            is_preferred=repair is diagnostic.repairs[0],
+            edit=session.convert.workspace_edit(buffer, document, [*repair.imports, *repair.edits]),
+            data={"rule": diagnostic.rule, "fix": repair.kind, "safety": repair.safety.value},
+        )
+    if edits := ignore_edits(document, [diagnostic]):
+        edit = session.convert.workspace_edit(buffer, document, edits)
+        yield types.CodeAction(
+            f"Ignore {diagnostic.rule} on this line", types.CodeActionKind.QuickFix, listed, edit=edit
+        )
+
+
+def _fix_all(session: Session, buffer: Buffer, kind: str, cell: int | None) -> Iterator[types.CodeAction]:
+    document = buffer.document
+    allow_unsafe = session.workspace.settings.for_file(buffer.path).unsafe_fixes
+    fixed, count = session.workspace.fix(document, allow_unsafe=allow_unsafe, cell=cell)
+    session.schedule(buffer)
+    if count:
+        edit = session.convert.workspace_edit(buffer, document, document.edits_to(fixed))
+        yield types.CodeAction("Apply all of torchwise's fixes", kind, edit=edit)

@@ -1,0 +1,96 @@
+"""Turns the engine's data into the protocol's, in the position encoding that the client chose."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cache
+
+from lsprotocol import types
+from pygls.uris import from_fs_path
+
+from torchwise.engine.catalogue import catalogue
+from torchwise.engine.diagnostics import Diagnostic, Location, Severity
+from torchwise.engine.explanations import Hover
+from torchwise.explain.markdown import code
+from torchwise.lsp.buffers import Buffer, Buffers
+from torchwise.project.store import save_page
+from torchwise.text.document import Document, Edit, Span
+
+SOURCE = "torchwise"
+
+_SEVERITIES = {
+    Severity.ERROR: types.DiagnosticSeverity.Error,
+    Severity.WARNING: types.DiagnosticSeverity.Warning,
+    Severity.HINT: types.DiagnosticSeverity.Hint,
+}
+
+
+class Converter:
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self.has_versioned_edits = False
+
+    def span(self, document: Document, cell: int, where: types.Range) -> Span:
+        lines, ends = document.lines(cell), (where.start, where.end)
+        return Span(cell, *sorted(lines.offset(each.line, each.character, self._buffers.encoding) for each in ends))
+
+    def range(self, location: Location) -> types.Range:
+        document, (cell, *offsets) = location
+        ends = (document.lines(cell).position(offset, self._buffers.encoding) for offset in offsets)
+        return types.Range(*(types.Position(*end) for end in ends))
+
+    def uri(self, location: Location) -> str:
+        """As the client spelled it, if the file is open."""
+        path, cell = location.document.path, location.span.cell
+        buffer = self._buffers.at_path(path)
+        return buffer.cells[cell].uri if buffer and cell < len(buffer.cells) else from_fs_path(path) or ""  # type: ignore[no-untyped-call]
+
+    def diagnostic(self, diagnostic: Diagnostic) -> types.Diagnostic:
+        page = _page_uri(diagnostic.rule)
+        return types.Diagnostic(
+            range=self.range(diagnostic.location),
+            message=diagnostic.message,
+            severity=_SEVERITIES[diagnostic.severity],
+            code=diagnostic.rule,
+            code_description=types.CodeDescription(page) if page else None,
+            source=SOURCE,
+            related_information=[
+                types.DiagnosticRelatedInformation(types.Location(self.uri(location), self.range(location)), message)
+                for location, message in diagnostic.related
+            ],
+        )
+
+    def workspace_edit(self, buffer: Buffer, document: Document, edits: Iterable[Edit]) -> types.WorkspaceEdit:
+        by_cell: dict[int, list[types.TextEdit]] = {}
+        for span, content in edits:
+            by_cell.setdefault(span.cell, []).append(types.TextEdit(self.range(Location(document, span)), content))
+        changes = [(buffer.cells[index], listed) for index, listed in by_cell.items()]
+        if not self.has_versioned_edits:
+            return types.WorkspaceEdit(changes={cell.uri: listed for cell, listed in changes})
+        return types.WorkspaceEdit(
+            document_changes=[
+                types.TextDocumentEdit(types.OptionalVersionedTextDocumentIdentifier(cell.uri, cell.version), listed)
+                for cell, listed in changes
+            ]
+        )
+
+    def hover(self, hover: Hover) -> types.Hover:
+        text = "".join(part if isinstance(part, str) else self._link(part, hover.location) for part in hover.parts)
+        return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text), self.range(hover.location))
+
+    def _link(self, target: Location, origin: Location) -> str:
+        document, span = target
+        line = document.lines(span.cell).row(span.start) + 1
+        if document.is_notebook:
+            # A cell's URI has a fragment already, so a link cannot name its line.
+            label = f"line {line}" if span.cell == origin.span.cell else f"line {line} of another cell"
+            return f"[{label}](<{self.uri(target)}>)"
+        file = "" if document.path == origin.document.path else f"{code(os.path.basename(document.path))}, "
+        return f"[{file}line {line}](<{self.uri(target)}#L{line}>)"
+
+
+@cache
+def _page_uri(rule: str) -> str | None:
+    page = save_page(rule, catalogue()[rule].markdown)
+    return page.as_uri() if page else None

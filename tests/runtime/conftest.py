@@ -1,0 +1,25 @@
+import pytest
+
+from tests.runtime.harness import Runner
+from tests.support.editor import Editor
+
+
+@pytest.fixture(scope="session")
+def warm_runner():
+    runner = Runner()
+    yield runner
+    runner.close()
+
+
+@pytest.fixture
+def runner(warm_runner, request, record_property):
+    record_property("device", warm_runner.description)
+    if request.config.getoption("--require-cuda") and not warm_runner.gpu:
+        pytest.fail("--require-cuda was given, but torch sees no CUDA device", pytrace=False)
+    return warm_runner
+
+
+@pytest.fixture(scope="session")
+def proof_editor():
+    with Editor() as editor:
+        yield editor

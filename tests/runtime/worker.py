@@ -1,0 +1,95 @@
+"""One warm process with torch imported. It forks for each program, and reads and writes lines of JSON."""
+
+import importlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+
+import numpy as np
+import torch
+
+from tests.runtime import instruments
+
+_DEADLINE_SECONDS = 120
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    torch.set_num_threads(1)
+    gpu = _real_gpu()
+    if not gpu:
+        from tests.runtime.standin.cuda import install
+
+        install()
+    importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes a second
+
+    print(json.dumps({"gpu": gpu, "torch": torch.__version__}), file=answers, flush=True)
+    for line in sys.stdin:
+        with tempfile.TemporaryDirectory() as folder:
+            if (child := os.fork()) == 0:
+                os.chdir(folder)
+                signal.alarm(_DEADLINE_SECONDS)
+                print(json.dumps(_run(**json.loads(line))), file=answers, flush=True)
+                os._exit(0)
+            if status := os.waitpid(child, 0)[1]:
+                print(json.dumps({"crash": f"the process ended with status {status}"}), file=answers, flush=True)
+
+
+def _real_gpu():
+    """Asked in another process, since a process that has started CUDA cannot fork."""
+    if not torch.version.cuda:
+        return None
+    question = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
+    return (
+        subprocess.run([sys.executable, "-c", question], capture_output=True, text=True, check=True).stdout.strip()
+        or None
+    )
+
+
+def _run(program, observer):
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
+    module = sys.modules["__main__"] = type(sys)("__main__")
+    namespace = vars(module)
+    sys.argv = ["program.py"]
+    try:
+        with instruments.watching(observer) as seen:
+            exec(compile(program, "program.py", "exec"), namespace)
+    except BaseException as error:
+        return {"error": f"{type(error).__name__}: {error}", "trace": traceback.format_exc()}
+    try:
+        namespace |= {"seen": seen, "on_gpu": instruments.on_gpu, "graph_nodes": instruments.graph_nodes}
+        exec(compile(observer, "observe.py", "exec"), namespace)
+        observed = {"same": _plain(namespace["same"])} if "same" in namespace else {}
+        return observed | ({"fault": bool(namespace["fault"])} if "fault" in namespace else {})
+    except Exception:
+        return {"crash": traceback.format_exc()}
+
+
+def _plain(value):
+    """Values alone, without devices, dtypes or the difference between a number and a 0-dim tensor."""
+    if isinstance(value, torch.nn.Module):
+        return _plain(list(value.state_dict().values()))
+    if isinstance(value, torch.Tensor):
+        return _plain(value.detach().cpu().tolist())
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, complex):
+        return [value.real, value.imag]
+    if isinstance(value, dict):
+        return [[str(key), _plain(item)] for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(f"`same` cannot hold a {type(value).__name__}")
+
+
+if __name__ == "__main__":
+    main()

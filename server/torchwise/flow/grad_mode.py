@@ -91,7 +91,10 @@ def _without_callers(function: Function) -> GradMode:
         return _ON if function.name == "training_step" else _UNKNOWN
     if function.owner is None and function.parent and function.root is not function:
         definition = next((each for each in function.parent.body.defined if each.target is function), None)
-        return grad_mode(definition) if definition else _ON
+        # A callback runs in the mode of whatever calls it, which may turn autograd on again.
+        return _ON if definition is None or grad_mode(definition).mode is Mode.ON else _UNKNOWN
+    if function.name in ("forward", "backward") and function.is_decorated("staticmethod"):
+        return _UNKNOWN  # torch runs both halves of a custom Function with autograd off
     switched = (
         call
         for root in function.module.mentioning("set_grad_enabled")

@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchwise.flow import constants, kinds, layers, sources
+from torchwise.flow import callers, calls, constants, containers, kinds, layers, objects, sources, trainable
+from torchwise.flow.fate import is_differentiation, is_integer_cast, selects_indices
 from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Element, Item, Op, Part
+from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.trainable import Weights
+from torchwise.flow.values import (
+    Attr,
+    Call,
+    Collection,
+    Const,
+    Definition,
+    Element,
+    Item,
+    Op,
+    Param,
+    Part,
+    Read,
+    Store,
+    Value,
+)
+from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
-from torchwise.spec.names import LAYER_TENSORS
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
-_DIFFERENTIABLE = frozenset({"+", "-", "*", "/", "@", "**"})
+_PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
+_ADD_IN_PLACE = frozenset({"add_", "sub_", "mul_", "copy_", "index_add_", "scatter_", "scatter_add_", "addcmul_"})
 
 
 class State(enum.IntEnum):
@@ -31,6 +48,8 @@ class Graph(NamedTuple):
     state: State
     #: Where the graph starts, or where it was cut.
     origin: Ref | None = None
+    #: False where it comes from a model whose layers we cannot see.
+    is_certain: bool = True
 
 
 _NONE, _UNKNOWN = Graph(State.NONE), Graph(State.UNKNOWN)
@@ -39,22 +58,131 @@ _NONE, _UNKNOWN = Graph(State.NONE), Graph(State.UNKNOWN)
 @fact(on_cycle=_NONE)
 def graph(ref: Ref) -> Graph:
     """`ATTACHED` if the value, or something that it contains, has a graph on some path."""
-    found = _highest(_made(each) if each == ref else graph(each) for each in sources.upstream(ref))
-    if isinstance(ref.value, Definition) and found.state < State.LEAF and _is_backpropagated(ref.value):
-        return Graph(State.ATTACHED, ref)
+    value = ref.value
+    if selects_indices(value) and _returns_several(ref):
+        return Graph(State.NONE, ref)
+    found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
+    if found.state is not State.UNKNOWN:
+        return found
+    if isinstance(value, Call) and calls.callees(ref) and _is_model_call(ref):
+        return _model_output(ref, value)._replace(is_certain=False) if _is_float_result(ref) else found
+    if isinstance(value, Definition) and _is_loss(ref, value) and grad_mode(ref).mode is not Mode.OFF:
+        return Graph(State.ATTACHED, ref.at(value.value))
     return found
 
 
-def is_attached(ref: Ref) -> bool:
-    return graph(ref).state is State.ATTACHED
+def is_attached(subject: Value | Ref) -> bool:
+    return graph(subject).state is State.ATTACHED
+
+
+def requires_grad(subject: Value | Ref) -> bool:
+    return graph(subject).state >= State.LEAF
+
+
+def called_module(ref: Ref) -> Ref | None:
+    """`model` for `model(x)` and `model.forward(x)`, if it is known to be a Module."""
+    call = ref.value
+    if not isinstance(call, Call) or callee_name(call):
+        return None
+    func = call.receiver if call.name == "forward" and call.receiver else call.func
+    is_tensor_method = call.receiver and call.name in TENSOR_METHODS and not objects.is_self(call.receiver)
+    return ref.at(func) if not is_tensor_method and kinds.is_module(ref.at(func)) else None
 
 
 def _highest(options: Iterable[Graph]) -> Graph:
-    return max(options, key=lambda each: each.state, default=_NONE)
+    best = _NONE
+    for each in options:
+        if (each.state, each.is_certain, bool(each.origin)) > (best.state, best.is_certain, bool(best.origin)):
+            best = each
+        if best.state is State.ATTACHED and best.is_certain:
+            break
+    return best
 
 
-def _is_backpropagated(definition: Definition) -> bool:
-    return any(isinstance(read.parent, Attr) and read.parent.name == "backward" for read in definition.reads)
+def _arriving(ref: Ref, earlier: Ref) -> Graph:
+    """The graph of an assignment as a read finds it, after what has been done to the tensor in place."""
+    found = graph(earlier)
+    if not (isinstance(ref.value, Read) and isinstance(earlier.value, Definition)):
+        return found
+    read = ref.value
+    for other in earlier.value.reads:
+        if other.function is not read.function or other.order < read.order:
+            found = _changed(earlier.at(other), found)
+    return found
+
+
+def _changed(ref: Ref, found: Graph) -> Graph:
+    use = ref.value.parent
+    step = use.parent if isinstance(use, Attr | Item) and use.base is ref.value else None
+    is_store = isinstance(step, Store) and step.target is use
+    if isinstance(use, Item) and isinstance(step, Store) and is_store:
+        return found if found.state is State.ATTACHED else _highest([found, _written(ref, [step.value])])
+    if not (isinstance(use, Attr) and isinstance(step, Store | Call)):
+        return found
+    if isinstance(step, Store):
+        return _flagged(ref.at(step), step.value, found) if use.name == "requires_grad" and is_store else found
+    if use.name == "requires_grad_":
+        return _flagged(ref.at(step), step.argument(0, "requires_grad"), found)
+    if use.name in _ADD_IN_PLACE and found.state < State.LEAF:
+        return _highest([found, _written(ref, step.args)])
+    return Graph(State.NONE, ref.at(step)) if use.name == "detach_" else found
+
+
+def _written(target: Ref, values: Iterable[Value]) -> Graph:
+    """A NumPy array takes only the numbers."""
+    found = _computed(target, map(target.at, values))
+    return _NONE if found.state is State.NONE or kinds.kind(target) is Kind.ARRAY else found
+
+
+def _flagged(step: Ref, setting: Value | None, before: Graph) -> Graph:
+    verdict = constants.truth(step.at(setting)) if setting else True
+    if verdict is None:
+        return _UNKNOWN
+    if not verdict:
+        return Graph(State.NONE, step)
+    return before if before.state is State.ATTACHED else Graph(State.LEAF, step)
+
+
+def _is_loss(ref: Ref, definition: Definition) -> bool:
+    """Its own function backpropagates it, perhaps scaled, or as one term of a sum."""
+    queue: list[Value] = list(definition.reads)
+    is_term = False
+    for value in queue:
+        use = value.parent
+        step = use.parent if isinstance(use, Attr) else use
+        if isinstance(step, Call) and is_differentiation(step) and _is_output(value, step):
+            return not is_term or _takes_graph(ref.at(definition.value))
+        is_term |= isinstance(use, Op) and use.operator in ("+", "-") and len(use.operands) > 1
+        queue += [each for each in _scaled(ref, value) if each not in queue]
+    return False
+
+
+def _is_output(value: Value, backward: Call) -> bool:
+    """`loss` in `loss.backward(gradient)` or in `accelerator.backward(loss)`."""
+    if value is backward.receiver:
+        return not backward.args
+    return value is backward.argument(0) and not (backward.receiver and kinds.is_tensor(backward.receiver))
+
+
+def _scaled(ref: Ref, value: Value) -> Iterable[Value]:
+    use = value.parent
+    if isinstance(use, Definition):
+        return use.reads
+    if isinstance(use, Attr) and use.name in ("mean", "sum") and use.parent:
+        return [use.parent]
+    if isinstance(use, Call) and (use.name == "scale" or callee_name(use) in ("torch.mean", "torch.sum")):
+        return [use]
+    if not isinstance(use, Op):
+        return []
+    if use.operator == "*":
+        return [use] if any(kinds.kind(ref.at(each)) is Kind.NUMBER for each in use.operands) else []
+    return [use] if use.operator in ("+", "-") or (use.operator == "/" and value is use.operands[0]) else []
+
+
+def _takes_graph(ref: Ref) -> bool:
+    """It is the result of an unseen criterion, which was given an attached tensor."""
+    call = ref.value
+    return isinstance(call, Call) and any(is_attached(ref.at(each)) for each in call.arguments)
 
 
 def _made(ref: Ref) -> Graph:
@@ -62,46 +190,162 @@ def _made(ref: Ref) -> Graph:
     if isinstance(value, Call):
         return _call(ref, value)
     if isinstance(value, Op):
-        return _computed(ref, map(ref.at, value.operands)) if value.operator in _DIFFERENTIABLE else _NONE
+        is_differentiable = value.operator in spec.DIFFERENTIABLE_OPERATORS
+        return _computed(ref, map(ref.at, value.operands)) if is_differentiable else _NONE
     if isinstance(value, Collection):
-        return _highest(graph(ref.at(item)) for item in value.items)
+        return _highest(graph(entry.value) for entry in containers.entries(ref))
     if isinstance(value, Attr):
-        if value.name in ("data", "grad", "shape", "device", "dtype", "indices"):
-            return Graph(State.NONE, ref)
-        if value.name in LAYER_TENSORS and kinds.is_tensor(ref):
-            return Graph(State.LEAF if value.name in ("weight", "bias") else State.NONE, ref)
-        return _computed(ref, [ref.at(value.base)]) if value.name in ("T", "values", "loss", "logits") else _UNKNOWN
+        return _attribute(ref, value)
     if isinstance(value, Item | Part | Element):
-        if isinstance(value.base, Call) and value.base.name == "parameters":
-            return Graph(State.LEAF, ref)
-        return _NONE if kinds.batch_loader(ref) else _computed(ref, [ref.at(value.base)])
+        return _selection(ref, value)
+    if isinstance(value, Param) and value.star == "*":
+        return _highest([_UNKNOWN, *map(graph, _extra_arguments(ref, value))])
     return _NONE if isinstance(value, Const) else _UNKNOWN
 
 
+def _extra_arguments(ref: Ref, param: Param) -> Iterator[Ref]:
+    for frame in [ref.frame] if ref.frame else callers.callers(param.function).frames:
+        given = frame.call.args if frame.call else ()
+        yield from (Ref(each, frame.caller) for each in given if calls.parameter_for(each, frame) is None)
+
+
+def _attribute(ref: Ref, read: Attr) -> Graph:
+    base = ref.at(read.base)
+    if read.name in spec.METADATA | spec.DETACHED_ATTRIBUTES or read.name in ("running_mean", "running_var"):
+        return Graph(State.NONE, ref)
+    if read.name in ("weight", "bias") and kinds.is_tensor(ref):
+        return _leaf(ref)
+    if read.name in spec.ATTACHED_ATTRIBUTES:
+        return _computed(ref, [base])
+    return _NONE if qualified_name(read) else _UNKNOWN
+
+
+def _leaf(ref: Ref) -> Graph:
+    frozen = trainable.is_frozen(ref)
+    return _UNKNOWN if frozen is None else Graph(State.NONE if frozen else State.LEAF, ref)
+
+
+def _selection(ref: Ref, value: Item | Part | Element) -> Graph:
+    base = ref.at(value.base)
+    if isinstance(call := value.base, Call) and call.name == "parameters" and call.receiver:
+        return Graph(State.LEAF, ref) if trainable.weights(ref.at(call.receiver)) >= Weights.LIKELY else _UNKNOWN
+    if kinds.batch_loader(ref):
+        return _NONE
+    found = _computed(ref, [base])
+    if found.state is not State.ATTACHED or isinstance(value, Element) or kinds.is_tensor(base):
+        return found
+    # Beside its result, a model may return labels, masks or counts.
+    index = value.index.value if isinstance(value.index, Const) else value.index
+    is_result = index in (0, "out", "loss", "logits") or isinstance(index, Value)
+    return found if is_result or kinds.is_tensor(ref) else _UNKNOWN
+
+
+def _returns_several(ref: Ref) -> bool:
+    call = ref.value.base if isinstance(ref.value, Item | Part) else None
+    return isinstance(call, Call) and (bool(call.arguments) or call.name not in ("max", "min"))
+
+
 def _call(ref: Ref, call: Call) -> Graph:
-    name, wanted = callee_name(call), call.keywords.get("requires_grad")
-    if name == "torch.nn.Parameter" or wanted or call.name == "requires_grad_":
-        verdict = constants.truth(ref.at(wanted)) if wanted else True
-        return Graph(State.UNKNOWN if verdict is None else State.LEAF if verdict else State.NONE, ref)
-    row = kinds.operation(ref) or (TENSOR_METHODS.get(call.name) if call.receiver and not name else None)
-    if row:
-        inputs = [call.receiver] if call.receiver and not name else []
-        return _computed(ref, map(ref.at, [*inputs, *call.args])) if row.keeps_graph else Graph(State.NONE, ref)
-    layer = layers.called_layer(ref)
-    if layer and not layer.has_weights:
+    name = callee_name(call)
+    if name == "torch.nn.Parameter":
+        held = trainable.weights(ref.at(call.parent) if isinstance(call.parent, Definition) else ref)
+        return _UNKNOWN if held is Weights.UNKNOWN else Graph(State.LEAF if held else State.NONE, ref)
+    if call.name == "requires_grad_" and call.receiver:
+        return _flagged(ref, call.argument(0, "requires_grad"), graph(ref.at(call.receiver)))
+    if "requires_grad" in call.keywords:
+        return _flagged(ref, call.keywords["requires_grad"], _NONE)
+    if row := kinds.operation(ref) or _method_row(ref, call):
+        return _operation(ref, call, row)
+    if name:
+        return _library_result(ref, call, name)
+    if call.name == "register_buffer":
+        return Graph(State.NONE, ref)
+    if call.receiver and call.name in spec.DISTRIBUTION_RESULTS | spec.SAMPLES_WITHOUT_GRAPH and kinds.is_tensor(ref):
+        is_sampled = call.name in spec.SAMPLES_WITHOUT_GRAPH
+        return Graph(State.NONE, ref) if is_sampled else _computed(ref, map(ref.at, [call.receiver, *call.args]))
+    if call.name == "scale" and call.receiver and kinds.kind(ref.at(call.receiver)) is Kind.SCALER:
         return _computed(ref, map(ref.at, call.args))
-    if layer or (not name and kinds.is_module(ref.at(call.func))):
-        return _recorded(ref, Graph(State.ATTACHED, ref))
-    return _NONE if kinds.kind(ref) in (Kind.NUMBER, Kind.ARRAY, Kind.STRING) else _UNKNOWN
+    if called_module(ref):
+        return _model_output(ref, call)
+    if kinds.kind(ref) in _PLAIN:
+        return _NONE
+    return Graph(State.NONE, ref) if _makes_new_tensor_without_graph(ref, call) else _UNKNOWN
+
+
+def _makes_new_tensor_without_graph(ref: Ref, call: Call) -> bool:
+    """With autograd off, unseen code gives no graph unless it turns it on or hands back what it was given."""
+    is_off = grad_mode(ref).mode is Mode.OFF
+    return is_off and not calls.callees(ref) and not any(requires_grad(ref.at(each)) for each in call.arguments)
+
+
+def _method_row(ref: Ref, call: Call) -> Operation | None:
+    """For a method of something that is not known to be a Tensor, but has a graph or is cut from one."""
+    row = TENSOR_METHODS.get(call.name)
+    if row is None or call.receiver is None or callee_name(call) or objects.is_self(call.receiver):
+        return None
+    is_cut = call.name in ("detach", "item", "numpy", "tolist", "argmax", "argmin", "long", "size")
+    return row if is_cut or graph(ref.at(call.receiver)).state is not State.UNKNOWN else None
+
+
+def _operation(ref: Ref, call: Call, row: Operation) -> Graph:
+    if row.result is Result.UNKNOWN:
+        return _UNKNOWN
+    if row.name.endswith("Tensor") and not row.dtype and len(call.args) == 1:
+        # Given a tensor, a legacy constructor returns an alias of it.
+        given = ref.at(call.args[0])
+        return _computed(ref, [given]) if kinds.is_tensor(given) else Graph(State.NONE, ref)
+    if not row.keeps_graph or row.is_factory or is_integer_cast(call):
+        return Graph(State.NONE, ref)
+    if call.name in ("as_tensor", "asarray") and call.args and not kinds.is_tensor(ref.at(call.args[0])):
+        return _UNKNOWN if kinds.kind(ref.at(call.args[0])) is Kind.UNKNOWN else Graph(State.NONE, ref)
+    own = [call.receiver] if call.receiver and not callee_name(call) else []
+    if own and (call.name in spec.TAKE_ONLY_FORM or call.name in spec.RESHAPE):
+        return _computed(ref, map(ref.at, own))
+    given_by_name = [value for keyword, value in call.keywords.items() if keyword not in spec.SETTINGS]
+    return _computed(ref, map(ref.at, [*own, *call.args, *given_by_name]))
+
+
+def _library_result(ref: Ref, call: Call, name: str) -> Graph:
+    if spec.passes_graph(name):
+        return _computed(ref, map(ref.at, call.arguments))
+    if name in ("list", "tuple", "dict", "collections.deque", "collections.defaultdict", "collections.OrderedDict"):
+        return _highest(graph(entry.value) for entry in containers.entries(ref))
+    return Graph(State.NONE, ref) if kinds.kind(ref) in _PLAIN or name == "range" else _UNKNOWN
+
+
+def _is_model_call(ref: Ref) -> bool:
+    module = called_module(ref)
+    return module is not None and trainable.weights(module) >= Weights.LIKELY
+
+
+def _is_float_result(ref: Ref) -> bool:
+    """Its `forward` shows nothing that would take the graph off its result."""
+    words = ("no_grad", "inference_mode", "detach", "argmax", "numpy")
+    return not any(frame.function.mentions(word) for frame in calls.callees(ref) for word in words)
+
+
+def _model_output(ref: Ref, call: Call) -> Graph:
+    module = called_module(ref)
+    assert module is not None
+    held = trainable.weights(module)
+    if held >= Weights.LIKELY:
+        is_seen = all(callee_name(each) for each in objects.prototypes(module))
+        return _recorded(ref, Graph(State.ATTACHED, ref, is_certain=is_seen and held is Weights.TRAINABLE))
+    found = _highest(graph(ref.at(each)) for each in call.arguments)
+    is_transparent = held is Weights.NONE or (found.state >= State.LEAF and layers.called_layer(ref))
+    return _recorded(ref, found if is_transparent else _UNKNOWN)
 
 
 def _computed(ref: Ref, inputs: Iterable[Ref]) -> Graph:
-    found = _highest(map(graph, inputs))
-    return found if found.state is State.NONE else _recorded(ref, found)
+    return _recorded(ref, _highest(map(graph, inputs)))
 
 
 def _recorded(ref: Ref, found: Graph) -> Graph:
+    if found.state is State.NONE:
+        return found
     mode = grad_mode(ref).mode
     if mode is Mode.OFF:
         return Graph(State.NONE, ref)
-    return _UNKNOWN if State.UNKNOWN is found.state or mode is Mode.UNKNOWN else Graph(State.ATTACHED, found.origin)
+    if found.state is State.UNKNOWN or mode is Mode.UNKNOWN:
+        return _UNKNOWN
+    return Graph(State.ATTACHED, found.origin, found.is_certain)

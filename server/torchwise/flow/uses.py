@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torchwise.flow import attributes, callers, calls, classes, objects, sources
 from torchwise.flow.containers import ANY_KEY, ITERATION_WRAPPERS, is_slice
-from torchwise.flow.inquiry import Ref, as_ref, current
-from torchwise.flow.names import callee_name, outer_definitions
+from torchwise.flow.definitions import Class
+from torchwise.flow.inquiry import Frame, Ref, as_ref, current, remembered
+from torchwise.flow.names import callee_name, outer_definitions, resolve
 from torchwise.flow.values import (
     Attr,
     Binding,
@@ -21,6 +22,7 @@ from torchwise.flow.values import (
     Item,
     Name,
     Op,
+    Param,
     Part,
     Return,
     Store,
@@ -63,15 +65,23 @@ class Uses:
     uses: list[Use] = field(default_factory=list)
     #: Returns and stores after which we lose sight of the value.
     escapes: list[Ref] = field(default_factory=list)
+    #: The assignments, containers, returns and calls that hand the same object on.
+    passages: list[Use] = field(default_factory=list)
 
 
-def follow(start: Value | Ref, through: Callable[[Use], Iterable[Ref]] = lambda _: ()) -> Uses:
-    """Every use of a value. `through` names the results of a use that are to be followed too."""
+def follow(
+    start: Value | Ref,
+    through: Callable[[Use], Iterable[Ref]] = lambda _: (),
+    *,
+    until: Callable[[], bool] = lambda: False,
+) -> Uses:
+    """Every use of a value, nearest first. `through` names the results of a use that are to be followed too."""
     found = Uses()
     pending: list[tuple[Ref, Wrapping]] = [(as_ref(start), ())]
     seen = set(pending)
-    while pending:
-        ref, wrapping = pending.pop()
+    for ref, wrapping in pending:
+        if until():
+            break
         current().spend()
         later: list[tuple[Ref, Wrapping]] = []
         for consumer in consumers(ref.value):
@@ -80,10 +90,19 @@ def follow(start: Value | Ref, through: Callable[[Use], Iterable[Ref]] = lambda 
             if onward is None:
                 found.uses.append(use)
                 onward = [(each, ()) for each in through(use)]
+            else:
+                found.passages.append(use)
             later += onward
-        pending += [each for each in later if each not in seen and len(each[1]) <= _MAX_WRAPPING]
-        seen.update(later)
+        for each in later:
+            if each not in seen and len(each[1]) <= _MAX_WRAPPING:
+                seen.add(each)
+                pending.append(each)
     return found
+
+
+def held_in(container: Ref) -> list[Ref]:
+    """The reads of a tensor or container under every name that it has."""
+    return [read for read, _ in _held_by(container, (), Uses())]
 
 
 def consumers(value: Value) -> list[Value]:
@@ -153,7 +172,7 @@ def _key(index: Value) -> Hashable:
 
 
 def _assigned(use: Use, step: Definition, found: Uses) -> _Onward:
-    onward = [(read, use.wrapping) for read in reads_of(use.ref.at(step))]
+    onward = [(read, use.wrapping) for read in _all_reads(use.ref.at(step))]
     if isinstance(step, Store):
         target = step.target
         if isinstance(target, Item):
@@ -163,15 +182,48 @@ def _assigned(use: Use, step: Definition, found: Uses) -> _Onward:
     return onward
 
 
+def _all_reads(definition: Ref) -> list[Ref]:
+    """With `reads_of`, the reads of an attribute from outside its class: `policy.rewards` for `self.rewards`."""
+    step, found = definition.value, reads_of(definition)
+    if not (isinstance(step, Store) and isinstance(step.target, Attr) and objects.is_self(step.target.base)):
+        return found
+    owner = attributes.enclosing_class(step.function)
+    return [*found, *map(Ref, _outside_reads((owner, step.target.name)))] if owner else found
+
+
+@remembered(on_cycle=())
+def _outside_reads(subject: tuple[Class, str]) -> Sequence[Attr]:
+    """Those in the class's own file, and in the file that is being checked."""
+    owner, name = subject
+    roots = (root for module in dict.fromkeys([owner.module, current().home]) for root in module.mentioning(name))
+    reads = (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(name))
+    return [
+        read
+        for read in reads
+        if isinstance(read, Attr) and not objects.is_self(read.base) and _may_be_instance(read.base, owner)
+    ]
+
+
+def _may_be_instance(value: Value, cls: Class) -> bool:
+    if resolve(value) is not None:
+        return False
+    known = objects.classes_of(value)
+    if known:
+        return any(cls in classes.lineage(each) for each in known)
+    return not all(isinstance(each.value, Call | Op | Const) for each in objects.objects(value))
+
+
 def _held_by(container: Ref, wrapping: Wrapping, found: Uses) -> _Onward:
     """The reads of a container that the value has just been put into."""
     value = container.value
     if isinstance(value, Item):
         return _held_by(container.at(value.base), (*wrapping, _key(value.index)), found)
+    if isinstance(value, Call) and value.name in ("setdefault", "get") and value.receiver and value.args:
+        return _held_by(container.at(value.receiver), (*wrapping, _key(value.args[0])), found)
     holders = [each for each in sources.trail(container) if isinstance(each.value, Definition)]
     if not all(isinstance(each.value, Collection | Call | Op | Const) for each in sources.sources(container)):
         found.escapes.append(container)
-    return [(read, wrapping) for holder in holders for read in reads_of(holder)]
+    return [(read, wrapping) for holder in holders for read in _all_reads(holder)]
 
 
 def _returned(use: Use, step: Return, found: Uses) -> _Onward:
@@ -182,7 +234,8 @@ def _returned(use: Use, step: Return, found: Uses) -> _Onward:
     known = callers.callers(step.function)
     if not (known.frames and known.is_complete):
         found.escapes.append(use.ref.at(step))
-    return [(Ref(each.call, each.caller), wrapping) for each in known.frames if each.call]
+    sites = [Ref(each.call, each.caller) for each in known.frames if each.call]
+    return [(site, wrapping) for site in (*sites, *map(Ref, known.possible))]
 
 
 def _passed(use: Use, call: Call, found: Uses) -> _Onward | None:
@@ -196,15 +249,27 @@ def _passed(use: Use, call: Call, found: Uses) -> _Onward | None:
     if name == "dict":
         return [(ref.at(call), (*wrapping, key)) for key, value in call.keywords.items() if value is ref.value]
     if frames := calls.callees(ref.at(call)):
-        params = [(calls.parameter_for(ref.value, frame), frame) for frame in frames]
+        params = [(_receiving(ref.value, frame), frame) for frame in frames]
         if all(param and not frame.function.body.is_broken for param, frame in params):
-            return [(Ref(param, frame), wrapping) for param, frame in params if param]
+            return [
+                (Ref(param, frame), (*wrapping, ANY_KEY) if param.star else wrapping)
+                for param, frame in params
+                if param
+            ]
     elif call.receiver and not name and _is_container(ref.at(call.receiver), call):
         if call.name in _ADDERS:
             return _held_by(ref.at(call.receiver), (*wrapping, ANY_KEY), found)
         if wrapping and call.name in ("extend", "update"):
             return _held_by(ref.at(call.receiver), wrapping, found)
     return None
+
+
+def _receiving(argument: Value, frame: Frame) -> Param | None:
+    """The parameter that takes an argument, which may be `*args`."""
+    param = calls.parameter_for(argument, frame)
+    if param or not frame.call or frame.call.has_unpacking or argument not in frame.call.args:
+        return param
+    return next((each for each in frame.function.body.params if each.star == "*"), None)
 
 
 def _is_container(receiver: Ref, call: Call) -> bool:

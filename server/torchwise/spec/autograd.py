@@ -1,0 +1,83 @@
+"""What starts, keeps, cuts and uses an autograd graph, beyond what the table of operations says."""
+
+from __future__ import annotations
+
+import re
+
+#: Operators whose result has a graph if an operand has.
+DIFFERENTIABLE_OPERATORS = frozenset({"+", "-", "*", "/", "@", "**"})
+
+#: Attributes that describe a tensor without holding its values.
+METADATA = frozenset({"shape", "device", "dtype", "ndim", "is_cuda", "layout"})
+#: Attributes that hold values, but no graph.
+DETACHED_ATTRIBUTES = frozenset({"data", "grad", "indices"})
+#: Attributes of a tensor, of `max(dim)` or of a model's output that keep its graph.
+ATTACHED_ATTRIBUTES = frozenset(
+    {"T", "mT", "H", "mH", "real", "imag", "values", "loss", "logits", "last_hidden_state", "pooler_output"}
+)
+#: Code that touches these on a tensor counts on its graph.
+GRAPH_ATTRIBUTES = frozenset({"grad", "grad_fn", "requires_grad", "retain_grad", "register_hook", "is_leaf"})
+
+#: Their second result holds indices.
+RETURN_INDICES = frozenset(
+    {"max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}
+)
+#: They take only a shape, dtype or device from their arguments.
+TAKE_ONLY_FORM = frozenset({"to", "type", "type_as", "view_as", "expand_as", "reshape_as", "cuda"})
+#: Their arguments are sizes and dimensions.
+RESHAPE = frozenset({"view", "reshape", "expand", "repeat", "permute", "transpose", "squeeze", "unsqueeze", "flatten"})
+#: Keyword arguments that are never tensors with a graph.
+SETTINGS = frozenset({"dim", "axis", "keepdim", "device", "dtype", "reduction", "training", "p", "eps", "ignore_index"})
+#: They tell of a tensor's form, not of its values.
+READ_ONLY_FORM = frozenset({"size", "dim", "numel", "nelement", "len", "type", "isinstance", "is_tensor"})
+
+#: Methods of a distribution.
+SAMPLES_WITHOUT_GRAPH = frozenset({"sample", "sample_n"})
+DISTRIBUTION_RESULTS = frozenset({"rsample", "log_prob", "entropy"})
+
+#: Builtins and library functions whose result is computed from their arguments by torch's own operations.
+_PASSES_GRAPH = re.compile(
+    r"(?:sum|abs|max|min|pow|einops\.(?:rearrange|reduce|repeat|einsum))$|torch\.distributions\."
+)
+_DIFFERENTIATES = re.compile(
+    r"torch\.autograd\.(?:backward|grad|gradcheck|gradgradcheck|functional\.\w+)$|torch\.func\."
+)
+_NEEDS_GRAPH = re.compile(r"torchviz\.|torch\.utils\.checkpoint\.|torch\.(?:onnx|jit|export|fx)\.")
+#: Libraries that read the values of a tensor, and never differentiate it.
+_ONLY_READS = re.compile(
+    r"\w+$|(?:numpy|scipy|sklearn|skimage|matplotlib|seaborn|pandas|PIL|cv2|imageio|math|statistics|logging|json|pickle"
+    r"|time|os|sys|random|tqdm|wandb|mlflow|collections|itertools|copy|datetime|gc|warnings|soundfile|einops"
+    r"|torchmetrics|torchvision|torchaudio|torch)\."
+)
+_INTEGER_TYPE = re.compile(
+    r"(?:torch\.(?:u?int\d*|long|short|bool|(?:cuda\.)?(?:Long|Int|Short|Byte|Bool)Tensor)|int|bool)$"
+)
+_WITHOUT_GRADIENTS = re.compile(r"quantiz|onnx|tensorrt|torch\.jit\.(?:freeze|optimize_for_inference)|keras|tensorflow")
+
+#: Meters whose `update` adds its first argument to a running total, as it is.
+LIBRARY_METERS = frozenset({"timm.utils.AverageMeter", "timm.utils.metrics.AverageMeter"})
+
+
+def passes_graph(dotted: str) -> bool:
+    return _PASSES_GRAPH.match(dotted) is not None
+
+
+def differentiates(dotted: str) -> bool:
+    return _DIFFERENTIATES.match(dotted) is not None
+
+
+def needs_graph(dotted: str) -> bool:
+    """It draws, traces or replays a graph."""
+    return _NEEDS_GRAPH.match(dotted) is not None
+
+
+def only_reads(dotted: str) -> bool:
+    return _ONLY_READS.match(dotted) is not None and not differentiates(dotted) and not needs_graph(dotted)
+
+
+def is_integer_type(dotted: str) -> bool:
+    return _INTEGER_TYPE.match(dotted) is not None
+
+
+def makes_model_without_gradients(dotted: str) -> bool:
+    return _WITHOUT_GRADIENTS.search(dotted) is not None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torchwise.flow import attributes, calls, classes, layers, objects
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name
+from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.values import (
     Attr,
     Binding,
@@ -24,7 +24,7 @@ from torchwise.flow.values import (
     Value,
 )
 from torchwise.spec.kinds import Kind
-from torchwise.spec.names import MODULE_CONVERSIONS, MOSTLY_TENSOR_METHODS, TENSOR_ONLY_METHODS
+from torchwise.spec.names import MODULE_CONVERSIONS, MOSTLY_TENSOR_METHODS, TENSOR_MEMBERS, TENSOR_ONLY_METHODS
 from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
 
 _SAME_KIND = MODULE_CONVERSIONS | {"detach", "clone", "contiguous"}
@@ -33,6 +33,8 @@ _ARRAY_METHODS = "item numpy mean sum reshape transpose squeeze flatten argmax m
 _ARRAY_LIKE = {*(f"{name}()" for name in _ARRAY_METHODS.split()), "shape", "ndim", "<arithmetic>", "<indices>"}
 _MODULE_ONLY = {"parameters()", "named_parameters()", "modules()", "named_modules()", "register_forward_hook()"}
 _MODULE_LIKE = {"<called>", "train()", "state_dict()", "load_state_dict()", "to()", "cuda()", "zero_grad()"}
+_TAKE_A_TENSOR = frozenset({"eq", "ne", "masked_fill", "masked_fill_", "masked_select", "mm", "bmm", "matmul", "mul"})
+_JOINS = frozenset({"torch.cat", "torch.concat", "torch.stack", "torch.hstack", "torch.vstack"})
 _NOT_ONLY_TENSORS = frozenset(
     {"tensor", "as_tensor", "asarray", "from_numpy", "cat", "concat", "concatenate", "stack", "hstack", "vstack"}
     | {"is_tensor", "einsum", "normal", "meshgrid", "pad_sequence", "parameters_to_vector", "column_stack", "dstack"}
@@ -42,7 +44,7 @@ _NOT_ONLY_TENSORS = frozenset(
 @fact(on_cycle=None)
 def shown_by_uses(ref: Ref) -> Kind | None:
     """For an assignment or a read: the kind that its uses agree on, earlier and later ones alike."""
-    reads = list(_family(ref))
+    reads = list(family(ref))
     signs = {sign for read in reads for sign in _signs(read.value)}
     if "<tensor>" in signs and "<called>" not in signs:
         return Kind.TENSOR
@@ -56,15 +58,20 @@ def shown_by_uses(ref: Ref) -> Kind | None:
         return Kind.SCALER
     if "get_last_lr()" in signs:
         return Kind.SCHEDULER
-    if (signs & _TORCH_LIKE and signs & _ARRAY_LIKE - {"size()"}) or any(map(_is_passed_as_tensor, reads)):
+    if signs & _TORCH_LIKE and signs & _ARRAY_LIKE - {"size()"} and not _has_foreign_sign(signs):
         return Kind.TENSOR
-    return None
+    return Kind.TENSOR if any(map(_is_passed_as_tensor, reads)) else None
+
+
+def is_used_unlike_tensor(values: Iterable[Value]) -> bool:
+    """One of them is called, has a string key, is unpacked by `**`, or has a member that no Tensor has."""
+    return _has_foreign_sign({sign for value in values for sign in _signs(value)})
 
 
 def is_tensor_call(call: Call) -> bool:
     """Only a Tensor has this method, or takes these arguments for it."""
     name, receiver = call.name, call.receiver
-    if receiver is None or name not in TENSOR_METHODS or objects.is_self(receiver):
+    if receiver is None or name not in TENSOR_METHODS or objects.is_self(receiver) or resolve(receiver):
         return False
     if name in TENSOR_ONLY_METHODS or name in MOSTLY_TENSOR_METHODS or "keepdim" in call.keywords:
         return True
@@ -84,10 +91,11 @@ def has_torch_method(ref: Ref) -> bool:
     holder = value.parent if isinstance(value.parent, Definition) else value
     if isinstance(value, Part | Element) and value.parent is None:
         return False
-    return any(sign in _TORCH_LIKE for read in _family(ref.at(holder)) for sign in _signs(read.value))
+    signs = {sign for read in family(ref.at(holder)) for sign in _signs(read.value)}
+    return bool(signs & _TORCH_LIKE) and not _has_foreign_sign(signs)
 
 
-def _family(ref: Ref) -> Iterator[Ref]:
+def family(ref: Ref) -> Iterator[Ref]:
     """The expressions that are this value, or a converted copy of it."""
     queue = list(_reads(ref.value))
     seen = set(queue)
@@ -103,6 +111,11 @@ def _family(ref: Ref) -> Iterator[Ref]:
         seen.update(later)
 
 
+def _has_foreign_sign(signs: set[str]) -> bool:
+    members = (sign.removesuffix("()") for sign in signs if not sign.startswith("<"))
+    return "<called>" in signs or "<mapping>" in signs or not TENSOR_MEMBERS.issuperset(members)
+
+
 def _reads(value: Value) -> list[Value]:
     place = value.target if isinstance(value, Store) else value
     if (
@@ -112,13 +125,22 @@ def _reads(value: Value) -> list[Value]:
     ):
         return list(attributes.self_reads(classes.lineage(owner), place.name))
     if isinstance(value, Definition):
-        return list(value.reads)
+        return [*value.reads, *_fellow_elements(value)]
     if isinstance(value, Name | Attr) and value.path and not any(value.definitions):
         reads = value.function.body.reads_of(value.name)
         return [read for read in reads if read.path == value.path and None in read.definitions]
     if isinstance(value, Item) and value.path:
         return [each for each in value.function.body.values if isinstance(each, Item) and each.path == value.path]
     return [value]
+
+
+def _fellow_elements(target: Definition) -> Iterator[Read]:
+    """For the target of `for x in self.items`: the reads of the class's other targets over `self.items`."""
+    held = target.value.base if isinstance(target.value, Element) else None
+    if isinstance(held, Attr) and objects.is_self(held.base):
+        for read in _reads(held):
+            if read is not held and isinstance(read.parent, Element) and isinstance(read.parent.parent, Binding):
+                yield from read.parent.parent.reads
 
 
 def _signs(value: Value) -> Iterator[str]:
@@ -138,6 +160,19 @@ def _signs(value: Value) -> Iterator[str]:
         yield "<arithmetic>"
     elif isinstance(use, Item) and use.base is value and isinstance(use.index, Collection):
         yield "<indices>"
+    elif (isinstance(use, Item) and use.base is value and isinstance(getattr(use.index, "value", None), str)) or (
+        isinstance(use, Element) and isinstance(use.parent, Call) and use.parent.keywords.get("**") is use
+    ):
+        yield "<mapping>"
+    elif (isinstance(use, Op) and (use.operator in ("<", "<=", ">", ">=", "~", "&") or _is_elementwise_test(use))) or (
+        isinstance(use, Call) and use.name in _TAKE_A_TENSOR and use.args[:1] == [value] and use.receiver
+    ):
+        yield "<arithmetic>"
+
+
+def _is_elementwise_test(op: Op) -> bool:
+    """`(predicted == labels).sum()`."""
+    return op.operator in ("==", "!=") and isinstance(op.parent, Attr) and op.parent.name in TENSOR_METHODS
 
 
 def _is_type_tested(read: Read) -> bool:
@@ -153,6 +188,8 @@ def _is_type_tested(read: Read) -> bool:
 
 def _is_passed_as_tensor(ref: Ref) -> bool:
     value, call = ref.value, ref.value.parent
+    if isinstance(call, Collection) and isinstance(call.parent, Call) and call.parent.name in _NOT_ONLY_TENSORS:
+        return callee_name(call.parent) in _JOINS and not (isinstance(value, Read) and _is_type_tested(value))
     if not isinstance(call, Call) or value is call.func or (isinstance(value, Read) and _is_type_tested(value)):
         return False
     position = call.args.index(value) if value in call.args else None

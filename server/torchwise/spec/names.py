@@ -89,6 +89,16 @@ MOSTLY_TENSOR_METHODS = frozenset(
 )
 
 TENSOR_ATTRIBUTES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
+_TENSOR_PROPERTY_TEXT = """
+    device dtype shape ndim layout names requires_grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_quantized
+    is_nested is_mps nbytes itemsize retains_grad volatile
+"""
+#: Every name that can follow `tensor.`.
+TENSOR_MEMBERS = frozenset({*TENSOR_METHODS, *TENSOR_ATTRIBUTES, *_TENSOR_PROPERTY_TEXT.split()})
+
+#: Packages whose batches are no tensors, and move in place.
+IN_PLACE_BATCH_PACKAGES = ("transformers", "torch_geometric", "dgl", "torchdrug", "speechbrain", "tianshou", "fairseq")
+
 LAYER_TENSORS = frozenset({"weight", "bias", "running_mean", "running_var"})
 
 

@@ -1,0 +1,121 @@
+"""Expressions whose only effect is the tensor that they return, and the reasons to run one for nothing."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from torchwise.flow import calls, kinds, moves, roles, sources
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name, is_defined_in_project
+from torchwise.flow.values import Call, Const, Entered, Loop, Op, Read, Statement, Try, Value, With
+from torchwise.spec.kinds import Kind
+from torchwise.spec.names import MODULE_CONVERSIONS
+from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
+
+#: The last names of the pure operations.
+PURE_NAMES = frozenset({"numpy", *(name.rpartition(".")[2] for name, row in OPERATIONS.items() if row.is_pure)})
+
+_ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "~"})
+_CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "default_timer", "now", "record"})
+_MEASURES = ("profil", "timer", "timing", "timeit", "bench", "record_function", "flop", "warn", "capture", "graph")
+
+
+def is_pure(value: Value) -> bool:
+    if isinstance(value, Op):
+        return value.operator in _ARITHMETIC and not value.in_place and kinds.is_tensor(value)
+    if not isinstance(value, Call) or value.name not in PURE_NAMES or _may_write(value):
+        return False
+    receiver = None if callee_name(value) else value.receiver
+    if receiver and value.name in MODULE_CONVERSIONS:
+        is_query = value.name == "type" and not value.arguments
+        return not is_query and not _moves_nowhere(value) and moves.converts_a_copy(Ref(receiver))
+    if row := kinds.operation(value):
+        return (row.is_pure or value.name == "numpy") and not calls.callees(value)
+    # Every array library's `squeeze` returns its result.
+    is_unknown = receiver is not None and kinds.kind(receiver) is Kind.UNKNOWN
+    return value.name == "squeeze" and is_unknown and not is_defined_in_project("squeeze") and _uses_torch(value)
+
+
+def input_of(value: Value) -> Read | None:
+    """The place that a chain of operations starts from: `x` in `x.float().to(d)`, `torch.abs(x)` and `x * 2`."""
+    inner: Value | None = value
+    while isinstance(inner, Call | Op):
+        if isinstance(inner, Op):
+            inner = next((each for each in inner.operands if kinds.is_tensor(each)), None)
+        elif callee_name(inner):
+            row = kinds.operation(inner)
+            inner = inner.argument(0, "input") if row and not row.is_factory else None
+        else:
+            inner = inner.receiver if inner.name in TENSOR_METHODS else None
+    return inner if isinstance(inner, Read) else None
+
+
+def is_measured(value: Value) -> bool:
+    """It runs to be timed, profiled or repeated as a warm-up."""
+    statement, block = value.statement, value.block
+    if _is_between_clocks(statement):
+        return True
+    if not all(isinstance(each.node, cst.Expr) for each in statement.siblings):
+        return False
+    if isinstance(block, Loop):
+        return _only_repeats(block)
+    if isinstance(block, With):
+        names = [str(getattr(each, "name", "")).lower() for each in block.context.walk()]
+        return any(word in name for name in names for word in _MEASURES)
+    function = value.function
+    return block is None and function.root is not function and not function.body.params
+
+
+def may_probe(value: Value) -> bool:
+    """It may run only to see whether it raises."""
+    is_tried = any(isinstance(each, Try) and getattr(each.node, "handlers", ()) for each in value.blocks())
+    return is_tried or roles.is_test(value.function)
+
+
+def _may_write(call: Call) -> bool:
+    for keyword in ("out", "inplace", "max_norm", "**"):
+        setting = call.keywords.get(keyword)
+        if setting and not (isinstance(setting, Const) and not setting.value):
+            return keyword != "**" or call.name not in MODULE_CONVERSIONS
+    is_activation = (
+        "elu" in call.name or "dropout" in call.name or call.name.startswith(("hard", "thres", "silu", "mish"))
+    )
+    has_flag = any(not isinstance(each, Const) or each.value is True for each in call.args[1:][-1:])
+    return is_activation and has_flag and not ("dropout" in call.name and len(call.args) < 4)
+
+
+def _moves_nowhere(call: Call) -> bool:
+    """`x.to(None)` is `x`, and `with torch.cuda.device(0) as d` binds None."""
+    device = call.argument(0, "device") if call.name == "to" and len(call.arguments) == 1 else None
+    origins = [each.value for each in sources.sources(device)] if device else []
+    return bool(origins) and all(
+        (isinstance(each, Const) and each.value is None)
+        or (isinstance(each, Entered) and callee_name(each.context) == "torch.cuda.device")
+        for each in origins
+    )
+
+
+def _uses_torch(value: Value) -> bool:
+    return bool(value.function.module.mentioning("torch"))
+
+
+def _only_repeats(loop: Loop) -> bool:
+    target = loop.element.parent if loop.element else None
+    return loop.iterable is not None and callee_name(loop.iterable) == "range" and not getattr(target, "reads", True)
+
+
+def _is_between_clocks(statement: Statement) -> bool:
+    position = statement.siblings.index(statement)
+    before, after = statement.siblings[:position][::-1], statement.siblings[position + 1 :]
+    return _meets_clock(before) and _meets_clock(after)
+
+
+def _meets_clock(neighbours: list[Statement]) -> bool:
+    """A clock is read before anything but other bare operations."""
+    for statement in neighbours:
+        names = {each.name for each in statement.values if isinstance(each, Call)}
+        if names & _CLOCKS:
+            return True
+        if not (isinstance(statement.node, cst.Expr) and (names <= PURE_NAMES or "synchronize" in names)):
+            return False
+    return False

@@ -1,0 +1,143 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
+
+from torchwise.fixes import results
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow import kinds, purity, rebinding, roles
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.values import Call, Choice, Collection, Op, Read, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+_COMBINE_SEVERAL = frozenset({"cat", "concat", "stack", "hstack", "vstack", "where", "einsum", "meshgrid"})
+
+
+@rule(Severity.WARNING, on=purity.PURE_NAMES, fixes=["assign", "in-place"])
+def discarded_result(value: Call | Op) -> Iterator[Finding]:
+    """The result of a tensor operation is thrown away.
+
+    ## Why it matters
+    `x.to(device)`, `x.float()`, `x.view(..)` and every other operation without a trailing underscore return their
+    result and leave `x` as it was. As a statement they do nothing, and nothing warns you: the mask is never applied,
+    or the batch stays on the CPU. A Module is different. `model.to(device)` moves its parameters in place.
+
+    ## Example
+    ```python
+    x = torch.randn(8, 3)
+    x.to("cuda")
+    ```
+
+    ## Instead
+    ```python
+    x = torch.randn(8, 3)
+    x = x.to("cuda")
+    ```
+
+    ## Fix
+    Assigns the result to its input. Where nobody would see that assignment, as for an item of a list that a loop goes
+    over, it uses the form that works in place, such as `clamp_`. A Parameter or another leaf gets no fix, because its
+    optimizer would go on training the old tensor: create it on the device, or move the Module that holds it.
+
+    ## When to ignore
+    When the operation runs only to be timed, to warm up the GPU, or to see whether it raises.
+    """
+    whole = _dropped_expression(value)
+    if whole is None or _is_displayed(whole) or roles.expects_failure(value):
+        return
+    parts = _parts(whole)
+    if next(filter(_is_wasted, parts), None) is not value:
+        return
+    subject = purity.input_of(value)
+    later = rebinding.next_read(subject) if subject else None
+    yield Finding(
+        value,
+        _message(value, subject),
+        related=[Related(later, f"{quote(later)} is still the old tensor here")] if later else [],
+        fixes=[_assignment(whole, parts) or _in_place(value, subject)],
+    )
+
+
+def _dropped_expression(value: Value) -> Value | None:
+    """The statement's whole expression, if this is it, or one of its items or alternatives."""
+    if not isinstance(value.statement.node, cst.Expr):
+        return None
+    whole = value if value.is_discarded else value.parent
+    return whole if whole and whole.is_discarded and value in _parts(whole) else None
+
+
+def _parts(whole: Value) -> Sequence[Value]:
+    if isinstance(whole, Collection):
+        return whole.items
+    if isinstance(whole, Choice):
+        return whole.options if whole.test else whole.options[1:]
+    return [whole]
+
+
+def _is_displayed(whole: Value) -> bool:
+    """A notebook shows the last expression of a cell, unless a semicolon follows it."""
+    statement = whole.statement
+    is_last = statement.parent is None and statement.unit.ends_cell and statement.function.is_module_level
+    ends_line = isinstance(statement.line, cst.SimpleStatementLine) and statement.line.body[-1] is statement.node
+    return is_last and ends_line and not isinstance(getattr(statement.node, "semicolon", None), cst.Semicolon)
+
+
+def _is_wasted(value: Value) -> bool:
+    if not purity.is_pure(value) or purity.is_measured(value):
+        return False
+    subject = purity.input_of(value)
+    if subject is None:
+        # `torch.zeros(1).cuda()` starts CUDA, and `torch.rand(1)` advances the generator.
+        reads_tensor = any(isinstance(each, Read) and kinds.is_tensor(each) for each in value.walk())
+        return reads_tensor and not purity.may_probe(value)
+    return not purity.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
+
+
+def _replaces_input(value: Value) -> bool:
+    """The result is a new version of its input, and no other thing that is made from it."""
+    if not isinstance(value, Call):
+        return True
+    name, row = value.name, kinds.operation(value)
+    is_other = name in _COMBINE_SEVERAL or name.startswith("new") or name.endswith(("_like", "_loss", "entropy"))
+    return not (is_other or (row and kinds.returns_several(value, row)))
+
+
+def _message(value: Value, subject: Read | None) -> str:
+    if subject is None or not _replaces_input(value):
+        return f"{quote(value)} returns its result and changes nothing, so this statement has no effect"
+    name = value.name if isinstance(value, Call) else ""
+    stays = "stays where it was" if name in ("cuda", "cpu") else "stays as it was"
+    made = "an array" if name == "numpy" else "a new tensor"
+    message = f"{quote(value)} returns {made}; {quote(subject)} {stays}"
+    if not rebinding.may_be_leaf(Ref(subject)):
+        return message
+    if name in ("to", "cuda", "cpu", "float", "double", "half"):
+        return f"{message}. Convert a leaf where you create it, or convert the Module that holds it"
+    return f"{message}. Give the result another name, or change the leaf in place under `torch.no_grad()`"
+
+
+def _assignment(whole: Value, parts: Sequence[Value]) -> Fix | None:
+    targets = [each for part in parts if (each := purity.input_of(part))]
+    if len(targets) < len(parts) or not all(map(_replaces_input, parts)):
+        return None
+    if isinstance(whole, Choice):
+        if whole.test is None or targets[0].path is None or targets[0].path != targets[1].path:
+            return None
+        targets = targets[:1]
+    elif isinstance(whole, Collection) and not (whole.form == "tuple" and whole.is_exact and len(parts) > 1):
+        return None
+    if not all(
+        isinstance(part, Read) or results.can_assign(target, part) for part, target in zip(parts, targets, strict=False)
+    ):
+        return None
+    title = f"Assign the result{'s' * (len(targets) > 1)} to {', '.join(map(quote, targets))}"
+    return unsafe("assign", title, results.assign_result(whole, targets))
+
+
+def _in_place(value: Value, subject: Read | None) -> Fix | None:
+    if not (isinstance(value, Call) and subject):
+        return None
+    return unsafe(
+        "in-place", f"Change {quote(subject)} in place with `{value.name}_`", results.make_in_place(value, subject)
+    )

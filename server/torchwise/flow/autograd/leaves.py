@@ -1,0 +1,194 @@
+"""Leaves that require grad, and the views that share their storage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchwise.flow import constants, graph, kinds, layers, objects, sources
+from torchwise.flow.autograd import freezing, nodes
+from torchwise.flow.containers import is_slice
+from torchwise.flow.inquiry import Ref, fact
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Read, Store, Value
+from torchwise.spec.kinds import Kind
+from torchwise.spec.saving import MUTATORS, VIEWS
+
+PARAMETER = "torch.nn.Parameter"
+
+
+class Leaf(NamedTuple):
+    origin: Ref
+    #: False for weights of a Module that is built out of sight, where they may have been frozen.
+    is_certain: bool = True
+
+
+class Change(NamedTuple):
+    """`step` writes into `target`, or into some of its elements."""
+
+    step: Op | Call | Store
+    target: Value
+
+
+def change_at(value: Value) -> Change | None:
+    """For `x += y`, `x[i] = y` and `x.add_(y)`, whatever `x` is."""
+    if isinstance(value, Op):
+        return Change(value, value.operands[0]) if value.in_place else None
+    if isinstance(value, Call):
+        return Change(value, value.receiver) if value.name in MUTATORS and value.receiver else None
+    if isinstance(value, Store) and isinstance(value.target, Item):
+        is_augmented = isinstance(value.value, Op) and value.value.in_place
+        return None if is_augmented else Change(value, value.target.base)
+    return None
+
+
+def leaf_behind(tensor: Ref) -> Leaf | None:
+    """The leaf that a tensor is, or is a view of, on every path."""
+    found = [leaf(each) for each in storages(tensor)]
+    known = [each for each in found if each]
+    if not known or len(known) < len(found):
+        return None
+    return Leaf(known[0].origin, all(each.is_certain for each in known))
+
+
+@fact(on_cycle=())
+def storages(tensor: Ref) -> Sequence[Ref]:
+    """The sources of a tensor, seen through views and changes in place. A read that was made a leaf is one."""
+    found: list[Ref] = []
+    pending, seen = [tensor], {tensor}
+    for ref in pending:
+        onward = [ref] if switches(ref) else sources.upstream(ref)
+        if ref in onward:
+            base = None if switches(ref) else viewed(ref)
+            found += [] if base or _is_none(ref.value) else [ref]
+            onward = [*onward, *filter(None, [base])]
+        pending += [each for each in onward if each not in seen]
+        seen.update(onward)
+    return found
+
+
+def viewed(source: Ref) -> Ref | None:
+    """The tensor whose storage a source certainly shares."""
+    value = source.value
+    if isinstance(value, Op):
+        return source.at(value.operands[0]) if value.in_place else None
+    if isinstance(value, Attr):
+        return source.at(value.base) if value.name in ("T", "mT") else None
+    if isinstance(value, Item):
+        return source.at(value.base) if _is_basic(source.at(value.index)) and not _is_listing(source, value) else None
+    is_view = isinstance(value, Call) and (value.name in VIEWS or value.name in MUTATORS) and not callee_name(value)
+    return source.at(value.receiver) if is_view and isinstance(value, Call) and value.receiver else None
+
+
+@fact(on_cycle=None)
+def leaf(source: Ref) -> Leaf | None:
+    """For one of `storages`."""
+    value = source.value
+    if found := switches(source):
+        return _switched(source, found)
+    if isinstance(value, Call):
+        return Leaf(source) if makes_leaf(source) and not freezing.may_be_frozen(source) else None
+    owner = _owner(source)
+    if owner is None or freezing.may_be_frozen(source):
+        return None
+    made = objects.objects(owner)
+    is_seen = all(layers.layer_of(each) or objects.class_of(each) or _is_sequential(each) for each in made)
+    return Leaf(source, is_certain=bool(made) and is_seen)
+
+
+def makes_leaf(ref: Ref) -> bool:
+    """The call gives a leaf that requires grad."""
+    call = ref.value
+    if not isinstance(call, Call) or "**" in call.keywords:
+        return False
+    name = callee_name(call)
+    if name == PARAMETER or call.name == "requires_grad_":
+        flag = call.argument(int(name == PARAMETER), "requires_grad")
+        is_wanted = flag is None or constants.truth(ref.at(flag)) is True
+        return is_wanted and (name == PARAMETER or (call.receiver is not None and _is_plain(ref.at(call.receiver))))
+    flag = call.keywords.get("requires_grad")
+    return flag is not None and constants.truth(ref.at(flag)) is True and kinds.operation(ref) is not None
+
+
+def switches(ref: Ref) -> list[Store | Call]:
+    """The statements that set `requires_grad` on what a read sees."""
+    read = ref.value
+    if not isinstance(read, Read) or not any(read.function.mentions(w) for w in ("requires_grad", "requires_grad_")):
+        return []
+    others = dict.fromkeys(each for definition in read.definitions if definition for each in definition.reads)
+    return [step for other in others if other is not read for step in _switch_on(other)]
+
+
+def _switch_on(read: Read) -> Iterator[Store | Call]:
+    use = read.parent
+    step = use.parent if isinstance(use, Attr) and use.name in ("requires_grad", "requires_grad_") else None
+    if (isinstance(step, Store) and step.target is use) or (isinstance(step, Call) and step.func is use):
+        yield step
+
+
+def _switched(ref: Ref, steps: Sequence[Store | Call]) -> Leaf | None:
+    """One switch that has certainly run. With several, the order of a loop's turns would matter."""
+    step, read = steps[0], ref.value
+    if len(steps) > 1 or step.order > read.order or not set(step.guards()) <= set(read.guards()):
+        return None
+    is_on = constants.truth(ref.at(step.value)) if isinstance(step, Store) else makes_leaf(ref.at(step))
+    return Leaf(ref.at(step)) if is_on else None
+
+
+def _is_plain(tensor: Ref) -> bool:
+    """It has no graph. On a tensor that has one, `requires_grad_()` makes no leaf."""
+    return kinds.kind(tensor) is not Kind.MODULE and graph.graph(tensor).state is graph.State.NONE
+
+
+def _owner(source: Ref) -> Ref | None:
+    """The Module of `module.weight`, or of an element of `module.parameters()`."""
+    value = source.value
+    if isinstance(value, Attr) and value.name in ("weight", "bias"):
+        base = source.at(value.base)
+        is_layer = kinds.is_module(base) and not objects.classes_of(base)
+        return base if is_layer or _is_assigned_parameter(value) else None
+    if isinstance(value, Part) and value.index == 1:
+        pairs = [each for each in sources.local_sources(source.at(value.base)) if isinstance(each.value, Element)]
+        return _listed_by(pairs[0], "named_parameters") if len(pairs) == 1 else None
+    return _listed_by(source, "parameters") if isinstance(value, Element) else None
+
+
+def _listed_by(element: Ref, method: str) -> Ref | None:
+    assert isinstance(element.value, Element)
+    makers = sources.sources(element.at(element.value.base))
+    call = makers[0].value if len(makers) == 1 else None
+    if not (isinstance(call, Call) and call.name == method and call.receiver):
+        return None
+    module = makers[0].at(call.receiver)
+    return module if kinds.is_module(module) else None
+
+
+def _is_assigned_parameter(read: Attr) -> bool:
+    """Its function puts a Parameter in the same place, so the owner is a Module."""
+    stores = read.function.body.stores
+    return any(each.path == read.path and callee_name(each.value) == PARAMETER for each in stores if read.path)
+
+
+def _is_sequential(source: Ref) -> bool:
+    return callee_name(source) == layers.SEQUENTIAL
+
+
+def _is_basic(index: Ref) -> bool:
+    """Integers and slices give a view. Masks, lists and tensors give a copy."""
+    value = index.value
+    if isinstance(value, Collection):
+        return value.form == "tuple" and all(_is_basic(index.at(item)) for item in value.items)
+    if isinstance(value, Const):
+        return not isinstance(value.value, str | bool)
+    return is_slice(value) or kinds.kind(index) is Kind.NUMBER
+
+
+def _is_listing(source: Ref, item: Item) -> bool:
+    base = source.at(item.base)
+    return kinds.kind(base) not in (Kind.TENSOR, Kind.UNKNOWN) or not (
+        kinds.is_tensor(base) or isinstance(item.index, Collection) or all(map(nodes.operation, sources.sources(base)))
+    )
+
+
+def _is_none(value: Value) -> bool:
+    return isinstance(value, Const) and value.value is None

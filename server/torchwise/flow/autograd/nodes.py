@@ -1,0 +1,188 @@
+"""One operation as a node of the graph: where its gradient goes on to, and what it saves."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchwise.flow import calls, constants, containers, graph, kinds, layers, objects, sources
+from torchwise.flow.autograd import freezing, timeline
+from torchwise.flow.grad_mode import Mode, local_grad_mode
+from torchwise.flow.inquiry import Ref, fact
+from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.values import Attr, Call, Collection, Const, Delete, Element, Item, Name, Op, Part, Value
+from torchwise.spec import saving
+from torchwise.spec.kinds import Kind, is_dtype
+from torchwise.spec.operations import TENSOR_METHODS, Operation
+from torchwise.spec.saving import Saves
+
+_DIFFERENTIABLE = frozenset({"+", "-", "*", "/", "@", "**"})
+_PASS_THROUGH = ("einops.", "torch.distributions.", "torch.nn.utils.rnn.")
+_OUTPUT_FIELDS = frozenset({"loss", "logits", "last_hidden_state", "pooler_output"})
+_WITH_INDICES = frozenset({"max", "min", "topk", "sort", "median", "mode", "kthvalue", "cummax", "cummin"})
+_PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING)
+
+
+class Certainty(enum.IntEnum):
+    POSSIBLE = 0  # through one of several results of code that we cannot see
+    LIKELY = 1  # through a Module or a criterion that we cannot see into
+    CERTAIN = 2
+
+
+class Inputs(NamedTuple):
+    refs: Sequence[Ref] = ()
+    certainty: Certainty = Certainty.CERTAIN
+
+
+@fact(on_cycle=Inputs())
+def inputs(ref: Ref) -> Inputs:
+    """For one of `sources`: the values that a gradient goes on to."""
+    value = ref.value
+    if isinstance(value, Collection):
+        return Inputs(_members(ref))
+    if not isinstance(value, Call | Op | Attr | Item | Part | Element) or not _is_recording(ref):
+        return Inputs()
+    if isinstance(value, Call):
+        return _call_inputs(ref, value)
+    if isinstance(value, Op):
+        return Inputs(arguments(ref) if value.operator in _DIFFERENTIABLE else ())
+    base = ref.at(value.base)
+    if not isinstance(value, Attr):
+        return _selection_inputs(value, base)
+    if value.name in _OUTPUT_FIELDS and all(map(is_unseen_module_call, sources.local_sources(base))):
+        return Inputs([base], Certainty.LIKELY)
+    return Inputs([base] if value.name in ("T", "mT", "values") else ())
+
+
+def arguments(ref: Ref) -> list[Ref]:
+    """The operands of an operator or a call. The receiver of a Tensor method comes first."""
+    value = ref.value
+    if isinstance(value, Op):
+        return [ref.at(operand) for operand in value.operands]
+    if not isinstance(value, Call):
+        return []
+    receiver = [value.receiver] if value.receiver and not callee_name(value) and operation(ref) else []
+    return [ref.at(each) for each in (*receiver, *value.arguments)]
+
+
+@fact(on_cycle=None)
+def operation(ref: Ref) -> Operation | None:
+    """Like `kinds.operation`, but takes an unknown receiver for a Tensor, as suits a value on the way to a loss."""
+    call = ref.value
+    if row := kinds.operation(ref):
+        return row
+    if not (isinstance(call, Call) and call.receiver and call.name in TENSOR_METHODS) or callee_name(call):
+        return None
+    is_open = not objects.is_self(call.receiver) and kinds.kind(ref.at(call.receiver)) is Kind.UNKNOWN
+    return TENSOR_METHODS[call.name] if is_open and not calls.callees(ref) else None
+
+
+@fact(on_cycle=Saves.NOTHING)
+def saves(ref: Ref) -> Saves:
+    """What a node keeps for backward, if it is recorded."""
+    value = ref.value
+    if isinstance(value, Op):
+        return saving.OPERATORS.get(value.operator, Saves.NOTHING)
+    if not isinstance(value, Call):
+        return Saves.NOTHING
+    if row := operation(ref):
+        return saving.OPERATIONS.get(row.name.rpartition(".")[2], Saves.NOTHING)
+    found = [saving.LAYERS.get(callee_name(each).removeprefix("torch.nn.")) for each in layers.called_objects(ref)]
+    if found and all(found):
+        return found[0] if found[0] and len(set(found)) == 1 else Saves.OTHER
+    return Saves.OTHER if is_unseen_module_call(ref) else Saves.NOTHING
+
+
+@fact(on_cycle=False)
+def is_recorded(ref: Ref) -> bool:
+    """Autograd records the node: it depends on weights that nothing is seen to freeze."""
+    found = graph.graph(ref)
+    if found.state is not graph.State.ATTACHED or not _is_recording(ref):
+        return False
+    layer = layers.called_layer(ref)
+    starts = [ref] if (layer and layer.has_weights) or is_unseen_module_call(ref) else []
+    return not all(freezing.may_be_frozen(each) for each in (*starts, found.origin or ref))
+
+
+def is_unseen_module_call(ref: Ref) -> bool:
+    """It calls a Module that is neither the project's nor one of torch's layers."""
+    call = ref.value
+    if not isinstance(call, Call) or callee_name(call) or calls.callees(ref):
+        return False
+    called = layers.called_objects(ref)
+    is_unseen = bool(called) and not any(layers.layer_of(each) for each in called)
+    return is_unseen and kinds.is_module(ref.at(call.func))
+
+
+def _is_recording(ref: Ref) -> bool:
+    found = next(filter(None, map(local_grad_mode, timeline.sites(ref))), None)
+    return found is None or found.mode is Mode.ON
+
+
+def _call_inputs(ref: Ref, call: Call) -> Inputs:
+    given, name = arguments(ref), callee_name(call)
+    if row := operation(ref):
+        if not row.keeps_graph or any(map(_names_integers, call.arguments)) or name.endswith(("Variable", "Parameter")):
+            return Inputs()
+        return Inputs(given[:1] if call.name in saving.IGNORE_ARGUMENTS else given)
+    if name:
+        return Inputs(given if name in ("sum", "abs", "tuple", "list") or name.startswith(_PASS_THROUGH) else ())
+    if call.receiver and call.name in ("log_prob", "entropy", "rsample"):
+        receiver = ref.at(call.receiver)
+        is_known = all(callee_name(each).startswith("torch.distributions.") for each in sources.sources(receiver))
+        return Inputs([receiver] if is_known else ())
+    called = layers.called_objects(ref)
+    if called and all(layers.layer_of(each) for each in called):
+        return Inputs(given)
+    is_named = isinstance(call.func, Name) or (call.receiver is not None and objects.is_self(call.receiver))
+    is_criterion = is_named and len(call.args) == 2 and not calls.callees(ref) and _is_loss(call)
+    return Inputs(given if is_criterion or is_unseen_module_call(ref) else (), Certainty.LIKELY)
+
+
+def _is_loss(call: Call) -> bool:
+    """Its result is backpropagated, alone or as a term, so the gradient has to pass through it."""
+    value: Value = call
+    while isinstance(value.parent, Op):
+        value = value.parent
+    reads = getattr(value.parent, "reads", [value])
+    return any(isinstance(read.parent, Op) or getattr(read.parent, "name", "") in ("backward", "scale") for read in reads)
+
+
+def _names_integers(argument: Value) -> bool:
+    name = qualified_name(argument)
+    return name.endswith(("LongTensor", "IntTensor", "ByteTensor", "BoolTensor")) or (
+        is_dtype(name) and not any(word in name for word in ("float", "half", "double"))
+    )
+
+
+def _selection_inputs(value: Item | Part | Element, base: Ref) -> Inputs:
+    makers = sources.local_sources(base)
+    if any(isinstance(each.value, Collection) for each in makers) or kinds.kind(base) in _PLAIN:
+        return Inputs()
+    if kinds.is_tensor(base):
+        return Inputs([base])
+    if any(isinstance(each.value, Call) and each.value.name in _WITH_INDICES for each in makers):
+        literal = constants.constant(base.at(value.index)) if isinstance(value, Item) else None
+        position = literal.value if literal else getattr(value, "index", None)
+        return Inputs([base] if position == 0 else ())
+    is_indexing = isinstance(value, Item) and isinstance(value.index, Collection)
+    is_known = is_indexing or all(operation(each) or _is_layer_result(each) for each in makers)
+    return Inputs([base], Certainty.CERTAIN if is_known else Certainty.POSSIBLE)
+
+
+def _is_layer_result(ref: Ref) -> bool:
+    value = ref.value
+    return layers.called_layer(ref.at(value.base) if isinstance(value, Part) else ref) is not None
+
+
+def _members(ref: Ref) -> list[Ref]:
+    """What a container holds, if its own function fills it and never takes anything out."""
+    for read in getattr(ref.value.parent, "reads", ()):
+        use = read.parent
+        if getattr(use, "name", "") in ("clear", "pop", "popleft", "remove") or isinstance(use and use.parent, Delete):
+            return []
+    held = containers.entries(ref)
+    is_replaced = any(not isinstance(entry.where, Collection | Call) for entry in held)
+    own = (entry.value for entry in held if entry.where.function is ref.value.function)
+    return [] if is_replaced else [each for each in own if not isinstance(each.value, Const)]

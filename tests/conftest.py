@@ -5,6 +5,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="run the proofs on a real GPU, and fail without one")
+    parser.addoption("--require-editors", action="store_true", help="fail, not skip, if an editor is not installed")
 
 
 @pytest.fixture(autouse=True, scope="session")

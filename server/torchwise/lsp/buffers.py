@@ -103,6 +103,6 @@ def _opened(items: Iterable[types.TextDocumentItem]) -> dict[str, Cell]:
 def _placed(buffer: Buffer, listed: Iterable[types.NotebookCell]) -> list[Cell]:
     cells = []
     for each in listed:
-        cells.append(buffer.parked.pop(each.document, None) or Cell(each.document, 0, ""))
+        cells.append(buffer.parked.pop(each.document, Cell(each.document, 0, "")))
         cells[-1].is_python &= each.kind == types.NotebookCellKind.Code
     return cells

@@ -44,7 +44,7 @@ class Converter:
         """As the client spelled it, if the file is open."""
         path, cell = location.document.path, location.span.cell
         buffer = self._buffers.at_path(path)
-        return buffer.cells[cell].uri if buffer and cell < len(buffer.cells) else from_fs_path(path) or ""  # type: ignore[no-untyped-call]
+        return buffer.cells[cell].uri if buffer and cell < len(buffer.cells) else from_fs_path(path) or ""
 
     def diagnostic(self, diagnostic: Diagnostic) -> types.Diagnostic:
         page = _page_uri(diagnostic.rule)

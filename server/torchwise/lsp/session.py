@@ -32,7 +32,7 @@ class Session:
         self.options = Options()
         self.folders: list[str] = []
         #: Called when findings or hints may have changed, although their own file has not.
-        self.on_indirect_change: Callable[[], None] = lambda: None
+        self.on_indirect_change: Callable[[], object] = lambda: None
         self._installed: InstalledPackages | None = None
         self._workspace: Workspace | None = None
         #: Buffers to check, the most urgent last. Each has the check that is under way, if any.

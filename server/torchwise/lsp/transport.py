@@ -37,7 +37,7 @@ class QueuedProtocol(LanguageServerProtocol):
 
     def structure_message(self, data: dict[str, Any]) -> Any:
         try:
-            return super().structure_message(data)  # type: ignore[no-untyped-call]
+            return super().structure_message(data)
         except JsonRpcException as error:
             # pygls would leave a malformed request unanswered.
             if "id" in data and "method" in data:

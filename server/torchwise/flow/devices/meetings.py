@@ -1,0 +1,224 @@
+"""The places where tensors, or a Module and its input, have to be on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from torchwise.flow import calls, classes, constants, containers, kinds, layers, objects, shapes, sources
+from torchwise.flow.definitions import Function
+from torchwise.flow.devices import conditions, placement
+from torchwise.flow.devices.device import Devices, Where, all_cpu
+from torchwise.flow.inquiry import Frame, Ref, fact, remembered
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Call, Collection, Const, Element, Item, Op, Param, Store, Value
+from torchwise.spec import devices as table
+from torchwise.spec.names import makes_module
+from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
+
+OPERATORS = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<", "<=", ">", ">=", "==", "!="})
+_LOSS_WEIGHTS = ("weight", "pos_weight")
+
+
+class Meeting(NamedTuple):
+    at: Ref
+    operands: Sequence[Ref]
+    #: A 0-dim CPU tensor is welcome here, and so is a Python number.
+    takes_scalars: bool = False
+    #: False for a Module whose code we cannot see: it may move its input.
+    is_certain: bool = True
+
+
+class Tie(NamedTuple):
+    """Two parameters of a function, or `self` and one, that meet in it."""
+
+    first: Param
+    second: Param
+    meeting: Meeting
+
+
+@fact(on_cycle=None)
+def meeting_at(ref: Ref) -> Meeting | None:
+    """For an operator, a subscript, a torch function or a call of a library's Module."""
+    value = ref.value
+    if isinstance(value, Op):
+        is_binary = value.operator in OPERATORS and len(value.operands) == 2
+        if is_binary and not any(isinstance(each, Const | Collection) for each in value.operands):
+            return Meeting(ref, [ref.at(each) for each in value.operands], takes_scalars=value.operator != "@")
+    elif isinstance(value, Item):
+        return _indexing(ref, value)
+    elif isinstance(value, Call):
+        if operands := operands_of(ref, value):
+            return Meeting(ref, operands, takes_scalars=value.name.rstrip("_") in table.POINTWISE)
+        return _module_call(ref, value)
+    return None
+
+
+def meetings_in_callees(ref: Ref) -> Iterator[Meeting]:
+    """The arguments of a call of the project's own code that meet inside, whichever function it runs."""
+    found = [dict(_tied_arguments(frame)) for frame in calls.callees(ref)]
+    for operands, meeting in found[0].items() if found else ():
+        if all(operands in each for each in found):
+            yield meeting._replace(operands=operands)
+
+
+def operands_of(ref: Ref, call: Call) -> list[Ref]:
+    """The arguments of a torch function or method that must share a device. Empty if it has no such need."""
+    operation = call.name.rstrip("_")
+    name = callee_name(call)
+    if operation in table.JOINS and name in OPERATIONS and call.arguments:
+        return _joined(ref.at(call.arguments[0]))
+    if name:
+        is_known = name in OPERATIONS and (operation in table.POINTWISE or operation in table.STRICT)
+        if not (is_known or table.is_strict_outside_table(name)):
+            return []
+        leading: list[Value] = []
+    elif call.receiver and call.name in TENSOR_METHODS and (operation in table.POINTWISE or operation in table.STRICT):
+        leading = [call.receiver]
+    else:
+        return []
+    arguments = [*leading, *call.args, *(each for key, each in call.keywords.items() if key not in table.SETTINGS)]
+    return [ref.at(each) for each in arguments if not isinstance(each, Const | Collection)]
+
+
+def is_tensor_on(operand: Ref, found: Devices) -> bool:
+    """An argument may as well be a number, so following one does not show that a value has a device."""
+    return any(each.where is Where.NAMED for each in found) or kinds.is_tensor(operand)
+
+
+@fact(on_cycle=False)
+def has_weights(module: Ref) -> bool:
+    """For one of `objects`: its first input meets weights of its own, without being moved."""
+    name = callee_name(module)
+    if name == layers.SEQUENTIAL:
+        stages = layers.stages(module)
+        return not stages or any(has_weights(each) for stage in stages for each in objects.prototypes(stage))
+    if layer := layers.layer_of(module):
+        return layer.has_weights
+    if objects.class_of(module) is None:
+        return makes_module(name)
+    forward = _forward(module)
+    return forward is not None and any(tie.first.is_receiver and tie.second.index == 1 for tie in ties(forward))
+
+
+@remembered(on_cycle=())
+def ties(function: Function) -> Sequence[Tie]:
+    found: dict[tuple[Param, Param], Meeting] = {}
+    for value in function.body.values:
+        if not isinstance(value, Call | Op) or conditions.is_under_device_test(value):
+            continue
+        own = meeting_at(value)
+        for meeting in [own] if own else meetings_in_callees(Ref(value)) if isinstance(value, Call) else ():
+            followed = dict.fromkeys(filter(None, (_followed(each, function) for each in meeting.operands)))
+            for first, second in combinations(sorted(followed, key=lambda each: each.order), 2):
+                known = found.get((first, second))
+                if known is None or (known.takes_scalars and not meeting.takes_scalars):
+                    found[first, second] = meeting
+        if found and len(function.body.params) == 2:
+            break
+    return [Tie(first, second, meeting) for (first, second), meeting in found.items()]
+
+
+def _forward(module: Ref) -> Function | None:
+    cls = objects.class_of(module)
+    return classes.method(classes.lineage(cls), "forward") if cls else None
+
+
+def _followed(operand: Ref, function: Function) -> Param | None:
+    """The parameter that an operand is computed from, if nothing has moved it."""
+    found = placement.devices(operand)
+    subjects = {each.subject.value if each.where is Where.FOLLOWS and each.subject else None for each in found}
+    subject = subjects.pop() if len(subjects) == 1 else None
+    if isinstance(subject, Item) and isinstance(subject.index, Collection):
+        subject = _followed(Ref(subject.base), function)
+    is_whole = not any(each.may_be_scalar for each in found)
+    return subject if isinstance(subject, Param) and subject.function is function and is_whole else None
+
+
+def _tied_arguments(frame: Frame) -> Iterator[tuple[tuple[Ref, ...], Meeting]]:
+    call = frame.call
+    if call is None or frame.function.name == "__init__":
+        return
+    for tie in ties(frame.function):
+        passed = tuple(filter(None, (_argument(param, frame, call) for param in (tie.first, tie.second))))
+        is_live = tie.meeting.at.value.function is not frame.function or not constants.is_dead(
+            Ref(tie.meeting.at.value, frame)
+        )
+        if len(passed) == 2 and is_live:
+            yield passed, tie.meeting
+
+
+def _argument(param: Param, frame: Frame, call: Call) -> Ref | None:
+    if not param.is_receiver:
+        return calls.argument_for(param, frame)
+    if calls.is_super_call(call):
+        return Ref(call.function.body.params[0], frame.caller)
+    owner = call.receiver if call.name == frame.function.name else call.func
+    return Ref(owner, frame.caller) if owner else None
+
+
+def _indexing(ref: Ref, item: Item) -> Meeting | None:
+    """A CPU index suits any tensor, but a CPU tensor takes no index from another device."""
+    indices = item.index.items if isinstance(item.index, Collection) else [item.index]
+    indices = [each for each in indices if not isinstance(each, Const) and not containers.is_slice(each)]
+    base = ref.at(item.base)
+    if not indices or not all_cpu(placement.devices(base)) or not kinds.is_tensor(base):
+        return None
+    sized = [each for each in map(ref.at, indices) if kinds.is_tensor(each) and not _may_be_one_index(each)]
+    return Meeting(ref, [base, *sized]) if sized else None
+
+
+def _may_be_one_index(index: Ref) -> bool:
+    rank = shapes.rank(index)
+    if rank is not None:
+        return rank == 0
+    return any(isinstance(each.value, Element | Item) for each in sources.local_sources(index)) or any(
+        each.may_be_scalar for each in placement.devices(index)
+    )
+
+
+def _joined(sequence: Ref) -> list[Ref]:
+    """The tensors of the list that `torch.cat` is given. A list whose items are replaced may hold placeholders."""
+    found = sources.local_sources(sequence)
+    if len(found) != 1 or not isinstance(found[0].value, Collection):
+        return []
+    entries = containers.entries(found[0])
+    return [] if any(isinstance(each.where, Store) for each in entries) else [each.value for each in entries]
+
+
+def _module_call(ref: Ref, call: Call) -> Meeting | None:
+    if not call.arguments:
+        return None
+    module = ref.at(call.receiver if call.name in ("forward", "generate") and call.receiver else call.func)
+    called = objects.prototypes(module) if call.name == "generate" else layers.called_objects(ref)
+    if not called or any(map(objects.class_of, called)):
+        return None
+    inputs = [ref.at(each) for each in call.arguments if not isinstance(each, Const)]
+    rows = [layers.layer_of(each) for each in called]
+    if all(row and row.is_loss for row in rows):
+        if any(row and row.name == "torch.nn.CTCLoss" for row in rows):
+            return None
+        is_pointwise = any(row and row.name.endswith(("MSELoss", "L1Loss", "HuberLoss")) for row in rows)
+        return Meeting(ref, [*inputs, *_loss_weights(module, called)], takes_scalars=is_pointwise)
+    if all(map(has_weights, called)):
+        spread = [each for operand in inputs for each in _spread(operand)]
+        return Meeting(ref, [module, *spread])
+    if not any(rows) and call.name != "generate" and kinds.is_module(module):
+        return Meeting(ref, [module, *inputs[:1]], is_certain=False)
+    return None
+
+
+def _spread(operand: Ref) -> list[Ref]:
+    """An LSTM takes its state as a pair."""
+    value = operand.value
+    return [operand.at(each) for each in value.items] if isinstance(value, Collection) and value.is_exact else [operand]
+
+
+def _loss_weights(criterion: Ref, makers: Sequence[Ref]) -> list[Ref]:
+    """A loss keeps its weights in a buffer, so they stay where they were unless the loss is moved."""
+    call = makers[0].value
+    if len(makers) > 1 or not isinstance(call, Call):
+        return []
+    weights = [each for key in _LOSS_WEIGHTS if (each := call.argument(0 if key == "weight" else None, key))]
+    return [makers[0].at(each) for each in weights] if weights and all_cpu(placement.devices(criterion)) else []

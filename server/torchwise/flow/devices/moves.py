@@ -1,0 +1,270 @@
+"""Modules move in place, so their device depends on what is done to them under any of their names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchwise.flow import attributes, classes, constants, kinds, objects, roles, sources, uses
+from torchwise.flow.definitions import Class, Function
+from torchwise.flow.devices import conditions, placement, targets
+from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cpu, named, off_cpu, on_cpu, union
+from torchwise.flow.inquiry import Ref, fact, remembered
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Branch, Call, Item, Name, Read, Store, Value
+from torchwise.spec.devices import MOVES
+from torchwise.spec.kinds import Kind
+from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, RETURN_THEIR_MODULE
+
+_REGISTERED = ("torch.nn.Parameter", "torch.nn.Buffer")
+_PLACING_KEYWORDS = frozenset(
+    {"device_map", "map_location", "quantization_config", "load_in_8bit", "load_in_4bit", "**"}
+)
+#: These look at a Module and leave it where it is.
+_ONLOOKERS = frozenset(
+    {"print", "str", "repr", "type", "len", "isinstance", "hasattr", "copy.deepcopy", "torch.save", "torch.compile"}
+)
+_ONLOOKING_METHODS = frozenset({"format", "info", "debug", "watch", "add_graph"})
+
+
+class History(NamedTuple):
+    moves: Sequence[Ref] = ()
+    #: Code that we cannot see, or a Module that holds it, may move it too.
+    is_shared: bool = False
+    #: One of its parts is moved or replaced by itself.
+    is_split: bool = False
+
+
+def at_read(ref: Ref, read: Read) -> Devices:
+    """The devices of a name or attribute, after what its own function has done to it in place."""
+    if move := _last_move(ref, read):
+        return _after_statement(ref, read, move)
+    found = placement.as_assigned(ref, read)
+    if has_cpu(found) and _may_be_refilled(read):
+        return UNKNOWN
+    is_early = any(each.is_elsewhere and each.origin and _comes_later(each.origin, read) for each in found)
+    return UNKNOWN if is_early else found
+
+
+def of_new_module(ref: Ref) -> Devices:
+    """Where a Module is once the program has set it up."""
+    call = ref.value
+    assert isinstance(call, Call)
+    name = callee_name(call)
+    if name in MODULE_WRAPPERS:
+        return _wrapped(ref, call, name)
+    past = history(ref)
+    found = union(targets.destination(move) or () for move in past.moves)
+    if found:
+        return found if all_cpu(found) or not has_cpu(found) else UNKNOWN
+    return UNKNOWN if past.is_shared or past.is_split else _as_built(ref, call)
+
+
+def after_move(ref: Ref, receiver: Ref, found: Devices) -> Devices:
+    """The result of a move to another device than the CPU."""
+    if not any(map(_may_build_module, sources.local_sources(receiver))):
+        return found
+    later = [move for move in history(ref).moves if move.value.function is not ref.value.function]
+    if any(has_cpu(targets.destination(move) or ()) for move in later):
+        return UNKNOWN
+    return _keeping_wrapper(found, receiver)
+
+
+def of_member(owner: Ref, held: Sequence[Ref]) -> Devices:
+    """A layer, parameter or buffer goes where its Module goes. Until then it stays where it was put."""
+    found = placement.devices(owner)
+    if not any(each.is_default for each in found):
+        return tuple(each._replace(moves_inputs=False) for each in found)
+    makers = [source for each in held for source in sources.local_sources(each)]
+    is_placed = any(isinstance(each.value, Call) and each.value.name in MOVES for each in makers)
+    return UNKNOWN if is_placed else found
+
+
+def of_output(module: Ref) -> Devices:
+    return tuple(each._replace(moves_inputs=False) for each in placement.devices(module))
+
+
+@fact(on_cycle=False)
+def is_registered(held: Ref) -> bool:
+    """Assigned to an attribute of a Module, this moves with the Module."""
+    for each in objects.objects(held):
+        value = each.value
+        if isinstance(value, Call) and (value.name == "register_buffer" or callee_name(value) in _REGISTERED):
+            return True
+    return kinds.is_module(held)
+
+
+@fact(on_cycle=History(is_shared=True))
+def history(module: Ref) -> History:
+    """What is done to a Module from the expression that yields it onwards."""
+    found = uses.follow(module, _same_module)
+    moves: list[Ref] = []
+    is_shared, is_split = bool(found.escapes), False
+    for use in found.uses:
+        call = use.method_call
+        if call and targets.is_move(call):
+            moves += [] if constants.is_dead(use.ref.at(call)) else [use.ref.at(call)]
+        elif passed := use.passed_to:
+            is_shared |= callee_name(passed) not in _ONLOOKERS and passed.name not in _ONLOOKING_METHODS
+        elif isinstance(use.consumer, Attr | Item) and not call:
+            is_split |= _is_part_placed(use.consumer)
+        is_shared |= _is_member(use.ref.value)
+    cls = objects.class_of(module)
+    return History([*moves, *(map(Ref, _self_moves(cls)) if cls else ())], is_shared, is_split)
+
+
+def _is_member(read: Value) -> bool:
+    return isinstance(read, Attr) and objects.is_self(read.base) and roles.module_class(read.function) is not None
+
+
+def _same_module(use: uses.Use) -> Iterator[Ref]:
+    if ((call := use.method_call) and call.name in RETURN_THEIR_MODULE) or (
+        (call := use.passed_to) and callee_name(call) in MODULE_WRAPPERS
+    ):
+        yield use.ref.at(call)
+
+
+def _is_part_placed(part: Value) -> bool:
+    while isinstance(part.parent, Attr | Item) and part.parent.base is part:
+        part = part.parent
+    use = part.parent
+    if isinstance(use, Store) and use.target is part:
+        return _places(use.value)
+    return isinstance(use, Call) and (targets.is_move(use) if use.func is part else callee_name(use) in MODULE_WRAPPERS)
+
+
+def _places(value: Value) -> bool:
+    calls = (each for each in value.walk() if isinstance(each, Call))
+    return any(each.name in MOVES or "device" in each.keywords or "Parallel" in each.name for each in calls)
+
+
+@remembered(on_cycle=())
+def _self_moves(cls: Class) -> Sequence[Call]:
+    methods = (
+        each for word in ("to", "cuda", "cpu") for each in attributes.methods_mentioning(classes.lineage(cls), word)
+    )
+    calls = (call for method in dict.fromkeys(methods) for call in method.body.calls)
+    return [call for call in calls if call.receiver and objects.is_self(call.receiver) and targets.is_move(call)]
+
+
+def _as_built(ref: Ref, call: Call) -> Devices:
+    if not _PLACING_KEYWORDS.isdisjoint(call.keywords) and (callee_name(call) or "**" not in call.keywords):
+        return UNKNOWN
+    if cls := objects.class_of(ref):
+        if any(_builds_on_device(frame.function) for frame in attributes.construction(ref)) or _is_managed(cls):
+            return UNKNOWN
+    elif "device" in call.keywords:
+        return targets.target(ref.at(call.keywords["device"]), ref) or UNKNOWN
+    elif callee_name(call) == "torch.jit.load" or any(map(_places, call.arguments)):
+        return UNKNOWN
+    given = map(ref.at, call.arguments)
+    is_given_placed = any(off_cpu(placement.devices(each)) and kinds.is_module(each) for each in given)
+    return UNKNOWN if is_given_placed or conditions.default_may_differ(ref) else on_cpu(ref, is_default=True)
+
+
+def _builds_on_device(function: Function) -> bool:
+    """It builds a layer with a device, or hands a device to what it builds."""
+    for store in function.body.stores:
+        is_given_device = isinstance(store.value, Call) and any(map(conditions.is_device_test, store.value.arguments))
+        if (is_given_device or _places(store.value)) and kinds.kind(store.value) in (Kind.MODULE, Kind.UNKNOWN):
+            return True
+    return any(targets.is_move(call) and call.is_discarded for call in function.body.calls)
+
+
+def _is_managed(cls: Class) -> bool:
+    return any(not base.startswith(("torch.", "abc.", "typing.", "object")) for base in classes.library_bases(cls))
+
+
+def _wrapped(ref: Ref, call: Call, name: str) -> Devices:
+    inner = call.argument(0, "module")
+    found = placement.devices(ref.at(inner)) if inner else UNKNOWN
+    if name == "torch.compile":
+        return found
+    placed = off_cpu(found) or (named(ref, ref, Gpu.POSSIBLE) if name == "torch.nn.DataParallel" else UNKNOWN)
+    return tuple(each._replace(moves_inputs=True) for each in placed)
+
+
+def _keeping_wrapper(found: Devices, module: Ref) -> Devices:
+    is_parallel = any(callee_name(each) in PARALLEL_WRAPPERS for each in sources.sources(module))
+    return tuple(each._replace(moves_inputs=True) for each in found) if is_parallel else found
+
+
+def _may_build_module(source: Ref) -> bool:
+    return isinstance(source.value, Call) and kinds.is_module(source)
+
+
+@remembered(on_cycle={})
+def _moves_by_path(function: Function) -> dict[str, list[Call]]:
+    found: dict[str, list[Call]] = {}
+    for call in function.body.calls:
+        if call.name in MOVES:
+            receiver = call.receiver
+            while isinstance(receiver, Call) and receiver.name in RETURN_THEIR_MODULE:
+                receiver = receiver.receiver
+            if isinstance(receiver, Read) and receiver.path:
+                found.setdefault(receiver.path, []).append(call)
+    return found
+
+
+def _last_move(ref: Ref, read: Read) -> Call | None:
+    """The last move of this name since it was assigned, if that can have acted in place."""
+    assigned = max((each.order for each in read.definitions if each), default=-1)
+    for call in reversed(_moves_by_path(read.function).get(read.path or "", ())):
+        if assigned < call.order < read.order and not _is_exclusive(call, read):
+            acts = _is_statement(call) or kinds.is_module(ref)
+            if acts and targets.destination(ref.at(call)) is not None and not constants.is_dead(ref.at(call)):
+                return call
+    return None
+
+
+def _after_statement(ref: Ref, read: Read, move: Call) -> Devices:
+    found = targets.destination(ref.at(move)) or UNKNOWN
+    if kinds.is_tensor(ref):
+        # The result was dropped, and that is the cause of whatever follows.
+        stayed = placement.as_assigned(ref, read)
+        return on_cpu(ref.at(move)) if all_cpu(stayed) else stayed
+    if has_cpu(found):
+        is_certain = set(move.guards()) <= set(read.guards()) and kinds.is_module(ref)
+        return found if is_certain else UNKNOWN
+    return _keeping_wrapper(found, ref)
+
+
+def _is_statement(call: Call) -> bool:
+    while isinstance(call.parent, Attr) and call.parent.name in RETURN_THEIR_MODULE:
+        if not isinstance(call.parent.parent, Call):
+            break
+        call = call.parent.parent
+    return call.is_discarded
+
+
+def _is_exclusive(call: Call, read: Read) -> bool:
+    """They stand in the two arms of one `if`."""
+    taken = {(guard.test, guard.taken) for guard in read.guards()}
+    return any((block.test, not block.taken) in taken for block in call.blocks() if isinstance(block, Branch))
+
+
+def _comes_later(origin: Ref, read: Read) -> bool:
+    """The read's own function makes a move in place only afterwards."""
+    move = origin.value
+    if not (isinstance(move, Call) and move.name in MOVES) or read.carried or not isinstance(read, Name):
+        return False
+    is_local = all(read.definitions)
+    return is_local and any(
+        site.function is read.function and site.order > read.order for site in conditions.call_sites(origin)
+    )
+
+
+def _may_be_refilled(read: Read) -> bool:
+    """A batch's entries may have been replaced by moved ones: `batch[key] = ..`, or a helper called for its effect."""
+    earlier = (each for definition in read.definitions if definition for each in definition.reads)
+    return any(each.order < read.order and _refills(each) and not kinds.is_tensor(each) for each in earlier)
+
+
+def _refills(read: Read) -> bool:
+    use = read.parent
+    if isinstance(use, Item | Attr):
+        return (
+            isinstance(step := use.parent, Store) and step.target is use and step.path is None and _places(step.value)
+        )
+    is_effect = isinstance(use, Call) and use.is_discarded and use.func is not read and not callee_name(use)
+    return use is not None and is_effect and conditions.is_device_test(use) and not kinds.is_module(read)

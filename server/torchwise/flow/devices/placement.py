@@ -1,0 +1,185 @@
+"""The devices that a value may be on, in terms of its own function's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchwise.flow import constants, containers, kinds, objects, roles, sources
+from torchwise.flow.devices import batches, conditions, moves, results
+from torchwise.flow.devices.device import (
+    UNKNOWN,
+    Device,
+    Devices,
+    Where,
+    all_cpu,
+    following,
+    has_cpu,
+    union,
+    without_cpu,
+)
+from torchwise.flow.inquiry import Ref, fact
+from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.values import (
+    Attr,
+    Call,
+    Choice,
+    Collection,
+    Const,
+    Definition,
+    Element,
+    Item,
+    Op,
+    Param,
+    Part,
+    Read,
+    Store,
+    Value,
+)
+from torchwise.spec.names import LAYER_TENSORS, TENSOR_ATTRIBUTES
+
+_NO_DEVICE = frozenset({"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "training"})
+_SAME_DEVICE = (
+    TENSOR_ATTRIBUTES | LAYER_TENSORS | {"values", "indices", "logits", "loss", "last_hidden_state", "module"}
+)
+
+
+@fact(on_cycle=())
+def devices(ref: Ref) -> Devices:
+    """Every device that a tensor, a Module or the contents of a container may be on."""
+    value = ref.value
+    if isinstance(value, Const):
+        return ()
+    if isinstance(value, Param):
+        return _parameter(ref, value)
+    if isinstance(value, Read):
+        return moves.at_read(ref, value)
+    if isinstance(value, Call):
+        return results.of_call(ref, value)
+    if isinstance(value, Op):
+        return results.of_operator(ref, value)
+    if isinstance(value, Collection):
+        return union(devices(entry.value) for entry in containers.entries(ref))
+    if isinstance(value, Part | Element):
+        return _selection(ref, value)
+    found = from_upstream(ref)
+    if isinstance(value, Store) and has_cpu(found) and _is_module_attribute(value):
+        return tuple(each._replace(held_by=ref) if each.is_cpu else each for each in found)
+    return found
+
+
+def as_assigned(ref: Ref, read: Read) -> Devices:
+    """The devices of what a read refers to, before any move in place."""
+    if None not in read.definitions or not isinstance(read, Attr | Item):
+        return from_upstream(ref)
+    return _attribute(ref, read) if isinstance(read, Attr) else _selection(ref, read)
+
+
+def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
+    """Joins the alternatives one step back. `own` stands for `ref` itself among them."""
+    options = [(each, own if each == ref else devices(each)) for each in sources.upstream(ref)]
+    if len(options) == 1:
+        return options[0][1]
+    options = [option for option in options if not constants.is_dead(option[0])] or options
+    found = union(option[1] for option in options)
+    if has_cpu(found) and any(_supersedes(each, ref) for each, held in options if held and not all_cpu(held)):
+        return without_cpu(found)
+    return found
+
+
+def is_open(ref: Ref) -> bool:
+    """It is a parameter that no call has filled."""
+    return isinstance(ref.value, Param) and (ref.frame is None or ref.frame.call is None)
+
+
+def _supersedes(option: Ref, joined: Ref) -> bool:
+    """This alternative is the one that a machine with a GPU takes, or it replaces the others by moved copies."""
+    value, read = option.value, joined.value
+    if isinstance(read, Choice):
+        return (read.test is not None and conditions.is_device_test(read.test)) or _names_gpu(value)
+    if conditions.is_under_device_test(value):
+        return True
+    if not isinstance(value, Definition):
+        return bool(value.guards()) and _names_gpu(value)
+    if isinstance(value, Store) and value.function is not read.function:
+        return True
+    source = value.value.base if isinstance(value.value, Part) else value.value
+    is_renewed = any(isinstance(each, Read) and each.path == value.path for each in source.walk())
+    is_carried = isinstance(read, Read) and value in read.carried
+    return not is_carried and (is_renewed or (bool(value.guards()) and _names_gpu(source)))
+
+
+def _names_gpu(value: Value) -> bool:
+    return any(isinstance(each, Attr) and each.name == "cuda" for each in value.walk())
+
+
+def _parameter(ref: Ref, param: Param) -> Devices:
+    frame = ref.frame
+    if not param.is_receiver:
+        return following(Ref(param)) if is_open(ref) else from_upstream(ref)
+    if param.function.name == "__init__":
+        return UNKNOWN
+    if frame is None or frame.call is None:
+        return following(Ref(param))
+    call = frame.call
+    if call.name != param.function.name:
+        return devices(Ref(call.func, frame.caller))
+    if isinstance(call.receiver, Call) and callee_name(call.receiver) == "super":
+        return devices(Ref(call.function.body.params[0], frame.caller))
+    return devices(Ref(call.receiver, frame.caller)) if call.receiver else UNKNOWN
+
+
+def _attribute(ref: Ref, read: Attr) -> Devices:
+    if read.name in _NO_DEVICE or qualified_name(read):
+        return ()
+    base = ref.at(read.base)
+    is_own = objects.is_self(read.base)
+    if not is_own and read.name in _SAME_DEVICE:
+        found = devices(base)
+        if read.name in LAYER_TENSORS or kinds.is_tensor(base) or not any(map(_is_followed, found)):
+            return found
+    if not is_own and _is_argument(base):
+        return following(ref)
+    held = [each for each in sources.upstream(ref) if each != ref]
+    if any(map(moves.is_registered, held)) and (roles.module_class(read.function) if is_own else kinds.is_module(base)):
+        return moves.of_member(base, held)
+    return from_upstream(ref)
+
+
+def _selection(ref: Ref, value: Item | Part | Element) -> Devices:
+    base = ref.at(value.base)
+    if isinstance(value, Part) and objects.unwrapped(ref):
+        return UNKNOWN
+    if _is_registered_container(base):
+        return devices(base)
+    if found := batches.of_batch(ref):
+        return found
+    if _is_argument(base):
+        return following(ref)
+    upstream: Sequence[Ref] = sources.upstream(ref)
+    if ref not in upstream:
+        return from_upstream(ref)
+    return from_upstream(ref, results.of_selection(ref, devices(base)))
+
+
+def _is_registered_container(base: Ref) -> bool:
+    value = base.value
+    if not (isinstance(value, Attr) and objects.is_self(value.base)):
+        return False
+    return any(moves.is_registered(each) for each in sources.upstream(base) if each != base)
+
+
+def _is_argument(base: Ref) -> bool:
+    """It is an open parameter, or an entry of one, and has not been moved."""
+    found = sources.local_sources(base) if isinstance(base.value, Read) else ()
+    if len(found) != 1 or not is_open(found[0]) or objects.is_self(base.value):
+        return False
+    return all(map(_is_followed, devices(base)))
+
+
+def _is_followed(device: Device) -> bool:
+    return device.where is Where.FOLLOWS
+
+
+def _is_module_attribute(store: Store) -> bool:
+    target = store.target
+    return isinstance(target, Attr) and objects.is_self(target.base) and roles.module_class(store.function) is not None

@@ -1,0 +1,203 @@
+"""Where the result of a call, an operator or a subscript lies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchwise.flow import containers, kinds, layers, objects, shapes, sources
+from torchwise.flow.devices import conditions, meetings, moves, placement, targets
+from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, union
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Call, Collection, Const, Item, Name, Op, Part, Value
+from torchwise.spec import devices as table
+from torchwise.spec.kinds import Kind, kind_made_by
+from torchwise.spec.names import RETURN_THEIR_MODULE
+from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS, Operation, Result
+
+_LISTINGS = frozenset({"parameters", "buffers", "children", "modules", "items", "values", "state_dict", "generate"})
+_NOT_TENSORS = frozenset({Kind.NUMBER, Kind.STRING, Kind.NONE, Kind.DTYPE, Kind.DEVICE, Kind.ARRAY})
+
+
+def of_call(ref: Ref, call: Call) -> Devices:
+    if name := callee_name(call):
+        return _library_call(ref, call, name)
+    receiver = call.receiver
+    if receiver and (targets.is_move(call) or (call.name in ("type", "type_as") and call.arguments)):
+        return _moved(ref, ref.at(receiver))
+    if receiver and call.name in RETURN_THEIR_MODULE:
+        return placement.devices(ref.at(receiver))
+    if receiver and call.name in _LISTINGS and (call.name != "generate" or ref in sources.upstream(ref)):
+        return placement.devices(ref.at(receiver))
+    row = TENSOR_METHODS.get(call.name) if receiver and not objects.is_self(receiver) else None
+    if row and receiver and ref in sources.upstream(ref):
+        return _operation(ref, call, row, receiver)
+    if objects.class_of(ref):
+        return moves.of_new_module(ref) if kinds.is_module(ref) else UNKNOWN
+    if isinstance(kind := call.keywords.get("return_tensors"), Const) and kind.value == "pt":
+        return UNKNOWN if "device" in call.keywords else on_cpu(ref, is_default=True)
+    if found := _layer_output(ref, call):
+        return found
+    return placement.from_upstream(ref, _unseen_output(ref, call) if ref in sources.upstream(ref) else ())
+
+
+def of_operator(ref: Ref, op: Op) -> Devices:
+    if op.operator not in meetings.OPERATORS and len(op.operands) > 1:
+        return ()
+    return () if op.operator == "not" else combined([ref.at(each) for each in op.operands])
+
+
+def of_selection(ref: Ref, found: Devices) -> Devices:
+    """An item of a tensor on `found`."""
+    value = ref.value
+    if not has_cpu(found):
+        return found
+    if isinstance(value, Item):
+        indices = value.index.items if isinstance(value.index, Collection) else [value.index]
+        if any(containers.is_slice(each) or (isinstance(each, Const) and each.value is None) for each in indices):
+            return _with_scalar(found, may_be_scalar=False)
+        if isinstance(value.index, Const) and isinstance(value.index.value, str):
+            return found
+    elif isinstance(value, Part) and isinstance(value.base, Call):
+        return found
+    return _with_scalar(found, may_be_scalar=not shapes.rank(ref))
+
+
+def combined(operands: Sequence[Ref]) -> Devices:
+    """The result of tensors that meet. After a clash it counts as moved, so that one cause is reported once."""
+    seen: list[Devices] = []
+    for operand in operands:
+        found = placement.devices(operand)
+        if (known := off_cpu(found)) and meetings.is_tensor_on(operand, known):
+            return found
+        seen.append(found)
+    on_host = [found for found in seen if has_cpu(found)]
+    if sized := [found for found in on_host if not any(each.may_be_scalar for each in found)]:
+        return union(sized)
+    unsure = [each for each, found in zip(operands, seen, strict=True) if found and not has_cpu(found)]
+    if on_host:
+        return UNKNOWN if any(kinds.kind(each) not in _NOT_TENSORS for each in unsure) else union(on_host)
+    return union(seen)
+
+
+def _library_call(ref: Ref, call: Call, name: str) -> Devices:
+    if name in table.FACTORIES or name in table.CPU_CONSTRUCTORS:
+        return _factory(ref, call, name)
+    if name.startswith("torch.cuda.") and name.endswith("Tensor"):
+        return targets.legacy_type(ref.at(call.func), ref)
+    if kind_made_by(name) is Kind.MODULE:
+        return moves.of_new_module(ref)
+    first = next(iter(call.arguments), None)
+    if row := OPERATIONS.get(name):
+        return _operation(ref, call, row, first) if first else UNKNOWN
+    if table.is_strict_outside_table(name):
+        return combined(meetings.operands_of(ref, call))
+    if first and (table.hands_on_device(name) or name in ("list", "tuple", "torch.nn.utils.rnn.pack_padded_sequence")):
+        found = placement.devices(ref.at(first))
+        return _with_scalar(found, may_be_scalar=True) if call.name in ("sum", "reduce") else found
+    return () if kind_made_by(name) in _NOT_TENSORS else placement.from_upstream(ref)
+
+
+def _factory(ref: Ref, call: Call, name: str) -> Devices:
+    if "device" in call.keywords and (found := targets.target(ref.at(call.keywords["device"]), ref)):
+        return _with_scalar(found, may_be_scalar=_may_make_scalar(ref, call, name))
+    if "**" in call.keywords or "out" in call.keywords:
+        return UNKNOWN
+    if name in table.CONVERTERS and call.arguments:
+        data = ref.at(call.arguments[0])
+        if not isinstance(data.value, Collection) and (kind := kinds.kind(data)) not in (*_NOT_TENSORS, Kind.CONTAINER):
+            return placement.devices(data) if kind is Kind.TENSOR else _converted(ref, call, data)
+    if name != "torch.from_numpy" and conditions.default_may_differ(ref):
+        return UNKNOWN
+    return on_cpu(ref, is_default=True, may_be_scalar=_may_make_scalar(ref, call, name))
+
+
+def _converted(ref: Ref, call: Call, data: Ref) -> Devices:
+    """`torch.tensor` is for data that is no tensor yet. `as_tensor` is for data that may be one."""
+    if call.name != "tensor" or conditions.default_may_differ(ref):
+        return UNKNOWN
+    if any(each.where is Where.NAMED for each in placement.devices(data)):
+        return UNKNOWN
+    return (on_cpu(ref, is_default=True, may_be_scalar=True)[0]._replace(is_presumed=True),)
+
+
+def _may_make_scalar(ref: Ref, call: Call, name: str) -> bool:
+    first = next(iter(call.arguments), None)
+    if name in table.CPU_CONSTRUCTORS or first is None:
+        return False
+    if name in table.CONVERTERS and name != "torch.normal":
+        return not isinstance(first, Collection) and kinds.kind(ref.at(first)) not in (Kind.CONTAINER, Kind.ARRAY)
+    return call.name == "scalar_tensor" or any(
+        isinstance(each, Collection) and not each.items for each in call.arguments
+    )
+
+
+def _moved(ref: Ref, receiver: Ref) -> Devices:
+    found = targets.destination(ref)
+    if found is None:
+        return placement.devices(receiver)
+    if has_cpu(found):
+        return _with_scalar(found, may_be_scalar=_may_be_scalar(receiver))
+    return moves.after_move(ref, receiver, found)
+
+
+def _may_be_scalar(ref: Ref) -> bool:
+    rank = shapes.rank(ref)
+    if rank is not None:
+        return rank == 0
+    return any(each.may_be_scalar or each.where is not Where.NAMED for each in placement.devices(ref))
+
+
+def _operation(ref: Ref, call: Call, row: Operation, first: Value) -> Devices:
+    if row.result in (Result.PYTHON, Result.NOTHING):
+        return ()
+    if "device" in call.keywords and (found := targets.target(ref.at(call.keywords["device"]), ref)):
+        return found
+    if "**" in call.keywords:
+        return UNKNOWN
+    operands = meetings.operands_of(ref, call)
+    found = combined(operands) if operands else placement.devices(ref.at(first))
+    if call.name.startswith("new") or call.name.endswith("_like"):
+        # Made beside another tensor: if that one was left on the CPU, it is the cause.
+        found = found if not has_cpu(found) else UNKNOWN
+    if call.name in table.ADD_DIMENSIONS:
+        return _with_scalar(found, may_be_scalar=False)
+    is_reduced = call.name in table.REDUCTIONS or row.returns_scalar or call.name.endswith(("loss", "entropy"))
+    if is_reduced and has_cpu(found):
+        return _with_scalar(found, may_be_scalar=not shapes.rank(ref))
+    return (
+        _with_scalar(found, may_be_scalar=True)
+        if is_reduced and len(call.arguments) < 1 + (not call.receiver)
+        else found
+    )
+
+
+def _layer_output(ref: Ref, call: Call) -> Devices:
+    """The output of one of torch's layers, or of a Sequential."""
+    called = layers.called_objects(ref)
+    rows = [layers.layer_of(each) for each in called]
+    if not (rows and all(rows) and call.args):
+        return ()
+    if all(map(meetings.has_weights, called)) and (found := moves.of_output(ref.at(call.func))):
+        return found
+    if any(row and row.name == layers.SEQUENTIAL for row in rows):
+        return ()
+    found = combined([ref.at(each) for each in call.args])
+    return _with_scalar(found, may_be_scalar=True) if any(row and row.is_loss for row in rows) else found
+
+
+def _unseen_output(ref: Ref, call: Call) -> Devices:
+    """A Module whose code we cannot see computes where it is, or where its input is."""
+    func = ref.at(call.func)
+    if isinstance(call.func, Name) and (found := targets.legacy_type(func, ref)):
+        return found
+    if not kinds.is_module(func):
+        return UNKNOWN
+    for each in (func, *map(ref.at, call.args[:1])):
+        if found := off_cpu(moves.of_output(each)):
+            return found
+    return UNKNOWN
+
+
+def _with_scalar(found: Devices, *, may_be_scalar: bool) -> Devices:
+    return tuple(each._replace(may_be_scalar=may_be_scalar) for each in found)

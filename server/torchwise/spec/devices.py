@@ -1,0 +1,90 @@
+"""Which of torch's operations choose a device, and which need their operands on one."""
+
+from __future__ import annotations
+
+import re
+
+from torchwise.spec.operations import OPERATIONS
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MOVES = _names("to cuda cpu xpu to_empty")
+
+#: These take `device=`, and otherwise use the default device.
+FACTORIES = frozenset(
+    {name for name, row in OPERATIONS.items() if row.is_factory}
+    | {"torch.tensor", "torch.as_tensor", "torch.asarray", "torch.normal"}
+)
+#: The factories that stay on the device of a tensor which they are given.
+CONVERTERS = _names("torch.tensor torch.as_tensor torch.asarray torch.normal")
+#: These make CPU tensors, and have no usable `device=`.
+CPU_CONSTRUCTORS = frozenset(
+    {f"torch.{kind}Tensor" for kind in ("", "Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")}
+    | {"torch.from_numpy"}
+)
+MAKER_WORDS = frozenset(name.rpartition(".")[2] for name in FACTORIES | CPU_CONSTRUCTORS)
+
+#: A 0-dim CPU tensor may stand beside tensors on any device.
+POINTWISE = _names(
+    """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow atan2 hypot xlogy lerp
+    addcmul addcdiv eq ne lt le gt ge less greater less_equal greater_equal not_equal min max minimum maximum fmin fmax
+    logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor logaddexp where masked_fill clamp clip
+    mse_loss l1_loss smooth_l1_loss huber_loss kl_div"""
+)
+#: Every tensor must be on the one device.
+STRICT = _names(
+    """matmul mm bmm mv dot inner outer ger kron cross tensordot einsum addmm addmv addbmm baddbmm spmm cdist dist solve
+    lstsq solve_triangular polar complex equal allclose isclose isin bucketize searchsorted meshgrid cartesian_prod
+    gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill take take_along_dim
+    masked_select masked_scatter linear bilinear embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d grid_sample layer_norm group_norm batch_norm scaled_dot_product_attention stft istft
+    cosine_similarity pairwise_distance cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits
+    margin_ranking_loss cosine_embedding_loss triplet_margin_loss multilabel_soft_margin_loss soft_margin_loss"""
+)
+#: Strict, and given their tensors in one list.
+JOINS = _names("cat concat concatenate stack hstack vstack dstack column_stack row_stack")
+#: Keywords that never take a tensor which has to share the device.
+SETTINGS = _names("dim axis dtype size out stride padding dilation groups reduction ignore_index eps p dim_size reduce")
+
+#: Without a dimension, these give a 0-dim tensor.
+REDUCTIONS = _names(
+    """sum mean prod min max amin amax argmin argmax median std var norm all any logsumexp count_nonzero nansum nanmean
+    quantile trace det logdet dot dist squeeze vector_norm"""
+)
+#: Their result has a dimension, whatever their input.
+ADD_DIMENSIONS = JOINS | _names("unsqueeze view reshape expand repeat tile flatten repeat_interleave expand_as one_hot")
+
+#: These work on tensors without being in the table of operations.
+_HANDS_ON = re.compile(r"einops\.(?:einops\.)?(?:rearrange|repeat|reduce)$|copy\.(?:deep)?copy$|abs$|sum$")
+_OUTSIDE_STRICT = re.compile(r"torch_scatter\.scatter\w*$|einops\.einsum$|torch\.sparse\.mm$")
+_GPU_NAME = re.compile(r"(?:cuda|mps|xpu)\b")
+_READS_AS_ARRAY = re.compile(
+    r"numpy\.(?:array|asarray|asanyarray|ascontiguousarray|float32|float64|concatenate|[vhd]?stack|append|sum|mean"
+    r"|average|median|std|var|max|min|amax|amin|argmax|argmin|argsort|sort|unique|where|abs|exp|log|sqrt|square|isnan"
+    r"|clip|dot|matmul|transpose|expand_dims|save|savetxt|percentile|corrcoef|allclose|array_equal|linalg\.norm)$"
+    r"|sklearn\.metrics\.(?!make_scorer|get_scorer)(?:pairwise\.)?[a-z_0-9]+$|scipy\.stats\.(?:pearsonr|spearmanr)$"
+    r"|matplotlib\.pyplot\.(?:plot|scatter|imshow|matshow|hist|bar|semilog[xy]|loglog|imsave|contourf?|pcolormesh)$"
+    r"|seaborn\.heatmap$"
+)
+ARRAY_READER_WORDS = _names("numpy np plt pyplot sklearn sns stats")
+
+
+def hands_on_device(dotted: str) -> bool:
+    """Its result lies where its first argument does."""
+    return _HANDS_ON.match(dotted) is not None
+
+
+def is_strict_outside_table(dotted: str) -> bool:
+    return _OUTSIDE_STRICT.match(dotted) is not None
+
+
+def names_gpu(device: str) -> bool:
+    return _GPU_NAME.match(device) is not None
+
+
+def reads_as_array(dotted: str) -> bool:
+    """It converts its arguments to NumPy arrays."""
+    return _READS_AS_ARRAY.match(dotted) is not None

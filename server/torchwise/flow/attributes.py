@@ -53,7 +53,22 @@ def attribute_of(subject: tuple[Ref, str]) -> Sequence[Ref]:
         steps = assignments(classes.subclasses(cls)[:_MAX_SUBCLASSES], name)
     found = [Ref(_held(step), _frame_of(step.function, instance) if is_constructed else None) for step in steps]
     declared = [Ref(each) for each in classes.class_attribute(lineage, name)]
-    return sources.live(found) or _field(instance, name, cls) or declared
+    return [*(sources.live(found) or _field(instance, name, cls) or declared), *outside_stores(instance, name)]
+
+
+def outside_stores(instance: Ref, name: str) -> list[Ref]:
+    """Each `model.name = ...` in the function that constructs `model`."""
+    if not isinstance(instance.value, Call):
+        return []
+    return [
+        instance.at(store)
+        for store in instance.value.function.body.stores
+        if isinstance(store.target, Attr)
+        and store.target.name == name
+        and store.order > instance.value.order
+        and not objects.is_self(store.target.base)
+        and instance in objects.objects(instance.at(store.target.base))
+    ]
 
 
 def assignments(owners: Sequence[Class], name: str) -> list[Store | Call]:

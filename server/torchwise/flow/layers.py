@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torchwise.flow import containers, objects, sources
 from torchwise.flow.derived import call_of, element_of, part_of
-from torchwise.flow.inquiry import Ref, as_ref, fact
+from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.values import Attr, Call, Collection, Element, Name, Op, Value
 from torchwise.spec.operations import LAYERS, TENSOR_METHODS, Layer
 
 SEQUENTIAL = "torch.nn.Sequential"
+_MAX_JOINS = 12
 
 
 def layer_of(source: Ref) -> Layer | None:
@@ -62,44 +64,95 @@ def sequential_result(ref: Ref) -> Sequence[Ref]:
 @fact(on_cycle=())
 def stages(sequential: Ref) -> Sequence[Ref]:
     """The layers of a Sequential in order. One that may be absent or repeated stands once; the last is certain."""
+    chain = _chain(sequential)
+    return [each.layer for each in chain] if chain and chain[-1].is_certain else ()
+
+
+def possible_stages(sequential: Ref) -> list[Ref]:
+    """Every layer that a Sequential may hold, also where their order is not known."""
+    return [each.layer for each in _chain(sequential)]
+
+
+class _Stage(NamedTuple):
+    layer: Ref
+    #: It is always there, and comes after those before it.
+    is_certain: bool
+
+
+def _chain(sequential: Ref) -> list[_Stage]:
     call = sequential.value
     assert isinstance(call, Call)
-    if _is_extended(sequential):
-        return ()
-    found: list[Ref] = []
+    found: list[_Stage] = []
     for argument in call.args:
         if isinstance(argument, Element):
-            found += _listed(sequential.at(argument.base)) or [sequential.at(argument)]
-        elif callee_name(argument) == "collections.OrderedDict" and isinstance(argument, Call):
-            pairs = _listed(sequential.at(argument.args[0])) if len(argument.args) == 1 else []
-            if not pairs:
-                return ()
-            found += [part_of(pair, 1) for pair in pairs]
+            found += _listed(sequential.at(argument.base))
+        elif len(call.args) == 1 and (named := _named(sequential.at(argument))):
+            found += named
         else:
-            found.append(sequential.at(argument))
-    return found
+            found.append(_Stage(sequential.at(argument), True))
+    return found + list(_added(sequential))
 
 
-def _listed(ref: Ref) -> list[Ref]:
-    """The items of a list in order, if it is built in one function and its last item is always there."""
-    found = sources.local_sources(as_ref(ref))
-    if len(found) != 1:
+def _named(ref: Ref) -> list[_Stage]:
+    """The layers of an OrderedDict."""
+    found = sources.local_sources(ref)
+    if len(found) != 1 or callee_name(source := found[0]) != "collections.OrderedDict":
         return []
-    source, value = found[0], found[0].value
-    if isinstance(value, Op) and value.operator == "+" and not value.in_place:
-        first, second = (source.at(operand) for operand in value.operands)
-        return (_listed(first) or [element_of(first)]) + (_listed(second) or [element_of(second)])
-    if not isinstance(value, Collection) or value.form == "dict":
-        return []
+    call = source.value
+    assert isinstance(call, Call)
     entries = containers.entries(source)
-    last = entries[-1].where if entries else None
-    is_certain = last and last.function is value.function and set(last.guards()) <= set(value.guards())
-    is_inserted = any(isinstance(entry.where, Call) and entry.where.name == "insert" for entry in entries)
-    return [entry.value for entry in entries] if is_certain and not is_inserted else []
+    pairs = call.argument(0)
+    if pairs is None or any(map(containers.is_mapping, sources.local_sources(source.at(pairs)))):
+        return [_Stage(entry.value, _is_certain(entry.where, call)) for entry in entries]
+    first = [_Stage(part_of(each.layer, 1), each.is_certain) for each in _listed(source.at(pairs))]
+    return first + [_Stage(each.value, _is_certain(each.where, call)) for each in entries if each.where is not call]
 
 
-def _is_extended(sequential: Ref) -> bool:
-    reads = getattr(sequential.value.parent, "reads", ())
-    return any(
-        isinstance(read.parent, Attr) and read.parent.name in ("add_module", "append", "extend") for read in reads
-    )
+def _listed(ref: Ref, depth: int = 0) -> list[_Stage]:
+    """The items of a list, in order as far as one function builds it."""
+    found = sources.local_sources(ref)
+    # After `layers += [...]` the name holds the last sum, and an earlier one only if a loop never ran.
+    is_grown = any(isinstance(each.value, Op) and each.value.in_place for each in found)
+    if not found or depth > _MAX_JOINS or (len(found) > 1 and not is_grown):
+        return [_Stage(element_of(ref), False)]
+    source = max(found, key=lambda each: each.value.order)
+    value = source.value
+    if isinstance(value, Op) and value.operator == "+":
+        first, second = (source.at(operand) for operand in value.operands)
+        is_carried = any(each.value.order >= value.order for each in sources.local_sources(first))
+        items = [_Stage(element_of(first), False)] if is_carried else _listed(first, depth + 1)
+        is_always = set(value.guards()) <= set(ref.value.guards()) or value.function is not ref.value.function
+        items += [_Stage(each.layer, each.is_certain and is_always) for each in _listed(second, depth + 1)]
+    elif isinstance(value, Collection) and value.form != "dict":
+        items = []
+    else:
+        return [_Stage(element_of(ref), False)]
+    for entry in containers.entries(source):
+        is_single = not isinstance(entry.value.value, Element)
+        items.append(_Stage(entry.value, is_single and _is_certain(entry.where, value)))
+    is_shortened = any(_is_shortened(each) for each in found)
+    return [_Stage(each.layer, False) for each in items] if is_shortened else items
+
+
+def _added(sequential: Ref) -> Iterator[_Stage]:
+    """What `add_module`, `append` and their kin put into a Sequential after its construction."""
+    for call in _method_calls(sequential):
+        if call.name in ("add_module", "append", "insert", "extend") and call.arguments:
+            added = sequential.at(call.arguments[-1])
+            is_certain = call.name != "extend" and _is_certain(call, sequential.value)
+            yield _Stage(element_of(added) if call.name == "extend" else added, is_certain)
+
+
+def _is_certain(step: Value, container: Value) -> bool:
+    is_in_order = step is container or not isinstance(step, Call) or step.name != "insert"
+    return is_in_order and step.function is container.function and set(step.guards()) <= set(container.guards())
+
+
+def _is_shortened(container: Ref) -> bool:
+    return any(call.name in ("pop", "remove", "reverse") for call in _method_calls(container))
+
+
+def _method_calls(container: Ref) -> Iterator[Call]:
+    for read in getattr(container.value.parent, "reads", ()):
+        if isinstance(read.parent, Attr) and isinstance(call := read.parent.parent, Call) and call.func is read.parent:
+            yield call

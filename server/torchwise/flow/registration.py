@@ -1,0 +1,211 @@
+"""Which layers and parameters a Module holds only through a plain list or dict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchwise.flow import activations, attributes, classes, kinds, members, objects, roles, sources, uses
+from torchwise.flow.containers import ANY_KEY, Entry
+from torchwise.flow.definitions import Class
+from torchwise.flow.derived import element_of
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.members import Content
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Store, Value
+from torchwise.spec.modules import CONTAINER_METHODS
+
+_MAX_SUBCLASSES = 8
+_MAX_MEMBERS = 6
+_REGISTERING_CALLS = attributes.REGISTERS | {"setattr", "__setattr__", "__init__"}
+#: A class that overrides one of these to visit the container keeps its own books.
+_BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "_apply", "to")
+
+
+class Unregistered(NamedTuple):
+    #: The plain containers that the attribute may be.
+    containers: Sequence[Ref]
+    entries: Sequence[Entry]
+    #: The plain containers inside those.
+    inner: Sequence[Ref]
+    #: Every object in them, and those that have weights or a mode and are registered nowhere else.
+    held: Sequence[Ref]
+    lost: Sequence[Ref]
+    #: The other reads of the attribute.
+    reads: Sequence[Value]
+
+
+def unregistered(store: Store) -> Unregistered | None:
+    """For `module.name = [...]`, and any other way of giving a Module's attribute a plain container."""
+    target, value = store.target, store.value
+    if not isinstance(target, Attr) or isinstance(value, Const | Attr) or (isinstance(value, Op) and value.in_place):
+        return None
+    owner = attributes.enclosing_class(store.function) if objects.is_self(target.base) else None
+    if not (_is_written_out(value) or (owner and _is_used_as_container(owner, target.name))):
+        return None
+    if store not in store.function.body.final.get(store.path or "", ()) or not _is_module(target.base, owner):
+        return None
+    found = [each for each in sources.sources(value) if members.is_plain_container(each)]
+    if not found or any(_is_attribute(each.value) for each in sources.trail(value)):
+        return None
+    reads = list(attributes.self_reads(_family(owner), target.name)) if owner else store.reads
+    entries = [*(entry for each in found for entry in members.entries(each)), *_late_entries(reads)]
+    held, inner = members.leaves(entry.value for entry in entries)
+    stateful = [each for each in held if _has_state(each)]
+    if not stateful or _is_deliberate(owner, found, reads) or _is_borrowed(entries):
+        return None
+    lost = [each for each in stateful[:_MAX_MEMBERS] if not _is_looked_after(each)]
+    return Unregistered(found, entries, inner, held, lost, reads) if lost else None
+
+
+def rejected_lists(call: Call) -> list[Ref]:
+    """The plain containers of layers that a call puts into a ModuleList, ModuleDict or Sequential."""
+    name = callee_name(call)
+    if name in ("torch.nn.ModuleList", "torch.nn.ModuleDict"):
+        given = [entry.value for entry in members.entries(Ref(call))]
+    elif name == "torch.nn.Sequential":
+        given = [Ref(each) for each in call.args if not isinstance(each, Element)]
+    else:
+        return []
+    alternatives = [objects.objects(each) for each in given]
+    plain = [each for found in alternatives if all(map(members.is_plain_container, found)) for each in found]
+    if name == "torch.nn.Sequential":
+        plain = [each for each in plain if callee_name(each) != "collections.OrderedDict"]
+    return [each for each in dict.fromkeys(plain) if any(map(_is_layer, members.leaves([each])[0]))]
+
+
+def _is_layer(source: Ref) -> bool:
+    return isinstance(source.value, Call) and (kinds.is_module(source) or _has_state(source))
+
+
+def _has_state(source: Ref) -> bool:
+    return members.content(source) > Content.UNKNOWN
+
+
+def _is_attribute(value: Value) -> bool:
+    """A container that is read from an attribute is reported there."""
+    return isinstance(value, Attr)
+
+
+def _is_written_out(value: Value) -> bool:
+    written = [each.value for each in value.definitions if each] if isinstance(value, Name) else [value]
+    return any(
+        isinstance(each, Collection)
+        or (isinstance(each, Op) and any(isinstance(operand, Collection) for operand in each.operands))
+        or (isinstance(each, Call) and members.is_plain_container(Ref(each)))
+        for each in written
+    )
+
+
+def _is_used_as_container(owner: Class, name: str) -> bool:
+    for read in attributes.self_reads(classes.lineage(owner), name):
+        taker = read.parent
+        if isinstance(taker, Element) or (isinstance(taker, Item) and taker.base is read):
+            return True
+        if isinstance(taker, Attr | Call) and taker.name in (
+            "items",
+            "values",
+            "enumerate",
+            "zip",
+            "reversed",
+            "append",
+        ):
+            return True
+    return False
+
+
+def _family(owner: Class) -> list[Class]:
+    return [*classes.lineage(owner), *classes.subclasses(owner)[:_MAX_SUBCLASSES]]
+
+
+def _is_module(base: Value, owner: Class | None) -> bool:
+    if owner is None:
+        return kinds.is_module(base)
+    if classes.is_module_class(owner):
+        return True
+    # A mixin.
+    children = classes.subclasses(owner)[:_MAX_SUBCLASSES] if _builds_layers(owner) else ()
+    return bool(children) and all(map(classes.is_module_class, children))
+
+
+def _builds_layers(owner: Class) -> bool:
+    return any(method.mentions("nn") or method.mentions("Parameter") for method in owner.methods)
+
+
+def _late_entries(reads: Sequence[Value]) -> Iterator[Entry]:
+    """What any method puts into the attribute, or into a container inside it."""
+    for read in reads:
+        while isinstance(read.parent, Item) and read.parent.base is read:
+            read = read.parent
+        taker = read.parent
+        if isinstance(taker, Store) and taker.target is read:
+            yield Entry(ANY_KEY, Ref(taker.value), taker)
+        elif isinstance(taker, Op) and taker.in_place and taker.operands[0] is read:
+            yield Entry(ANY_KEY, element_of(Ref(taker.operands[1])), taker)
+        elif isinstance(taker, Attr) and isinstance(call := taker.parent, Call) and call.func is taker and call.args:
+            if taker.name in ("append", "insert", "add_module"):
+                yield Entry(ANY_KEY, Ref(call.args[-1]), call)
+            elif taker.name == "extend":
+                yield Entry(ANY_KEY, element_of(Ref(call.args[0])), call)
+
+
+def _is_deliberate(owner: Class | None, found: Sequence[Ref], reads: Sequence[Value]) -> bool:
+    if any(read.function.name in _BOOKKEEPING and read.function.owner for read in reads):
+        return True
+    # `self.teacher = [teacher]`, read as `self.teacher[0]`, is the usual way to keep a Module from being registered.
+    is_single = all(
+        isinstance(each.value, Collection) and each.value.is_exact and len(each.value.items) == 1 for each in found
+    )
+    keys = [getattr(getattr(read.parent, "index", None), "value", None) for read in reads]
+    return is_single and all(key == 0 for key in keys)
+
+
+def _is_borrowed(entries: Sequence[Entry]) -> bool:
+    """Its members are read from attributes, so they belong to those."""
+    return all(any(isinstance(each.value, Attr) for each in sources.trail(entry.value)) for entry in entries)
+
+
+def _is_looked_after(member: Ref) -> bool:
+    """It is registered elsewhere, or may be, or is frozen on purpose."""
+    found = activations.module_uses(member)
+    return any(map(_registers, found.passages)) or any(_may_register(use) or _freezes(use) for use in found.uses)
+
+
+def _registers(use: uses.Use) -> bool:
+    step = use.consumer
+    if isinstance(step, Store):
+        target = step.target
+        return not use.wrapping if isinstance(target, Attr) else _is_registering(use.ref.at(target.base))
+    if isinstance(step, Call):
+        holder = step.receiver if step.name in ("append", "extend", "insert", "update") else None
+        return callee_name(step) in CONTAINER_METHODS or (holder is not None and _is_registering(use.ref.at(holder)))
+    return False
+
+
+def _is_registering(container: Ref) -> bool:
+    return any(kinds.is_module(each) for each in objects.objects(container))
+
+
+def _may_register(use: uses.Use) -> bool:
+    call = use.passed_to
+    if call is None or any(activations.same_module(use)):
+        return False
+    name = callee_name(call)
+    if call.name in _REGISTERING_CALLS or name in CONTAINER_METHODS or name == "torch.nn.Sequential":
+        return True
+    is_known = name.startswith(("torch.", "copy.")) or (name and "." not in name)
+    return (not is_known and not call.is_discarded and isinstance(call.parent, Store)) or _is_own_method(call)
+
+
+def _is_own_method(call: Call) -> bool:
+    """Such as the `extend` that a subclass of ModuleList inherits."""
+    is_own = call.receiver is not None and objects.is_self(call.receiver)
+    return is_own and call.is_discarded and not roles.is_on_forward_path(call.function)
+
+
+def _freezes(use: uses.Use) -> bool:
+    call = use.method_call
+    if call is None or use.wrapping:
+        return False
+    is_false = any(isinstance(each, Const) and each.value is False for each in call.arguments)
+    return call.name == "requires_grad_" and is_false

@@ -1,0 +1,111 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.fixes.imports import spell
+from torchwise.flow import kinds, roles, sources
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.values import Attr, Call, Const, Definition, Name, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.losses import LOSS_FUNCTIONS
+
+_RESULT_METHODS = frozenset({"backward", "item", "mean", "sum", "detach"})
+
+
+@rule(Severity.ERROR, fixes=["call-function", "instantiate"])
+def loss_class_called(call: Call) -> Iterator[Finding]:
+    """A loss class is called with the prediction and the target, as if it were a function.
+
+    ## Why it matters
+    That constructs a criterion, and the tensors land in its options. Usually it raises "Boolean value of Tensor with
+    more than one value is ambiguous". Otherwise the result is a Module, and `backward()` on it raises.
+
+    ## Example
+    ```python
+    loss = nn.MSELoss(model(x), y)
+    loss.backward()
+    ```
+
+    ## Instead
+    ```python
+    loss = F.mse_loss(model(x), y)
+    loss.backward()
+    ```
+
+    ## When to ignore
+    Never: the call computes no loss.
+    """
+    if len(call.args) < 2 or call.has_unpacking or any(isinstance(each, Const) for each in call.args[:2]):
+        return
+    classes = _loss_classes(call)
+    if not classes or roles.expects_failure(call) or not _is_meant_to_compute(call):
+        return
+    name = qualified_name(classes[0]).rpartition(".")[2]
+    yield Finding(
+        call,
+        f"{quote(call.func)} is the class `{name}`: this call constructs it with tensors as options, and computes no loss",
+        [Related(classes[0], "The class, not an instance of it")],
+        [_call_function(call) if classes[0] is call.func else _instantiate(call, classes)],
+    )
+
+
+def _loss_classes(call: Call) -> list[Value]:
+    """The reads of a loss class that the callee always stands for."""
+    name = callee_name(call)
+    is_attribute = isinstance(call.func, Attr) and len(call.args) == 2 and call.func.path is not None
+    if name not in LOSS_FUNCTIONS and (name or not (is_attribute or isinstance(call.func, Name))):
+        return []
+    if not name and not _is_used_as_tensor(call):
+        return []
+    found = [each.value for each in sources.trail(call.func) if qualified_name(each) in LOSS_FUNCTIONS]
+    if name:
+        stored = [each for each in found if isinstance(each, Name | Attr) and isinstance(each.parent, Definition)]
+        return stored[-1:] or [call.func]
+    ends = [each.value for each in sources.sources(Ref(call.func))]
+    return ends if all(each in found for each in ends) else []
+
+
+def _is_meant_to_compute(call: Call) -> bool:
+    """The second option of every loss class is a flag or a number."""
+    return _is_used_as_tensor(call) or (not _is_called(call) and any(map(kinds.is_tensor, _evidence(call))))
+
+
+def _evidence(call: Call) -> list[Value]:
+    """A first argument may be a tensor of weights, unless a Module has just computed it."""
+    made = [each.value for each in sources.local_sources(call.args[0])]
+    is_output = any(isinstance(each, Call) and kinds.is_module(each.func) for each in made)
+    return [call.args[1], *([call.args[0]] if is_output else [])]
+
+
+def _takers(call: Call) -> list[tuple[Value, Value | None]]:
+    reads = call.parent.reads if isinstance(call.parent, Definition) else [call]
+    return [(read, read.parent) for read in reads]
+
+
+def _is_used_as_tensor(call: Call) -> bool:
+    return any(isinstance(taker, Attr) and taker.name in _RESULT_METHODS for _, taker in _takers(call))
+
+
+def _is_called(call: Call) -> bool:
+    return any(isinstance(taker, Call) and taker.func is read for read, taker in _takers(call))
+
+
+def _call_function(call: Call) -> Fix | None:
+    function = spell(LOSS_FUNCTIONS[callee_name(call)], call)
+    return safe(
+        "call-function", f"Call `{function.text}`", expressions.replace(call.func, function.text), function.changes
+    )
+
+
+def _instantiate(call: Call, classes: list[Value]) -> Fix | None:
+    if len(classes) > 1 or call.keywords or not isinstance(holder := classes[0].parent, Definition):
+        return None
+    is_constructed = any(isinstance(read.parent, Call) and len(read.parent.args) < 2 for read in holder.reads)
+    return (
+        None
+        if is_constructed
+        else unsafe("instantiate", "Construct the criterion", expressions.append(classes[0], "()"))
+    )

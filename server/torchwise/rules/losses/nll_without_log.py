@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torchwise.fixes import expressions
+from torchwise.fixes.activations import joined, take_logarithm
+from torchwise.fixes.fix import Changes, unsafe
+from torchwise.flow import losses
+from torchwise.flow.losses import LossCall
+from torchwise.flow.values import Call
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.losses import Loss, Scale
+
+
+@rule(Severity.WARNING, fixes=["replace-softmax", "add-log-softmax"])
+def nll_without_log(call: Call) -> Iterator[Finding]:
+    """`NLLLoss` gets probabilities or logits instead of log-probabilities.
+
+    ## Why it matters
+    The loss takes no logarithm: it only negates the value of the true class. On logits it falls without bound while
+    the weights blow up. On probabilities it stays between -1 and 0, and confident mistakes get almost no gradient.
+
+    ## Example
+    ```python
+    model = nn.Linear(784, 10)
+    loss = F.nll_loss(model(images), labels)
+    ```
+
+    ## Instead
+    ```python
+    model = nn.Linear(784, 10)
+    loss = F.nll_loss(model(images).log_softmax(dim=1), labels)
+    ```
+
+    ## Fix
+    Takes `log_softmax` of logits. A softmax becomes a log-softmax if nothing else needs the probabilities.
+
+    ## When to ignore
+    When you use the loss only to pick and negate one score per row.
+    """
+    if group := losses.misfed(call, Loss.NLL, Scale.PROBABILITIES):
+        message = f"{quote(group[0].input)} holds probabilities, but the loss takes no logarithm of them"
+        fix = unsafe("replace-softmax", "Use log-softmax", take_logarithm(group[0]))
+    elif group := losses.misfed(call, Loss.NLL, Scale.LOGITS):
+        message = f"{quote(group[0].input)} holds logits, not log-probabilities, so the loss falls without bound"
+        fix = unsafe("add-log-softmax", "Apply `log_softmax`", _with_log_softmax(group))
+    else:
+        return
+    related = [Related(each.origin, f"The {each.scale.value} are made here") for each in group[0].scores]
+    related += [Related(each.call, "This loss gets them too") for each in group[1:]]
+    yield Finding(call, message, related, [fix])
+
+
+def _with_log_softmax(group: Sequence[LossCall]) -> Changes:
+    return joined([expressions.append(each.input.value, ".log_softmax(dim=1)") for each in group])

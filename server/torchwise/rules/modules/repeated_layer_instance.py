@@ -1,0 +1,126 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow import activations, kinds, members, objects, roles
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.members import Content
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Branch, Call, Collection, Const, Element, Name, Op, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.modules import CONTAINER_METHODS
+
+
+@rule(Severity.WARNING, fixes=["comprehension"])
+def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
+    """A list repeats one layer instead of holding several.
+
+    ## Why it matters
+    `[layer] * n` holds the same object `n` times. The model is as deep as intended, but every position shares one
+    set of weights, and nothing raises.
+
+    ## Example
+    ```python
+    tower = nn.Sequential(*[nn.Linear(64, 64), nn.ReLU()] * 4)
+    ```
+
+    ## Instead
+    ```python
+    tower = nn.Sequential(*[layer for _ in range(4) for layer in [nn.Linear(64, 64), nn.ReLU()]])
+    ```
+
+    ## Fix
+    Builds each layer in a comprehension. A checkpoint saved before still loads, with equal weights at every position.
+
+    ## When to ignore
+    When the layers are meant to share their weights, as in ALBERT. Calling one layer in a loop says so more plainly.
+    """
+    listed, count = _repetition(subject)
+    if listed is None or (isinstance(count, Const) and count.value in (0, 1)) or _is_condition(count):
+        return
+    shared = [each for each in listed.items if members.content_of(Ref(each)) >= Content.HIDDEN_LAYERS]
+    if not shared or _is_one_alternative(subject) or not _becomes_layers(subject) or roles.is_test(subject.function):
+        return
+    yield Finding(
+        subject,
+        f"{quote(subject)} repeats one object, so every position shares the same weights",
+        [Related(each, "Built only once") for each in objects.objects(shared[0])[:1] if each.value is not shared[0]],
+        [_comprehension(subject, listed, count) if count else None],
+    )
+
+
+def _repetition(subject: Op | Collection) -> tuple[Collection | None, Value | None]:
+    """The repeated items and, for `items * count`, the count."""
+    if isinstance(subject, Collection):
+        item = subject.items[0] if isinstance(subject.node, cst.ListComp | cst.GeneratorExp) else None
+        loops = item.loops() if isinstance(item, Name) else []
+        is_fixed = (
+            loops
+            and isinstance(item, Name)
+            and not any(each and each.statement is item.statement for each in item.definitions)
+        )
+        return subject if is_fixed and loops[0].iterable and callee_name(loops[0].iterable) == "range" else None, None
+    if subject.operator == "*" and not subject.in_place:
+        for listed, count in (subject.operands, subject.operands[::-1]):
+            if isinstance(listed, Collection) and listed.form in ("list", "tuple") and listed.items:
+                return listed, count
+    return None, None
+
+
+def _is_condition(count: Value | None) -> bool:
+    """`[layer] * (n > 0)` includes the layer or leaves it out."""
+    is_test = count is not None and isinstance(count.node, cst.Comparison | cst.UnaryOperation)
+    return is_test or (count is not None and callee_name(count) in ("bool", "int"))
+
+
+def _is_one_alternative(subject: Value) -> bool:
+    """An option chooses between this and layers that are built one by one."""
+    for guard in subject.guards():
+        others = (each for each in subject.function.body.values if isinstance(each, Branch) and each.test is guard.test)
+        for other in (each for each in others if each is not guard):
+            later = (
+                other.contents() or subject.function.body.values[other.order :] if _leaves(guard) else other.contents()
+            )
+            if any(
+                isinstance(each, Call) and each.loops() != subject.loops() and kinds.is_module(each) for each in later
+            ):
+                return True
+    return False
+
+
+def _leaves(branch: Branch) -> bool:
+    return any(branch.holds(step) for step in branch.function.body.returns)
+
+
+def _becomes_layers(subject: Value) -> bool:
+    """It is not just iterated to make copies, or to run one Module several times."""
+    found = activations.module_uses(Ref(subject))
+    takers = [use.consumer for use in (*found.uses, *found.passages)]
+    if isinstance(subject.parent, Element) and subject.parent.parent:
+        takers.append(subject.parent.parent)
+    names = {callee_name(each) for each in takers}
+    if "copy.deepcopy" in names:
+        return False
+    is_added = any(isinstance(each, Call) and each.name == "extend" for each in takers)
+    return is_added or bool(names & {*CONTAINER_METHODS, "torch.nn.Sequential"}) or any(map(_is_kept, takers))
+
+
+def _is_kept(taker: Value) -> bool:
+    return isinstance(taker, Op) or (isinstance(taker, Store) and isinstance(taker.target, Attr))
+
+
+def _comprehension(subject: Value, listed: Collection, count: Value) -> Fix | None:
+    if listed.form != "list" or not listed.is_exact or not all(isinstance(each, Call) for each in listed.items):
+        return None
+    used = {each.name for each in subject.walk() if isinstance(each, Name)}
+    if used & {"_", "layer"} or subject.function.body_of:
+        return None
+    turns = f"for _ in range({count.text})"
+    text = (
+        f"[{listed.items[0].text} {turns}]" if len(listed.items) == 1 else f"[layer {turns} for layer in {listed.text}]"
+    )
+    return unsafe("comprehension", "Build each layer separately", expressions.replace(subject, text))

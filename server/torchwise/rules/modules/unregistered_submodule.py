@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.fixes.registration import convert, registering_class
+from torchwise.flow import containers, members, registration, roles
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.members import Content
+from torchwise.flow.names import callee_name
+from torchwise.flow.registration import Unregistered
+from torchwise.flow.values import Attr, Call, Collection, Op, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.modules import CONTAINER_METHODS
+
+
+@rule(Severity.WARNING, on={"ModuleList", "ModuleDict", "Sequential"}, fixes=["register"])
+def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
+    """A Module keeps layers or parameters in a plain list, tuple or dict.
+
+    ## Why it matters
+    A Module registers only what is assigned to it directly. What lies in a plain container is missing from
+    `parameters()` and `state_dict()`, and `.to()` and `.eval()` pass it by. On the CPU the model runs and seems to
+    learn, while those layers keep their random weights. A plain list inside a `ModuleList` raises a TypeError.
+
+    ## Example
+    ```python
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = [nn.Linear(8, 8) for _ in range(3)]
+    ```
+
+    ## Instead
+    ```python
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Linear(8, 8) for _ in range(3)])
+    ```
+
+    ## Fix
+    Uses `ModuleList`, `ModuleDict`, `ParameterList` or `ParameterDict`. Checkpoints saved before then lack the new
+    keys. There is no fix if the container holds anything else, has keys that are not strings, or is used in a way
+    that those classes do not support.
+
+    ## When to ignore
+    When you hide a Module on purpose, such as a frozen teacher, and move it yourself.
+    """
+    if isinstance(subject, Call):
+        yield from _rejected(subject)
+        return
+    found = registration.unregistered(subject)
+    if found is None or roles.is_test(subject.function):
+        return
+    form = "dict" if containers.is_mapping(found.containers[0]) else "list"
+    if max(map(members.content, found.lost)) is Content.MODE:
+        damage = "`eval()` does not reach the layers in it"
+    else:
+        damage = "the weights in it are not trained, moved or saved"
+    related = [Related(each, "Not registered") for each in found.lost[:3]]
+    related += [
+        Related(each, f"The {form} is made here") for each in found.containers[:2] if each.value is not subject.value
+    ]
+    yield Finding(
+        subject.statement, f"{quote(subject)} is a plain {form}, so {damage}", related, [_register(subject, found)]
+    )
+
+
+def _rejected(call: Call) -> Iterator[Finding]:
+    for container in registration.rejected_lists(call):
+        value = container.value
+        if roles.expects_failure(call) or roles.expects_failure(value):
+            continue
+        name = callee_name(call).rpartition(".")[2]
+        is_here = value.function.module is call.function.module
+        is_written_in = isinstance(value.parent, Call | Collection) and name != "Sequential"
+        yield Finding(
+            value if is_here else call,
+            f"A plain container of layers is put into a `{name}`, which takes only Modules and raises a TypeError",
+            [Related(call, f"The `{name}`"), Related(value, "The plain container")],
+            [_conversion(value, container, members.leaves([container]), ()) if is_written_in else None],
+        )
+
+
+def _register(store: Store, found: Unregistered) -> Fix | None:
+    is_early = any(call.name == "__init__" and call.order > store.order for call in store.function.body.calls)
+    # The new container is a copy, so it would miss what is added to the old one under another name.
+    is_filled_later = store.value is not found.containers[0].value and any(
+        entry.where.function is store.function and entry.where.order > store.order for entry in found.entries
+    )
+    if is_early or is_filled_later or len({containers.is_mapping(each) for each in found.containers}) > 1:
+        return None
+    return _conversion(store.value, found.containers[0], (found.held, found.inner), found.reads)
+
+
+def _conversion(
+    value: Value, container: Ref, contents: tuple[Sequence[Ref], Sequence[Ref]], reads: Sequence[Value]
+) -> Fix | None:
+    held, inner = contents[0], [each for each in contents[1] if each != container]
+    dotted = registering_class(container, held)
+    if dotted is None or not all(_supports(dotted, read) for read in reads):
+        return None
+    parts = [convert(value, dotted)]
+    for each in inner:
+        nested = registering_class(each, held)
+        is_convertible = nested and "Module" in dotted and isinstance(each.value.parent, Call | Collection | Store)
+        parts.append(convert(each.value, nested) if nested and is_convertible else None)
+    return unsafe("register", f"Use `{dotted.removeprefix('torch.')}`", *parts)
+
+
+def _supports(dotted: str, read: Value) -> bool:
+    taker = read.parent
+    if isinstance(taker, Attr):
+        return taker.name in CONTAINER_METHODS[dotted]
+    if isinstance(taker, Op):
+        return taker.operator in ("not", "in", "not in", "is", "is not") or (taker.operator == "+" and taker.in_place)
+    return True

@@ -1,0 +1,145 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import safe
+from torchwise.flow import attributes, objects, paths, roles, sources, uses
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Branch, Call, Const, Name, Store, Try, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.modules import WRAPPER_ATTRIBUTES
+from torchwise.spec.names import RETURN_THEIR_MODULE
+
+_TYPE_TESTS = frozenset({"isinstance", "hasattr", "type"})
+
+
+@rule(Severity.ERROR, on={"DataParallel", "DistributedDataParallel"}, fixes=["module"])
+def wrapper_attribute(wrap: Call) -> Iterator[Finding]:
+    """A model's own attribute is read from its `DataParallel` or `DistributedDataParallel` wrapper.
+
+    ## Why it matters
+    The wrapper is a Module of its own, and keeps the model under `.module`. It does not hand on other attributes,
+    so the read raises an AttributeError. If the model is wrapped only sometimes, as with several GPUs, this is a
+    warning.
+
+    ## Example
+    ```python
+    model = nn.DataParallel(build_model())
+    model.save_pretrained("out")
+    ```
+
+    ## Instead
+    ```python
+    model = nn.DataParallel(build_model())
+    model.module.save_pretrained("out")
+    ```
+
+    ## Fix
+    Inserts `.module` where the model is always wrapped. Otherwise keep a name for the model from before it is
+    wrapped. A method that is called through `.module` runs on one device.
+
+    ## When to ignore
+    When the wrapper's class has been patched to hand attributes on.
+    """
+    own = WRAPPER_ATTRIBUTES.get(callee_name(wrap))
+    if own is None:
+        return
+    found = uses.follow(wrap, _same_wrapper)
+    reads = [use.ref.at(use.consumer) for use in found.uses if isinstance(use.consumer, Attr) and not use.wrapping]
+    assigned = {
+        getattr(each.value, "name", "")
+        for each in reads
+        if isinstance(each.value.parent, Store) and each.value.parent.target is each.value
+    }
+    assigned |= {
+        each.value
+        for use in found.uses
+        if use.passed_to and use.passed_to.name == "setattr"
+        for each in use.passed_to.args
+        if isinstance(each, Const)
+    }
+    reported: set[Value] = set()
+    for ref in reads:
+        read = ref.value
+        assert isinstance(read, Attr)
+        if read in reported or read.name in own or read.name in assigned or read.name.startswith("_"):
+            continue
+        if finding := _finding(ref, read, wrap):
+            reported.add(read)
+            yield finding
+
+
+def _finding(ref: Ref, read: Attr, wrap: Call) -> Finding | None:
+    options = _options(ref.at(read.base))
+    wrappers = [each.value for each in options if callee_name(each) in WRAPPER_ATTRIBUTES]
+    if not wrappers or wrappers[0] is not wrap or _is_checked(read, wrappers) or roles.expects_failure(read):
+        return None
+    is_certain = len(wrappers) == len(options)
+    if not is_certain and not _runs_after(ref, wrap):
+        return None
+    is_always = is_certain and all(callee_name(each) in WRAPPER_ATTRIBUTES for each in _options(Ref(read.base)))
+    name = callee_name(wrap).rpartition(".")[2]
+    is_here = read.function.module is wrap.function.module
+    return Finding(
+        read if is_here else wrap,
+        f"{quote(read.base)} {'is' if is_always else 'may be'} a `{name}`, which has no `{read.name}`: it is on `.module`",
+        [Related(wrap, "Wrapped here"), Related(read, "Read here")],
+        [safe("module", "Read it from `.module`", expressions.append(read.base, ".module")) if is_always else None],
+        None if is_certain else Severity.WARNING,
+    )
+
+
+def _same_wrapper(use: uses.Use) -> Iterator[Ref]:
+    call = use.method_call
+    if call and not use.wrapping and call.name in RETURN_THEIR_MODULE:
+        yield use.ref.at(call)
+
+
+def _options(ref: Ref, seen: frozenset[Ref] = frozenset()) -> list[Ref]:
+    """The sources of a value, seen through `.to()` and its kin but not through wrappers."""
+    found: list[Ref] = []
+    for each in sources.sources(ref):
+        value = each.value
+        if isinstance(value, Call) and value.name in RETURN_THEIR_MODULE and value.receiver:
+            found += _options(each.at(value.receiver), seen | {each}) if each not in seen else ()
+        elif not (isinstance(value, Const) and value.value is None):
+            found.append(each)
+    return found
+
+
+def _is_checked(read: Attr, wrappers: list[Value]) -> bool:
+    """A condition or a `try` around the read may rule the wrapper out."""
+    if any(isinstance(block, Try) for block in read.blocks()):
+        return True
+    settings = {word for each in wrappers for guard in each.guards() for word in _words(guard.test)}
+    for guard in read.guards():
+        is_around_both = all(guard in each.guards() for each in wrappers)
+        if not is_around_both and (_words(guard.test) & (settings | _TYPE_TESTS) or _has_unwrapping_side(guard)):
+            return True
+    return False
+
+
+def _words(test: Value) -> set[str]:
+    """The last names in a condition: `distributed` in `args.distributed`."""
+    reads = [each for each in test.walk() if isinstance(each, Name | Attr)]
+    return {each.name for each in reads if not isinstance(each.parent, Attr)}
+
+
+def _has_unwrapping_side(guard: Branch) -> bool:
+    sides = (each for each in guard.function.body.values if isinstance(each, Branch) and each.test is guard.test)
+    unwrapping = guard.function.body.reads_of("module")
+    return any(side is not guard and side.holds(read) for side in sides for read in unwrapping)
+
+
+def _runs_after(ref: Ref, wrap: Call) -> bool:
+    """An attribute or a global may be read before it is wrapped, too."""
+    if paths.look_back(ref, lambda step: step.value is wrap).hits:
+        return True
+    cls, reader = wrap.function.owner, ref.value.function
+    if wrap.function.name != "__init__" or cls is None or reader is wrap.function:
+        return False
+    earlier = (call for call in wrap.function.body.calls if call.order < wrap.order and call.receiver)
+    is_alone = not any(call.receiver and objects.is_self(call.receiver) for call in earlier)
+    return is_alone and attributes.enclosing_class(reader) is cls

@@ -1,0 +1,64 @@
+"""How torch's containers and wrappers hold Modules."""
+
+from __future__ import annotations
+
+import re
+
+#: The methods of a list or dict that each registering container has too.
+CONTAINER_METHODS = {
+    "torch.nn.ModuleList": frozenset({"append", "extend", "insert", "pop"}),
+    "torch.nn.ParameterList": frozenset({"append", "extend"}),
+    "torch.nn.ModuleDict": frozenset({"update", "keys", "values", "items", "clear", "pop"}),
+    "torch.nn.ParameterDict": frozenset(
+        {"update", "keys", "values", "items", "clear", "pop", "popitem", "get", "setdefault", "copy", "fromkeys"}
+    ),
+}
+
+#: Return the layer that they are given, or one that has its weights.
+REPARAMETRISERS = frozenset(
+    f"torch.nn.utils.{package}{name}"
+    for package in ("", "parametrizations.")
+    for name in ("weight_norm", "spectral_norm", "orthogonal")
+)
+
+_MODULE_TEXT = """
+    T_destination add_module apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches eval
+    extra_repr float forward get_buffer get_extra_state get_parameter get_submodule half ipu load_state_dict modules
+    mtia named_buffers named_children named_modules named_parameters parameters register_backward_hook register_buffer
+    register_forward_hook register_forward_pre_hook register_full_backward_hook register_full_backward_pre_hook
+    register_load_state_dict_post_hook register_load_state_dict_pre_hook register_module register_parameter
+    register_state_dict_post_hook register_state_dict_pre_hook requires_grad_ set_extra_state set_submodule
+    share_memory state_dict to to_empty train training type xpu zero_grad
+"""
+_DATA_PARALLEL_TEXT = "device_ids dim gather module output_device parallel_apply replicate scatter src_device_obj"
+_DISTRIBUTED_TEXT = """
+    batched_grad_copy broadcast_bucket_size broadcast_buffers bucket_bytes_cap bucket_bytes_cap_default
+    bucket_bytes_cap_list buffer_hook device device_ids device_mesh device_type dim find_unused_parameters
+    forward_sync_buffers gather gradient_as_bucket_view is_multi_device_module join join_device join_hook
+    join_process_group logger mixed_precision module modules_buffers named_module_buffers no_sync output_device
+    parameters_to_ignore process_group reducer register_comm_hook require_backward_grad_sync require_forward_param_sync
+    scatter skip_all_reduce_unused_params static_graph to_kwargs use_side_stream_for_tensor_copies
+    will_sync_module_buffers
+"""
+
+#: The public attributes of every Module.
+MODULE_ATTRIBUTES = frozenset(_MODULE_TEXT.split())
+
+#: The wrappers that do not hand on their Module's attributes, with the public ones that they have themselves.
+WRAPPER_ATTRIBUTES = {
+    "torch.nn.DataParallel": MODULE_ATTRIBUTES.union(_DATA_PARALLEL_TEXT.split()),
+    "torch.nn.parallel.DistributedDataParallel": MODULE_ATTRIBUTES.union(_DISTRIBUTED_TEXT.split()),
+}
+
+_LIBRARY_LAYER = re.compile(
+    r"torch_geometric\.nn\.(?:\w+\.)*(?:(?!Simple|LG|WL|Point|PPF|\w*Edge|GIN|Hetero)\w+Conv|\w*Linear|MLP|BatchNorm)$"
+    r"|dgl\.nn\.(?:\w+\.)*(?:Graph|GAT|GATv2|SAGE|RelGraph|Cheb|TAG|SG|GatedGraph|HGT)Conv$"
+    r"|timm\.(?:\w+\.)+(?:\w*Block|Bottleneck|\w*Attention|\w*Mlp|PatchEmbed|Conv\w+|LayerNorm\w*|SEModule)$"
+    r"|torchvision\.(?:models|ops)\.(?:\w+\.)*(?:\w*Block|Bottleneck|InvertedResidual|Conv\w+|DeformConv2d|MLP)$"
+    r"|(?:transformers|diffusers)\.models\.(?:\w+\.)+[A-Z]\w*(?:Layer|Block\w*|Attention|MLP)$"
+)
+
+
+def is_library_layer(dotted: str) -> bool:
+    """A well-known building block outside `torch.nn` that has weights."""
+    return _LIBRARY_LAYER.match(dotted) is not None

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.flow import callers, calls, classes, objects, roles, uses
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import Frame, Ref, remembered
+from torchwise.flow.inquiry import Frame, Ref, current, remembered
+from torchwise.flow.modules import is_test_file
 from torchwise.flow.names import callee_name, resolve
-from torchwise.flow.values import Attr, Call, Name
+from torchwise.flow.values import Call
 from torchwise.spec.modules import REPARAMETRISERS
 
 _MAX_HEIGHT = 3
+_MAX_FILES = 8
 _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -71,7 +73,10 @@ def _instances(cls: Class) -> Iterator[Ref]:
         frames = callers.callers(constructor).frames
         yield from (Ref(each.call, each.caller) for each in frames if each.call and each.call.name != "__init__")
         return
-    for inner in (inner for root in cls.module.mentioning(cls.name) for inner in root.with_nested()):
-        for read in inner.body.reads_of(cls.name):
-            if isinstance(read, Name | Attr) and isinstance(read.parent, Call) and resolve(read) is cls:
-                yield Ref(read.parent)
+    program = current().program
+    paths = [path for path in program.files_mentioning(cls.name) if path != cls.module.path and not is_test_file(path)]
+    for module in (cls.module, *filter(None, map(program.module, paths[:_MAX_FILES]))):
+        for inner in (inner for root in module.mentioning(cls.name) for inner in root.with_nested()):
+            for read in inner.body.reads_of(cls.name):
+                if isinstance(call := read.parent, Call) and call.func is read and resolve(read) is cls:
+                    yield Ref(call)

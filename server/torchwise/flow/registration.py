@@ -43,7 +43,7 @@ def unregistered(store: Store) -> Unregistered | None:
     owner = attributes.enclosing_class(store.function) if objects.is_self(target.base) else None
     if not (_is_written_out(value) or (owner and _is_used_as_container(owner, target.name))):
         return None
-    if store not in store.function.body.final.get(store.path or "", ()) or not _is_module(target.base, owner):
+    if not _is_module(target.base, owner):
         return None
     found = [each for each in sources.sources(value) if members.is_plain_container(each)]
     if not found or any(_is_attribute(each.value) for each in sources.trail(value)):
@@ -154,7 +154,11 @@ def _is_deliberate(owner: Class | None, found: Sequence[Ref], reads: Sequence[Va
         return True
     # `self.teacher = [teacher]`, read as `self.teacher[0]`, is the usual way to keep a Module from being registered.
     is_single = all(
-        isinstance(each.value, Collection) and each.value.is_exact and len(each.value.items) == 1 for each in found
+        isinstance(each.value, Collection)
+        and each.value.is_exact
+        and not each.value.keys
+        and len(each.value.items) == 1
+        for each in found
     )
     keys = [getattr(getattr(read.parent, "index", None), "value", None) for read in reads]
     return is_single and all(key == 0 for key in keys)

@@ -8,10 +8,11 @@ from torchwise.fixes.imports import spell
 from torchwise.flow import kinds, roles, sources
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Const, Definition, Name, Value
+from torchwise.flow.values import Attr, Call, Const, Definition, Name, Op, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.losses import LOSS_FUNCTIONS
 
+_WITHOUT_WEIGHTS = frozenset({"torch.nn.MSELoss", "torch.nn.L1Loss", "torch.nn.SmoothL1Loss", "torch.nn.KLDivLoss"})
 _RESULT_METHODS = frozenset({"backward", "item", "mean", "sum", "detach"})
 
 
@@ -46,7 +47,7 @@ def loss_class_called(call: Call) -> Iterator[Finding]:
     name = qualified_name(classes[0]).rpartition(".")[2]
     yield Finding(
         call,
-        f"{quote(call.func)} is the class `{name}`: this call constructs it with tensors as options, and computes no loss",
+        f"{quote(call.func)} is the class `{name}`: this call constructs a criterion, and computes no loss",
         [Related(classes[0], "The class, not an instance of it")],
         [_call_function(call) if classes[0] is call.func else _instantiate(call, classes)],
     )
@@ -77,7 +78,7 @@ def _evidence(call: Call) -> list[Value]:
     """A first argument may be a tensor of weights, unless a Module has just computed it."""
     made = [each.value for each in sources.local_sources(call.args[0])]
     is_output = any(isinstance(each, Call) and kinds.is_module(each.func) for each in made)
-    return [call.args[1], *([call.args[0]] if is_output else [])]
+    return list(call.args[:2] if is_output or callee_name(call) in _WITHOUT_WEIGHTS else call.args[1:2])
 
 
 def _takers(call: Call) -> list[tuple[Value, Value | None]]:
@@ -86,7 +87,9 @@ def _takers(call: Call) -> list[tuple[Value, Value | None]]:
 
 
 def _is_used_as_tensor(call: Call) -> bool:
-    return any(isinstance(taker, Attr) and taker.name in _RESULT_METHODS for _, taker in _takers(call))
+    takers = [taker for _, taker in _takers(call)]
+    is_computed_with = any(isinstance(each, Op) and each.operator in ("+", "-", "*", "/") for each in takers)
+    return is_computed_with or any(isinstance(each, Attr) and each.name in _RESULT_METHODS for each in takers)
 
 
 def _is_called(call: Call) -> bool:

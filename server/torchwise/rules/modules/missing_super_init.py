@@ -62,7 +62,7 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     if not base_calls:
         yield Finding(
             function,
-            f"`{cls.name}.__init__` never calls `super().__init__()`, so the Module can neither hold layers nor be called",
+            f"`{cls.name}.__init__` never calls `super().__init__()`, so the Module cannot hold layers or be called",
             related,
             [_insert(function, cls)],
             None if layer else Severity.WARNING,

@@ -7,7 +7,7 @@ from torchwise.fixes.fix import safe
 from torchwise.flow import attributes, objects, paths, roles, sources, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Branch, Call, Const, Name, Store, Try, Value
+from torchwise.flow.values import Attr, Branch, Call, Const, Definition, Name, Store, Try, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import WRAPPER_ATTRIBUTES
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -47,44 +47,47 @@ def wrapper_attribute(wrap: Call) -> Iterator[Finding]:
     if own is None:
         return
     found = uses.follow(wrap, _same_wrapper)
-    reads = [use.ref.at(use.consumer) for use in found.uses if isinstance(use.consumer, Attr) and not use.wrapping]
-    assigned = {
-        getattr(each.value, "name", "")
-        for each in reads
-        if isinstance(each.value.parent, Store) and each.value.parent.target is each.value
-    }
-    assigned |= {
-        each.value
-        for use in found.uses
-        if use.passed_to and use.passed_to.name == "setattr"
-        for each in use.passed_to.args
-        if isinstance(each, Const)
-    }
+    carriers = {use.ref.value for use in found.passages}
+    known = own | _assigned_names(found.uses)
     reported: set[Value] = set()
-    for ref in reads:
-        read = ref.value
-        assert isinstance(read, Attr)
-        if read in reported or read.name in own or read.name in assigned or read.name.startswith("_"):
+    for use in found.uses:
+        read = use.consumer
+        if not isinstance(read, Attr) or use.wrapping or read in reported:
             continue
-        if finding := _finding(ref, read, wrap):
-            reported.add(read)
-            yield finding
+        if read.name not in known and not read.name.startswith("_"):
+            if finding := _finding(use.ref.at(read), read, wrap, carriers):
+                reported.add(read)
+                yield finding
 
 
-def _finding(ref: Ref, read: Attr, wrap: Call) -> Finding | None:
+def _assigned_names(found: list[uses.Use]) -> set[object]:
+    """The attributes that the program sets on the wrapper itself."""
+    names: set[object] = set()
+    for taker in (use.consumer for use in found):
+        if isinstance(taker, Attr) and isinstance(taker.parent, Store) and taker.parent.target is taker:
+            names.add(taker.name)
+        elif isinstance(taker, Call) and taker.name == "setattr":
+            names.update(each.value for each in taker.args if isinstance(each, Const))
+    return names
+
+
+def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value]) -> Finding | None:
     options = _options(ref.at(read.base))
     wrappers = [each.value for each in options if callee_name(each) in WRAPPER_ATTRIBUTES]
-    if not wrappers or wrappers[0] is not wrap or _is_checked(read, wrappers) or roles.expects_failure(read):
+    if not wrappers or wrappers[0] is not wrap or roles.expects_failure(read):
+        return None
+    trail = [each.value for each in sources.trail(ref.at(read.base))]
+    if any(_is_checked(each, wrappers) for each in trail if each is read.base or each in carriers):
         return None
     is_certain = len(wrappers) == len(options)
-    if not is_certain and not _runs_after(ref, wrap):
+    if (not is_certain or _is_reassigned(trail, read)) and not _runs_after(ref, wrap):
         return None
     is_always = is_certain and all(callee_name(each) in WRAPPER_ATTRIBUTES for each in _options(Ref(read.base)))
     name = callee_name(wrap).rpartition(".")[2]
     is_here = read.function.module is wrap.function.module
     return Finding(
         read if is_here else wrap,
-        f"{quote(read.base)} {'is' if is_always else 'may be'} a `{name}`, which has no `{read.name}`: it is on `.module`",
+        f"{quote(read.base)} {'is' if is_always else 'may be'} a `{name}`, so `{read.name}` is on its `.module`",
         [Related(wrap, "Wrapped here"), Related(read, "Read here")],
         [safe("module", "Read it from `.module`", expressions.append(read.base, ".module")) if is_always else None],
         None if is_certain else Severity.WARNING,
@@ -109,7 +112,7 @@ def _options(ref: Ref, seen: frozenset[Ref] = frozenset()) -> list[Ref]:
     return found
 
 
-def _is_checked(read: Attr, wrappers: list[Value]) -> bool:
+def _is_checked(read: Value, wrappers: list[Value]) -> bool:
     """A condition or a `try` around the read may rule the wrapper out."""
     if any(isinstance(block, Try) for block in read.blocks()):
         return True
@@ -131,6 +134,17 @@ def _has_unwrapping_side(guard: Branch) -> bool:
     sides = (each for each in guard.function.body.values if isinstance(each, Branch) and each.test is guard.test)
     unwrapping = guard.function.body.reads_of("module")
     return any(side is not guard and side.holds(read) for side in sides for read in unwrapping)
+
+
+def _is_reassigned(trail: list[Value], read: Attr) -> bool:
+    """It comes through an attribute or a global that another function assigns more than once."""
+    for step in (each for each in trail if isinstance(each, Definition) and each.function is not read.function):
+        others = (each for each in step.function.body.values if isinstance(each, Definition) and each is not step)
+        if (isinstance(step, Store) or step.function.is_module_level) and any(
+            each.path == step.path for each in others
+        ):
+            return True
+    return False
 
 
 def _runs_after(ref: Ref, wrap: Call) -> bool:

@@ -69,7 +69,11 @@ _READS_AS_ARRAY = re.compile(
     r"|matplotlib\.pyplot\.(?:plot|scatter|imshow|matshow|hist|bar|semilog[xy]|loglog|imsave|contourf?|pcolormesh)$"
     r"|seaborn\.heatmap$"
 )
-ARRAY_READER_WORDS = _names("numpy np plt pyplot sklearn sns stats")
+ARRAY_READER_WORDS = _names(
+    """numpy np plt pyplot sklearn sns stats metrics accuracy_score f1_score precision_score recall_score roc_auc_score
+    confusion_matrix classification_report mean_squared_error mean_absolute_error r2_score average_precision_score"""
+)
+DATA_KEYWORDS = _names("y_true y_pred y_score x y X")
 
 
 def hands_on_device(dotted: str) -> bool:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchwise.flow import constants
+from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref, current, remembered
 from torchwise.flow.modules import Module, is_test_file
 from torchwise.flow.names import callee_name, qualified_name
@@ -47,6 +48,11 @@ def default_may_differ(maker: Ref) -> bool:
 def is_cpu_program(module: Module) -> bool:
     """The file trains a model, and never speaks of a device."""
     return bool(module.mentioning("backward")) and not any(map(module.mentioning, _GPU_WORDS))
+
+
+def may_use_gpu(function: Function) -> bool:
+    """A cheap test: its file speaks of a device."""
+    return any(map(function.module.mentioning, ("cuda", "device", "to")))
 
 
 def call_sites(ref: Ref) -> Iterator[Value]:

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from torchwise.flow import calls, classes, constants, containers, kinds, layers, objects, shapes, sources
+from torchwise.flow import calls, classes, constants, containers, kinds, layers, objects, roles, shapes, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import conditions, placement
 from torchwise.flow.devices.device import Devices, Where, all_cpu
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Collection, Const, Element, Item, Op, Param, Store, Value
+from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Element, Item, Op, Param, Store, Value
 from torchwise.spec import devices as table
+from torchwise.spec.kinds import Kind
 from torchwise.spec.names import makes_module
 from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
 
 OPERATORS = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<", "<=", ">", ">=", "==", "!="})
+_MEASURES = frozenset({"shape", "size", "ndim", "device", "dtype"})
 _LOSS_WEIGHTS = ("weight", "pos_weight")
 
 
@@ -84,7 +86,22 @@ def operands_of(ref: Ref, call: Call) -> list[Ref]:
 
 def is_tensor_on(operand: Ref, found: Devices) -> bool:
     """An argument may as well be a number, so following one does not show that a value has a device."""
-    return any(each.where is Where.NAMED for each in found) or kinds.is_tensor(operand)
+    if any(each.where is Where.NAMED for each in found) or (kind := kinds.kind(operand)) is Kind.TENSOR:
+        return True
+    return kind is Kind.UNKNOWN and any(each.subject and _is_tensor_input(each.subject.value) for each in found)
+
+
+def _is_tensor_input(subject: Value) -> bool:
+    """A Module's weights, the first argument of its `forward`, or an argument whose shape the Module reads."""
+    if not isinstance(subject, Param) or not isinstance(binding := subject.parent, Binding):
+        return False
+    if subject.is_receiver or kinds.is_tensor(binding):
+        return True
+    function = subject.function
+    if not roles.is_on_forward_path(function) or kinds.kind(binding) is not Kind.UNKNOWN:
+        return False
+    is_measured = any(isinstance(each.parent, Attr) and each.parent.name in _MEASURES for each in binding.reads)
+    return is_measured or (function.name == "forward" and subject.index == 1)
 
 
 @fact(on_cycle=False)

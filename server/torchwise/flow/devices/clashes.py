@@ -1,0 +1,137 @@
+"""Meetings at which one operand is on the CPU and another need not be."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchwise.flow import constants, kinds, layers, roles, uses
+from torchwise.flow.devices import conditions, meetings, placement, targets
+from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
+from torchwise.flow.devices.meetings import Meeting
+from torchwise.flow.inquiry import Ref, fact
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Call, Element, Handler, Item, Op, Part, Try, Value
+from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES
+from torchwise.spec.kinds import Kind
+
+
+class Clash(NamedTuple):
+    meeting: Meeting
+    #: The operand that was left behind, and one of its devices.
+    behind: Ref
+    cpu: Device
+    other: Ref
+    elsewhere: Devices
+
+
+class Cause(enum.Enum):
+    ATTRIBUTE = enum.auto()  # a Module keeps the tensor in a plain attribute
+    FACTORY = enum.auto()  # code that should follow its inputs makes the tensor without a device
+    MISSING_MOVE = enum.auto()
+
+
+def blame(clash: Clash) -> Cause:
+    origin, holder = clash.cpu.origin, clash.cpu.held_by
+    if origin is None or not is_default_made(clash.cpu):
+        return Cause.MISSING_MOVE
+    if holder and holder.value.function.name == "__init__":
+        return Cause.ATTRIBUTE
+    function = origin.value.function
+    follows = any(each.where is Where.FOLLOWS for each in clash.elsewhere)
+    is_generic = follows or roles.module_class(function) is not None
+    return Cause.FACTORY if is_generic and not function.is_module_level else Cause.MISSING_MOVE
+
+
+def clashes(ref: Ref) -> Iterator[Clash]:
+    """Those that show without asking who calls the function."""
+    for meeting in meetings_of(ref):
+        yield from clashes_among(meeting, [placement.devices(each) for each in meeting.operands])
+
+
+def clashes_among(meeting: Meeting, found: Sequence[Devices]) -> Iterator[Clash]:
+    if any(each.moves_inputs for each in found[0]):
+        return
+    for behind, left in zip(meeting.operands, found, strict=True):
+        stuck = [each for each in left if each.is_cpu and not (each.may_be_scalar and meeting.takes_scalars)]
+        for other, right in zip(meeting.operands, found, strict=True) if stuck else ():
+            if (known := off_cpu(right)) and _has_device(other, known, meeting):
+                yield from (Clash(meeting, behind, each, other, known) for each in stuck)
+                break
+
+
+@fact(on_cycle=())
+def meetings_of(ref: Ref) -> Sequence[Meeting]:
+    """The meeting at a value, or those that it leads to in the project's own code. Empty where the device is tested."""
+    value = ref.value
+    if own := meetings.meeting_at(ref):
+        return [] if is_excused(ref) else [own]
+    if not isinstance(value, Call) or callee_name(value) or not value.arguments:
+        return []
+    given = (device for each in value.arguments for device in placement.devices(ref.at(each)))
+    has_placed = any(each.where is not Where.UNKNOWN for each in given)
+    return list(meetings.meetings_in_callees(ref)) if has_placed and not is_excused(ref) else []
+
+
+def is_excused(ref: Ref) -> bool:
+    """It may run only on the CPU, or not at all, or its failure is expected."""
+    sites = list(conditions.call_sites(ref))
+    if any(conditions.may_be_cpu_branch(each) or roles.expects_failure(each) for each in sites):
+        return True
+    return constants.is_dead(ref) or _has_fallback(ref.value)
+
+
+def clashes_of_made(maker: Value) -> Iterator[Clash]:
+    """Where a new CPU tensor, or one computed from it, meets a value that is not on the CPU."""
+
+    def is_from_maker(ref: Ref) -> bool:
+        return any(each.is_cpu and each.origin and each.origin.value is maker for each in placement.devices(ref))
+
+    def through(use: uses.Use) -> list[Ref]:
+        result = result_of(use)
+        return [result] if result and is_from_maker(result) else []
+
+    if not is_from_maker(Ref(maker)):
+        return
+    for use in uses.follow(maker, through).uses:
+        for clash in clashes(result) if (result := result_of(use)) else ():
+            if clash.cpu.origin and clash.cpu.origin.value is maker:
+                yield clash
+
+
+def result_of(use: uses.Use) -> Ref | None:
+    """The expression that a use computes from the value."""
+    consumer = use.method_call or use.consumer
+    return use.ref.at(consumer) if isinstance(consumer, Call | Op | Attr | Item | Part | Element) else None
+
+
+def is_default_made(device: Device) -> bool:
+    """A factory made it, and was given no device."""
+    name = callee_name(device.origin) if device.origin and device.is_default else ""
+    return name in FACTORIES or name in CPU_CONSTRUCTORS
+
+
+def is_moved_at_once(value: Value) -> bool:
+    call = value.parent.parent if isinstance(value.parent, Attr) else None
+    return isinstance(call, Call) and targets.is_move(call) and targets.destination(call) is not None
+
+
+def _has_device(operand: Ref, found: Devices, meeting: Meeting) -> bool:
+    call = meeting.at.value
+    if isinstance(call, Call) and not meeting.takes_scalars:
+        is_input = operand is meeting.operands[0] or operand.value in call.args[:2] or len(call.args) < 2
+        if is_input and (layers.called_objects(meeting.at) or kinds.kind(operand) in (Kind.UNKNOWN, Kind.TENSOR)):
+            return True
+    is_product = isinstance(call, Op) and call.operator == "@" and kinds.kind(operand) is Kind.UNKNOWN
+    return is_product or meetings.is_tensor_on(operand, found) or kinds.is_module(operand)
+
+
+def _has_fallback(value: Value) -> bool:
+    """It stands in a `try` whose handler moves something."""
+    for block in value.blocks():
+        if isinstance(block, Try):
+            handlers = (each for each in block.statement.values if isinstance(each, Handler))
+            if any(isinstance(each, Call) and targets.is_move(each) for own in handlers for each in own.contents()):
+                return True
+    return False

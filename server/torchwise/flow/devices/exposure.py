@@ -1,0 +1,50 @@
+"""Whether code that follows its arguments will ever be given GPU tensors."""
+
+from __future__ import annotations
+
+from torchwise.flow import attributes, classes, roles
+from torchwise.flow.definitions import Function
+from torchwise.flow.devices import conditions
+from torchwise.flow.devices.device import Device, Devices, Where
+from torchwise.flow.devices.resolution import resolved
+from torchwise.flow.values import Attr, Call, Param
+
+_SETUP_WORDS = ("init", "reset", "build", "load", "setup")
+
+
+def exposed(found: Devices, *, trusts_numpy: bool = True) -> Device | None:
+    """A device that one of `found` resolves to, if it is a named one or that of a Module at work."""
+    if trusts_numpy and any(map(_is_read_as_array, found)):
+        return None
+    reached = [each for each in resolved(found) if each.where is Where.NAMED or is_module_bound(each)]
+    return max(reached, key=lambda each: each.gpu, default=None)
+
+
+def is_module_bound(device: Device) -> bool:
+    """It is the device of a Module, or of what that is called with, and the Module may be moved anywhere."""
+    if device.where is not Where.FOLLOWS or device.subject is None:
+        return False
+    function = device.subject.value.function
+    cls = roles.module_class(function)
+    if cls is None or conditions.is_cpu_program(function.module):
+        return False
+    return roles.is_on_forward_path(function) or not any(word in function.name for word in _SETUP_WORDS)
+
+
+def is_data_code(function: Function) -> bool:
+    """It prepares samples, which is done on the CPU."""
+    cls = attributes.enclosing_class(function)
+    if cls is None or classes.is_module_class(cls):
+        return False
+    is_dataset = any("Dataset" in base or "DataModule" in base for base in classes.library_bases(cls))
+    return is_dataset or classes.method(classes.lineage(cls), "__getitem__") is not None
+
+
+def _is_read_as_array(device: Device) -> bool:
+    """Its function calls `.numpy()` on the argument, so it expects CPU tensors."""
+    param = device.subject.value if device.subject else None
+    reads = getattr(param.parent, "reads", ()) if isinstance(param, Param) else ()
+    return any(
+        isinstance(read.parent, Attr) and read.parent.name == "numpy" and isinstance(read.parent.parent, Call)
+        for read in reads
+    )

@@ -1,0 +1,71 @@
+"""Clashes that a missing move causes, once the callers have said where the arguments are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.flow.devices import clashes, placement, targets
+from torchwise.flow.devices.clashes import Cause, Clash
+from torchwise.flow.devices.device import Device, Devices, Where, all_cpu, has_cpu
+from torchwise.flow.devices.meetings import Meeting
+from torchwise.flow.devices.resolution import resolved
+from torchwise.flow.inquiry import Ref, fact
+from torchwise.flow.values import Call, Op, Value
+
+
+@fact(on_cycle=None)
+def mismatch(ref: Ref) -> Clash | None:
+    """`elsewhere` holds the one named device that is most surely a GPU."""
+    for meeting in clashes.meetings_of(ref):
+        local = [placement.devices(each) for each in meeting.operands]
+        for clash in (*_left_here(meeting, local), *_left_by_callers(meeting, local), *_on_two_gpus(meeting, local)):
+            return clash
+    return None
+
+
+def is_repeated(value: Value, clash: Clash) -> bool:
+    """An earlier mismatch of its function has the same cause."""
+    cause = _cause(clash)
+    earlier = (each for each in value.function.body.values[: value.order] if isinstance(each, Call | Op))
+    return any((other := mismatch(each)) and _cause(other) is cause for each in earlier)
+
+
+def _cause(clash: Clash) -> Value | None:
+    return clash.cpu.origin.value if clash.cpu.origin else None
+
+
+def _left_here(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
+    for clash in clashes.clashes_among(meeting, local):
+        is_always = all_cpu(placement.devices(clash.behind))
+        is_blamed = clashes.blame(clash) is Cause.MISSING_MOVE and (is_always or clashes.is_default_made(clash.cpu))
+        if is_blamed and (moved := _named(resolved(clash.elsewhere))):
+            cpu = clash.cpu._replace(is_presumed=clash.cpu.is_presumed or not is_always)
+            yield clash._replace(cpu=cpu, elsewhere=moved)
+
+
+def _left_by_callers(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
+    """One operand is moved here, and no caller moves the other. Two arguments are compared at the call instead."""
+    if not any(map(_named, local)) or any(map(has_cpu, local)):
+        return
+    found = [passed if all_cpu(passed := resolved(each)) else each for each in local]
+    for clash in clashes.clashes_among(meeting, found):
+        if (moved := _named(clash.elsewhere)) and clashes.blame(clash) is Cause.MISSING_MOVE:
+            yield clash._replace(elsewhere=moved)
+
+
+def _on_two_gpus(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
+    single = [(each, found[0]) for each, found in zip(meeting.operands, local, strict=True) if len(found) == 1]
+    placed = [(each, device) for each, device in single if device.where is Where.NAMED]
+    if len(placed) > 1 and not any(device.moves_inputs for _, device in placed):
+        (other, first), (behind, second) = placed[:2]
+        indices = {_index(first), _index(second)}
+        if len(indices) == 2 and None not in indices:
+            yield Clash(meeting, behind, second, other, (first,))
+
+
+def _index(device: Device) -> int | None:
+    return targets.gpu_index(device.subject) if device.subject else None
+
+
+def _named(found: Devices) -> Devices:
+    return tuple(sorted((each for each in found if each.where is Where.NAMED), key=lambda each: -each.gpu)[:1])

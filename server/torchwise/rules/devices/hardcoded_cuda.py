@@ -1,0 +1,152 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.devices import input_device, tensor_device
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow import attributes, classes, constants, kinds, objects, roles
+from torchwise.flow.definitions import Class, Function
+from torchwise.flow.devices import Where, conditions, placement, targets
+from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.values import Attr, Call, Const, Param, Read, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+_KERNEL_WORDS = ("triton", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")
+
+
+@rule(Severity.WARNING, needs={"cuda"}, fixes=["follow"])
+def hardcoded_cuda(call: Call) -> Iterator[Finding]:
+    """A Module computes on `"cuda"`, whatever device it and its input are on.
+
+    ## Why it matters
+    The Module then fails on the CPU and on Apple's GPUs. `"cuda"` means the current GPU, so it also fails when the
+    Module is on another one, as after `model.to("cuda:1")`.
+
+    ## Example
+    ```python
+    class Noise(nn.Module):
+        def forward(self, x):
+            return x + torch.randn(x.size(1)).cuda()
+    ```
+
+    ## Instead
+    ```python
+    class Noise(nn.Module):
+        def forward(self, x):
+            return x + torch.randn(x.size(1)).to(x.device)
+    ```
+
+    ## Fix
+    Uses the device of an input. It is unsafe because a caller may rely on the Module to move its data.
+
+    ## When to ignore
+    When the Module needs CUDA anyway, or is split over several GPUs on purpose.
+    """
+    function = call.function
+    if not _names_cuda(call) or (cls := roles.module_class(function)) is None or not _is_reported(call, cls):
+        return
+    others = [each for each in function.body.calls if _names_cuda(each) and _is_reported(each, cls)]
+    if call is others[0]:
+        yield Finding(
+            call,
+            f"{quote(call)} uses the current GPU, whatever device `{cls.name}` and its input are on",
+            [Related(each, "so does this") for each in others[1:]],
+            [_follow_input(others)],
+        )
+
+
+def _names_cuda(call: Call) -> bool:
+    if call.name == "cuda":
+        return targets.is_move(call) and all(isinstance(each, Const) for each in call.arguments)
+    if call.name == "type" and call.args:
+        return qualified_name(call.args[0]).startswith("torch.cuda.")
+    if call.name.endswith("Tensor"):
+        return callee_name(call).startswith("torch.cuda.") and "device" not in call.keywords
+    return _literal_device(call) is not None
+
+
+def _literal_device(call: Call) -> Value | None:
+    """The argument that is `"cuda"`, `"cuda:0"` or a `torch.device` of one."""
+    is_placing = call.name == "to" or ("device" in call.keywords and kinds.operation(call) is not None)
+    argument = call.argument(0 if call.name == "to" else None, "device") if is_placing else None
+    text = argument.argument(0) if isinstance(argument, Call) and _is_plain_device(argument) else argument
+    return argument if isinstance(text, Const) and str(text.value).partition(":")[0] == "cuda" else None
+
+
+def _is_plain_device(call: Call) -> bool:
+    return callee_name(call) == "torch.device" and len(call.arguments) == 1
+
+
+def _is_reported(call: Call, cls: Class) -> bool:
+    function = call.function
+    if not (roles.is_on_forward_path(function) or _computes_on_inputs(function)) or roles.is_test(function):
+        return False
+    if call.receiver and (objects.is_self(call.receiver) or kinds.is_module(call.receiver)):
+        return False
+    return not (_is_optional(call) or _needs_cuda(cls) or _fetches_input(call))
+
+
+def _computes_on_inputs(function: Function) -> bool:
+    is_setup = function.name.startswith("__") or function.owner is None or "load" in function.name
+    return not is_setup and any(
+        kinds.is_tensor(each.parent) for each in function.body.params if each.parent and not each.is_receiver
+    )
+
+
+def _is_optional(call: Call) -> bool:
+    """A setting asks for the GPU. `if x.is_cuda:` is no such setting: it may be another GPU than the current one."""
+    tests = [(test, outcome) for test, outcome in constants.conditions(call) if conditions.is_device_test(test)]
+    return any(not (outcome and isinstance(test, Attr) and test.name == "is_cuda") for test, outcome in tests) or any(
+        objects.is_self(test.base) for test, _ in tests if isinstance(test, Attr)
+    )
+
+
+def _fetches_input(call: Call) -> bool:
+    """A method other than `forward` that moves its own argument is an entry point, like a script."""
+    if roles.is_on_forward_path(call.function) or call.receiver is None or callee_name(call):
+        return False
+    return any(each.where is Where.FOLLOWS for each in placement.devices(call.receiver))
+
+
+def _needs_cuda(cls: Class) -> bool:
+    """It runs CUDA kernels, or places its own layers."""
+    if any(map(cls.module.mentioning, _KERNEL_WORDS)):
+        return True
+    for method in attributes.methods_mentioning(classes.lineage(cls), "cuda"):
+        for call in method.body.calls:
+            if _names_cuda(call) and (_names_later_gpu(call) or (call.receiver and _is_layer(call.receiver))):
+                return True
+    return False
+
+
+def _is_layer(value: Value) -> bool:
+    return objects.is_self(value) or kinds.is_module(value)
+
+
+def _names_later_gpu(call: Call) -> bool:
+    return any(each.subject and targets.gpu_index(each.subject) for each in placement.devices(call))
+
+
+def _follow_input(calls: list[Call]) -> Fix | None:
+    changes = []
+    for call in calls:
+        tested = (
+            test.base for test, _ in constants.conditions(call) if isinstance(test, Attr) and test.name == "is_cuda"
+        )
+        device = tensor_device((each for each in tested if isinstance(each, Read)), call) or input_device(call)
+        if device is None or any(map(_moves_argument, calls)):
+            return None
+        if literal := _literal_device(call):
+            changes.append(expressions.replace(literal, device))
+        elif call.name == "cuda" and not call.arguments:
+            changes += [expressions.rename(call, "to"), expressions.add_argument(call, device)]
+        else:
+            return None
+    return unsafe("follow", "Use the input's device", *changes)
+
+
+def _moves_argument(call: Call) -> bool:
+    """For `x = x.cuda()` at the top of `forward`, the callers have to move the input instead."""
+    receiver = call.receiver
+    return isinstance(receiver, Read) and any(each and isinstance(each.value, Param) for each in receiver.definitions)

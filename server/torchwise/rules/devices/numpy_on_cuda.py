@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, safe
+from torchwise.flow import attributes, constants, containers, kinds, roles, sources
+from torchwise.flow.devices import Device, Gpu, Where, clashes, exposure, placement
+from torchwise.flow.devices.device import has_cpu
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Call, Collection, Element, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.devices import ARRAY_READER_WORDS, DATA_KEYWORDS, reads_as_array
+from torchwise.spec.kinds import Kind
+
+
+@rule(Severity.ERROR, needs=ARRAY_READER_WORDS, fixes=["cpu"])
+def numpy_on_cuda(call: Call) -> Iterator[Finding]:
+    """`.numpy()`, NumPy, scikit-learn or matplotlib is given a tensor that may be on a GPU.
+
+    ## Why it matters
+    NumPy reads only host memory, so the call raises "can't convert cuda:0 device type tensor to numpy". `.detach()`
+    and `.data` do not help: they leave the tensor where it is.
+
+    It is a warning where the tensor follows a Module or a setting, and no GPU is named for it.
+
+    ## Example
+    ```python
+    scores = torch.rand(8, device="cuda")
+    values = scores.numpy()
+    ```
+
+    ## Instead
+    ```python
+    scores = torch.rand(8, device="cuda")
+    values = scores.cpu().numpy()
+    ```
+
+    ## Fix
+    Adds `.cpu()`, which returns a CPU tensor itself. A tensor that requires grad needs `.detach()` too.
+
+    ## When to ignore
+    When the device is always the CPU.
+    """
+    for given in _converted(call):
+        for tensor in _tensors_in(given):
+            device = _device(tensor)
+            if device and not clashes.is_excused(Ref(call)) and not roles.is_test(call.function):
+                yield _finding(call, given.value, tensor, device)
+                return
+
+
+def _finding(call: Call, given: Value, tensor: Ref, device: Device) -> Finding:
+    subject = f"{quote(given)} may be" if tensor.value is given else f"{quote(given)} holds tensors that may be"
+    moved = Related(device.origin, "this chooses the device") if device.where is Where.NAMED else Related(None, "")
+    return Finding(
+        call,
+        f"{subject} on a GPU, where NumPy cannot read; call `.cpu()` first",
+        [moved, Related(tensor if tensor.value is not given else None, "the tensor is added here")],
+        [_add_cpu(call, tensor.value)],
+        None if device.gpu >= Gpu.POSSIBLE else Severity.WARNING,
+    )
+
+
+def _converted(call: Call) -> list[Ref]:
+    name = callee_name(call)
+    if call.name == "numpy" and call.receiver and not name:
+        force = call.keywords.get("force")
+        return [] if force and constants.truth(force) is not False else [Ref(call.receiver)]
+    if not reads_as_array(name):
+        return []
+    keywords = (each for key, each in call.keywords.items() if key in DATA_KEYWORDS)
+    return [Ref(each) for each in (*call.args[:2], *keywords) if not isinstance(each, Element)]
+
+
+def _tensors_in(given: Ref) -> list[Ref]:
+    """The value itself, or what has been put into it if it is a list."""
+    call = given.value.parent.parent if given.value.parent else None
+    if (isinstance(call, Call) and call.name == "numpy" and call.receiver is given.value) or kinds.is_tensor(given):
+        return [given]
+    if kinds.kind(given) is not Kind.CONTAINER:
+        return []
+    lists = [each for each in sources.local_sources(given) if isinstance(each.value, Collection)]
+    held = [entry for each in lists if not containers.is_mapping(each) for entry in containers.entries(each)]
+    return [entry.value for entry in held if kinds.is_tensor(entry.value)]
+
+
+def _device(tensor: Ref) -> Device | None:
+    found = placement.devices(tensor)
+    if has_cpu(found) or any(each.where is Where.UNKNOWN for each in found):
+        return None
+    device = exposure.exposed(found, trusts_numpy=False)
+    if device and device.subject and device.where is Where.FOLLOWS:
+        cls = attributes.enclosing_class(device.subject.value.function)
+        is_aware = cls and any(method.mentions(word) for method in cls.methods for word in ("device", "cuda"))
+        return device if is_aware else None
+    return device
+
+
+def _add_cpu(call: Call, tensor: Value) -> Fix | None:
+    """In a list, the tensors may be needed on the GPU by something else."""
+    if tensor.statement is not call.statement or isinstance(tensor, Element):
+        return None
+    return safe("cpu", "Copy it to the CPU first", expressions.append(tensor, ".cpu()"))

@@ -1,0 +1,63 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes.devices import make_on, spell_device
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow import roles
+from torchwise.flow.devices import Where, clashes, exposure
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Call
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES, MAKER_WORDS
+
+
+@rule(Severity.WARNING, on=MAKER_WORDS, fixes=["device"], yields_to=["discarded-result"])
+def tensor_without_device(call: Call) -> Iterator[Finding]:
+    """A new tensor is made on the CPU, and meets one that follows an argument or a parameter.
+
+    ## Why it matters
+    `torch.zeros`, `torch.arange` and the other factories use the CPU unless they are given a device. The code works
+    until the model is moved to a GPU, and then raises "Expected all tensors to be on the same device".
+
+    ## Example
+    ```python
+    class Positions(nn.Module):
+        def forward(self, x):
+            return x + torch.arange(x.size(1))
+    ```
+
+    ## Instead
+    ```python
+    class Positions(nn.Module):
+        def forward(self, x):
+            return x + torch.arange(x.size(1), device=x.device)
+    ```
+
+    ## Fix
+    Adds `device=`, or `.to(..)` after a constructor that takes no device. It is unsafe because a GPU draws other
+    random numbers, and because other uses of the tensor may need it on the CPU.
+
+    ## When to ignore
+    When the other tensor is always on the CPU.
+    """
+    name, function = callee_name(call), call.function
+    if "device" in call.keywords or not (name in FACTORIES or name in CPU_CONSTRUCTORS) or function.is_module_level:
+        return
+    if clashes.is_moved_at_once(call) or roles.is_test(function) or exposure.is_data_code(function):
+        return
+    for clash in clashes.clashes_of_made(call):
+        if clashes.blame(clash) is clashes.Cause.FACTORY and (reached := exposure.exposed(clash.elsewhere)):
+            moved = reached.origin if reached.where is Where.NAMED else None
+            yield Finding(
+                call,
+                f"{quote(call)} is made on the CPU, so it fails against {quote(clash.other)} once that is on a GPU",
+                [Related(clash.meeting.at, "they meet here"), Related(moved, "this chooses the other device")],
+                [_give_device(call, clash)],
+            )
+            return
+
+
+def _give_device(call: Call, clash: clashes.Clash) -> Fix | None:
+    device = spell_device(clash.other, clash.elsewhere, call)
+    return unsafe("device", f"Make it on `{device}`", make_on(call, device)) if device else None

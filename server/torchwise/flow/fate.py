@@ -15,11 +15,6 @@ from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS, Result
 
-_REPORTING_METHODS = frozenset(
-    {"format", "info", "debug", "warning", "write", "print", "log", "log_dict", "set_description", "set_postfix"}
-    | {"add_scalar", "add_scalars", "add_image", "add_images", "add_histogram", "imshow", "plot", "scatter"}
-)
-
 
 @dataclass
 class Fate:
@@ -58,6 +53,18 @@ def fate(ref: Ref) -> Fate:
     found.stores = [use.ref.at(use.consumer) for use in followed.passages if _is_attribute_store(use.consumer)]
     found.backward = found.backward or next((each for each in found.escapes if _is_hooks_loss(each.value)), None)
     return found
+
+
+def escapes_attached(ref: Ref) -> bool:
+    """It escapes on a way that leads through no unseen call, and so has its graph for certain."""
+    found = Fate()
+
+    def seen_results(use: Use) -> Sequence[Ref]:
+        unseen = len(found.unseen)
+        results = _results(use, found)
+        return results if len(found.unseen) == unseen else ()
+
+    return bool(uses.follow(ref, seen_results).escapes)
 
 
 def is_differentiation(value: Value) -> bool:
@@ -153,7 +160,7 @@ def _passed(use: Use, call: Call, found: Fate) -> Sequence[Ref]:
         if row.result is Result.IN_PLACE and call.receiver:
             return (result, *uses.held_in(use.ref.at(call.receiver)))
         return (result,) if row.keeps_graph else _cut(result, found)
-    if call.name in _REPORTING_METHODS and call.receiver and not calls.callees(result):
+    if call.name in spec.REPORTING_METHODS and call.receiver and not calls.callees(result):
         return (*_cut(result, found), result) if call.name == "scatter" else _cut(result, found)
     if not _runs_only_torch(result, call):
         found.unseen.append(result)

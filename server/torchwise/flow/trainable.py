@@ -66,6 +66,15 @@ def is_frozen(ref: Ref) -> bool | None:
     return True if any(each.setting is False and each.is_certain for each in whole) else None
 
 
+def is_copy_of_another(module: Ref) -> bool:
+    """It is a deep copy, or loads another Module's `state_dict()`, as a target network does."""
+    if any(callee_name(each) == "copy.deepcopy" for each in objects.objects(module)):
+        return True
+    methods = (read.value.parent for read in _names(module))
+    loads = (each.parent for each in methods if isinstance(each, Attr) and each.name == "load_state_dict")
+    return any(isinstance(each, Call) and getattr(each.argument(0), "name", "") == "state_dict" for each in loads)
+
+
 def _held_weights(module: Ref) -> Weights:
     found = [_made_with(each) for each in objects.prototypes(module)]
     if Weights.UNKNOWN in found and Weights.TRAINABLE not in found and _is_used_as_model(module):

@@ -35,6 +35,12 @@ READ_ONLY_FORM = frozenset({"size", "dim", "numel", "nelement", "len", "type", "
 SAMPLES_WITHOUT_GRAPH = frozenset({"sample", "sample_n"})
 DISTRIBUTION_RESULTS = frozenset({"rsample", "log_prob", "entropy"})
 
+#: Methods of strings, loggers, progress bars and plots.
+REPORTING_METHODS = frozenset(
+    {"format", "info", "debug", "warning", "write", "print", "log", "log_dict", "set_description", "set_postfix"}
+    | {"add_scalar", "add_scalars", "add_image", "add_images", "add_histogram", "imshow", "plot", "scatter"}
+)
+
 #: Builtins and library functions whose result is computed from their arguments by torch's own operations.
 _PASSES_GRAPH = re.compile(
     r"(?:sum|abs|max|min|pow|einops\.(?:rearrange|reduce|repeat|einsum))$|torch\.distributions\."

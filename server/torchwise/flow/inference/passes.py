@@ -1,0 +1,261 @@
+"""Finds the forward passes of a function that record a graph which nothing needs."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchwise.flow import callers, calls, constants, kinds, layers, modes, objects, paths, roles, sources, trainable
+from torchwise.flow.definitions import Function
+from torchwise.flow.fate import Fate, escapes_attached, fate, is_differentiation
+from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
+from torchwise.flow.graph import State, called_module, graph, is_attached
+from torchwise.flow.inference.budget import attempt
+from torchwise.flow.inference.interior import Interior, interior
+from torchwise.flow.inquiry import Ref, remembered
+from torchwise.flow.names import callee_name, is_defined_in_project, resolve
+from torchwise.flow.trainable import Weights
+from torchwise.flow.training import ownership
+from torchwise.flow.values import Attr, Call, Const, Name, Param, Read, Return, Value
+from torchwise.spec.kinds import Kind, kind_made_by
+from torchwise.spec.names import RETURN_THEIR_MODULE
+from torchwise.spec.operations import TENSOR_METHODS
+
+_MAX_HELPER_DEPTH = 2
+_NEVER_PASSES = RETURN_THEIR_MODULE | {"append", "extend", "format", "items", "get", "zero_grad", "parameters"}
+
+
+class Purpose(enum.Enum):
+    EVALUATION = enum.auto()  # after `eval()`
+    PREDICTION = enum.auto()  # only its values are read
+    TARGET = enum.auto()  # backward runs through it, into a copy that no optimizer updates
+
+
+class IdlePass(NamedTuple):
+    #: The Module's call, or that of a helper which makes it.
+    call: Call
+    model_call: Ref
+    purpose: Purpose
+    fate: Fate
+    #: The `eval()` call that came before.
+    switch: Ref | None = None
+
+
+@remembered(on_cycle=())
+def idle_passes(function: Function) -> Sequence[IdlePass]:
+    """A helper's pass is listed for the helper if all its callers waste it, and else for each caller that does."""
+    if function.name in ("<lambda>", "__init__") or function.body_of:
+        return ()
+    candidates = [call for call in function.body.calls if _may_run_model(call)]
+    if not candidates or roles.is_test(function):
+        return ()
+    if _computes_for_others(function):
+        is_cut = function.mentions("detach")
+        found = [attempt(_detached_pass, call, None) for call in candidates if is_cut]
+    else:
+        found = [attempt(_idle_pass, call, None) for call in candidates]
+    return [each for each in found if each]
+
+
+def _computes_for_others(function: Function) -> bool:
+    return function.name == "forward" or roles.is_on_forward_path(function)
+
+
+def _may_run_model(call: Call) -> bool:
+    func = call.func
+    if isinstance(func, Attr) and not objects.is_self(func.base):
+        is_named = call.name == "forward" or (call.name not in _NEVER_PASSES and is_defined_in_project(call.name))
+        if not is_named or (call.name in TENSOR_METHODS and not isinstance(func.base, Name | Attr)):
+            return False
+    elif call.name in _NEVER_PASSES:
+        return False
+    return not isinstance(func, Name | Attr) or isinstance(resolve(func), Function | None)
+
+
+def _idle_pass(call: Call) -> IdlePass | None:
+    if (switch := local_grad_mode(call)) and (switch.mode is not Mode.ON or callee_name(switch.origin or call) == "torch.enable_grad"):
+        return None
+    idle = None
+    for model_call in _model_calls(Ref(call), 0):
+        found = _judged(call, model_call)
+        if found is None and fate(model_call).needs_graph:
+            return None
+        idle = idle or found
+    if idle is None or grad_mode(call).mode is not Mode.ON or _is_needed_anyway(call):
+        return None
+    return idle
+
+
+def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
+    if module := called_module(ref):
+        if trainable.weights(module) >= Weights.LIKELY and not _switches_inside(ref):
+            yield ref
+        return
+    for frame in paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ():
+        helper = frame.function
+        if helper.name == "__init__" or helper.mentions("backward") or helper.body.is_generator or helper.is_async:
+            continue
+        inner = [Ref(call, frame) for call in helper.body.calls if _may_run_model(call)]
+        inner = [each for each in inner if not (local_grad_mode(each) or constants.is_dead(each))]
+        found = [(each, model_call) for each in inner for model_call in _model_calls(each, depth + 1)]
+        reported = {each.call for each in idle_passes(helper)} if found else ()
+        yield from (model_call for each, model_call in found if each.value not in reported)
+
+
+def _switches_inside(model_call: Ref) -> bool:
+    words = ("no_grad", "inference_mode", "set_grad_enabled")
+    forwards = [frame.function for frame in calls.callees(model_call)]
+    return any(each.mentions(word) for each in forwards for word in words) and not is_attached(model_call)
+
+
+def _judged(call: Call, model_call: Ref) -> IdlePass | None:
+    found = fate(model_call)
+    if found.needs_graph:
+        return IdlePass(call, model_call, Purpose.TARGET, found) if _is_target(model_call, found) else None
+    if not all(map(_has_visible_callers, found.escapes)) and not (call.loops() and found.unseen):
+        return None
+    switch = _switch_to_eval(call, model_call)
+    if switch and _is_evaluation(call, model_call, found):
+        return IdlePass(call, model_call, Purpose.EVALUATION, found, switch)
+    return IdlePass(call, model_call, Purpose.PREDICTION, found) if _is_prediction(call, model_call, found) else None
+
+
+def _has_visible_callers(escape: Ref) -> bool:
+    known = callers.callers(escape.value.function) if isinstance(escape.value, Return) else None
+    return known is not None and bool(known.frames or known.possible) and not known.has_broken_caller
+
+
+def _is_evaluation(call: Call, model_call: Ref, found: Fate) -> bool:
+    if not all(map(_has_visible_callers, found.escapes)) and escapes_attached(model_call):
+        return False
+    if (found.unseen or found.escapes) and _is_among_training(call):
+        return False
+    return bool(found.cuts or found.unseen or call.loops() or _is_volatile(model_call))
+
+
+def _is_prediction(call: Call, model_call: Ref, found: Fate) -> bool:
+    if found.escapes or not found.cuts or not all(map(called_module, found.unseen)):
+        return False
+    if call.function.is_module_level and not (call.loops() or _is_volatile(model_call)):
+        return False
+    if _is_among_training(call) and not call.function.mentions("backward"):
+        return False
+    return not (any(map(_is_detached_for_loss, found.cuts)) and _is_trained_nearby(model_call))
+
+
+def _is_among_training(call: Call) -> bool:
+    loops = call.loops()
+    around = loops[0].contents() if loops else call.function.body.calls
+    return any(isinstance(each, Call) and (each.name == "zero_grad" or is_differentiation(each)) for each in around)
+
+
+def _is_volatile(model_call: Ref) -> bool:
+    """An input is marked `volatile=True`, which once turned autograd off."""
+    call = model_call.value
+    assert isinstance(call, Call)
+    if not call.function.module.mentioning("volatile"):
+        return False
+    made = (each.value for argument in call.args for each in sources.local_sources(model_call.at(argument)))
+    flags = (getattr(part, "keywords", {}).get("volatile") for value in made for part in value.walk())
+    return any(isinstance(flag, Const) and flag.value for flag in flags)
+
+
+def _is_detached_for_loss(cut: Ref) -> bool:
+    return getattr(cut.value, "name", "") in ("detach", "data") and not fate(cut).is_never_differentiated
+
+
+def _is_trained_nearby(model_call: Ref) -> bool:
+    """Detaching one output of a model that is being trained, as of a GAN's generator, is a choice."""
+    module = called_module(model_call)
+    return module is not None and not trainable.is_copy_of_another(module) and _ownership(module) is not False
+
+
+def _switch_to_eval(call: Call, model_call: Ref) -> Ref | None:
+    module = called_module(model_call)
+    assert module is not None
+    for site in dict.fromkeys([model_call, Ref(call)]):
+        if switch := _last_switch(site):
+            return switch if _turns_to_eval(switch) else None
+    mode = modes.mode_of(module)
+    return mode.origin if mode.mode is modes.Mode.EVAL and mode.is_explicit else None
+
+
+def _last_switch(site: Ref) -> Ref | None:
+    """The last `eval()` or `train()` above a call in its own function, on what it calls or a holder of that."""
+    call = site.value
+    assert isinstance(call, Call)
+    path = f"{getattr(call.func, 'path', None)}."
+    for each in reversed(call.function.body.calls):
+        is_above = each.order < call.order and modes.is_switch(each)
+        if is_above and isinstance(each.receiver, Read) and path.startswith(f"{each.receiver.path}."):
+            return site.at(each) if set(each.guards()) <= set(call.guards()) else None
+    return None
+
+
+def _turns_to_eval(switch: Ref) -> bool:
+    call = switch.value
+    assert isinstance(call, Call)
+    flag = call.argument(0, "mode")
+    return constants.truth(switch.at(flag)) is False if flag else call.name == "eval"
+
+
+def _is_target(model_call: Ref, found: Fate) -> bool:
+    call, module = model_call.value, called_module(model_call)
+    assert isinstance(call, Call)
+    if not (module and found.backward and getattr(found.backward.value, "name", "") == "backward"):
+        return False
+    if not trainable.is_copy_of_another(module) or _ownership(module) is not False:
+        return False
+    return all(graph(model_call.at(each)).state <= State.UNKNOWN for each in call.arguments)
+
+
+def _ownership(module: Ref) -> bool | None:
+    """False if the files that make and call a Module have optimizers, and none of those holds its weights."""
+    files = dict.fromkeys(each.value.function.module for each in (module, *objects.objects(module)))
+    roots = (root for file in files for root in file.mentioning("parameters"))
+    listings = [call for root in roots for inner in root.with_nested() for call in inner.body.calls]
+    optimizers = [Ref(call) for call in listings if kind_made_by(callee_name(call)) is Kind.OPTIMIZER]
+    verdicts = {ownership.covers(module, each) for each in optimizers}
+    return False if verdicts == {False} and not _is_updated_by_hand(listings) else None
+
+
+def _is_updated_by_hand(listings: Sequence[Call]) -> bool:
+    """Its `.grad`s are read, as in meta-learning or asynchronous training."""
+    functions = dict.fromkeys(call.function for call in listings if call.name in ("parameters", "named_parameters"))
+    return any(function.body.reads_of("grad") or function.body.reads_of("_grad") for function in functions)
+
+
+def _detached_pass(call: Call) -> IdlePass | None:
+    """On a forward path, only the call of a whole model that is kept on `self` and whose output is detached."""
+    ref, func = Ref(call), call.func
+    if not (isinstance(func, Attr) and objects.is_self(func.base) and call.args) or local_grad_mode(ref):
+        return None
+    found = fate(ref)
+    is_detached = found.cuts and all(getattr(each.value, "name", "") == "detach" for each in found.cuts)
+    if not (is_detached and found.is_never_differentiated) or layers.called_layer(ref):
+        return None
+    module = ref.at(func)
+    held = objects.objects(module)
+    is_given = bool(held) and all(isinstance(each.value, Param) and not each.value.default for each in held)
+    if kinds.is_module(module) and not is_given and not trainable.is_copy_of_another(module):
+        return None
+    is_model = trainable.weights(module) >= Weights.LIKELY if kinds.is_module(module) and not is_given else is_given
+    if not is_model or trainable.is_frozen(module) is not False or grad_mode(ref).mode is not Mode.ON:
+        return None
+    return None if _is_needed_anyway(call) else IdlePass(call, ref, Purpose.PREDICTION, found)
+
+
+def _is_needed_anyway(call: Call) -> bool:
+    """Its result aside, something suggests that gradients are taken."""
+    function = call.function
+    has_hooks = function.module.mentioning("register_forward_hook") or function.module.mentioning("register_hook")
+    if has_hooks and function.mentions("backward"):
+        return True
+    if any(_is_marked_input(each) for each in call.arguments) or roles.expects_failure(call):
+        return True
+    return attempt(interior, call, Interior(is_complete=False)).needs_graph
+
+
+def _is_marked_input(argument: Value) -> bool:
+    return isinstance(argument, Name) and graph(argument).state is State.LEAF

@@ -1,0 +1,94 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torchwise.fixes import no_grad
+from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.flow.definitions import Function
+from torchwise.flow.inference.passes import IdlePass, Purpose, idle_passes
+from torchwise.flow.inference.regions import Region, Risk, function_risk, regions
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+
+@rule(Severity.WARNING, fixes=["with-block", "decorator"])
+def missing_no_grad(function: Function) -> Iterator[Finding]:
+    """A forward pass that is never differentiated runs with autograd on.
+
+    ## Why it matters
+    Autograd keeps the activations of every layer for a backward pass that never comes. They stay for as long as the
+    output, or anything computed from it, is referred to, and they often take more memory than the model.
+    `eval()` does not turn autograd off, and `volatile=True` no longer does anything.
+
+    ## Example
+    ```python
+    def accuracy(model, loader):
+        model.eval()
+        correct = 0
+        for inputs, labels in loader:
+            correct += (model(inputs).argmax(1) == labels).sum().item()
+        return correct / len(loader.dataset)
+    ```
+
+    ## Instead
+    ```python
+    def accuracy(model, loader):
+        model.eval()
+        correct = 0
+        with torch.no_grad():
+            for inputs, labels in loader:
+                correct += (model(inputs).argmax(1) == labels).sum().item()
+        return correct / len(loader.dataset)
+    ```
+
+    ## Fix
+    The first fix wraps the loop, or only the statement where the loop also does other work. The second decorates the
+    function, if nothing in it needs a graph. A block never spans a `yield` or an `await`.
+
+    They are unsafe where the model, a criterion or a caller is out of sight, and for a `TransformerEncoder` with a
+    padding mask, which returns zeros at padded places once autograd is off.
+
+    ## When to ignore
+    When code that torchwise cannot see differentiates the output, or calls this function under `no_grad`.
+    """
+    passes = idle_passes(function)
+    for region in regions(passes):
+        yield Finding(
+            region.passes[0].call,
+            _message(region.passes[0]),
+            related=list(_related(region.passes)),
+            fixes=[_with_block(region), _decorator(function, passes)],
+        )
+
+
+def _message(idle: IdlePass) -> str:
+    if idle.purpose is Purpose.TARGET:
+        return (
+            f"{quote(idle.call)} runs with autograd on, so backward computes gradients for a copy that no optimizer "
+            "updates; run it under `torch.no_grad()`"
+        )
+    return f"{quote(idle.call)} keeps activations for a backward pass that never comes; run it under `torch.no_grad()`"
+
+
+def _related(passes: Sequence[IdlePass]) -> Iterator[Related]:
+    first = passes[0]
+    yield Related(first.switch, "eval mode does not turn autograd off")
+    yield Related(first.fate.backward, "backward runs through it here")
+    yield from (Related(each.model_call, "the model runs here") for each in passes if each.model_call.frame)
+    yield from (Related(each.call, "this pass needs no graph either") for each in passes[1:])
+
+
+def _with_block(region: Region) -> Fix | None:
+    if region.risk is Risk.BREAKS:
+        return None
+    header, changes = no_grad.wrap(region.first, region.last)
+    make = safe if region.risk is Risk.NONE else unsafe
+    return make("with-block", f"Wrap in `{header}`", changes)
+
+
+def _decorator(function: Function, passes: Sequence[IdlePass]) -> Fix | None:
+    risk = Risk.BREAKS if function.is_module_level else function_risk(function, passes)
+    if risk is Risk.BREAKS:
+        return None
+    decorator, changes = no_grad.decorate(function)
+    make = safe if risk is Risk.NONE else unsafe
+    return make("decorator", f"Decorate `{function.name}` with `{decorator}`", changes)

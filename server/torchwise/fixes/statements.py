@@ -53,7 +53,7 @@ def move(statement: Statement, *, above: Statement | None = None, below: Stateme
     indent = indentation(statement)
     lines = [statement.unit.lines.line(row) for row in _rows(place)]
     has_long_string = len(lines) > 1 and any(quotes in place.text for quotes in ('"""', "'''", "\\"))
-    if has_long_string or (statement.function.module.document.is_notebook and _has_magic(place, anchor.function)):
+    if has_long_string or _has_magic(place):
         return None
     text = "\n".join(line.removeprefix(indent) for line in lines)
     inserted = insert_above(anchor, text) if above else insert_below(anchor, text)
@@ -103,8 +103,7 @@ def indent_step(statement: Statement) -> str:
 def _starts_line(statement: Statement) -> bool:
     line = statement.line
     if isinstance(line, cst.SimpleStatementLine):
-        is_first = line.body[0] is statement.node
-        return is_first and not _follows_magic(statement)
+        return line.body[0] is statement.node
     is_elif = statement.parent is not None and getattr(statement.parent.node, "orelse", None) is line
     return isinstance(line, cst.BaseCompoundStatement) and not is_elif
 
@@ -114,14 +113,8 @@ def _ends_line(statement: Statement) -> bool:
     return line.body[-1] is statement.node if isinstance(line, cst.SimpleStatementLine) else _starts_line(statement)
 
 
-def _follows_magic(statement: Statement) -> bool:
-    return statement.function.module.document.is_notebook and _has_magic(statement.place, statement.function)
-
-
-def _has_magic(place: Place, function: Function) -> bool:
-    """Magics are masked in a unit's text, so that it differs from the cell's."""
-    cell, start, end = place.span
-    return function.module.document.cells[cell][start:end] != place.text and "\n" not in place.text
+def _has_magic(place: Place) -> bool:
+    return place.unit.written[place.start : place.end] != place.text
 
 
 def _has_leading_comment(statement: Statement) -> bool:

@@ -42,7 +42,7 @@ class Module:
         """The root functions whose text holds `word`."""
         note_read((self, "mentions", word))
         if word not in self._mentions:
-            found = (root for unit, root in self.units.items() if word in unit.text and word in unit.words)
+            found = (root for unit, root in self.units.items() if word in unit.written and word in unit.words)
             self._mentions[word] = list(dict.fromkeys(found))
         return self._mentions[word]
 
@@ -180,8 +180,10 @@ class _Rebuild:
 
     def _unit(self, piece: Piece, key: Hashable) -> Unit:
         unit = self.old_units.get(key)
-        if unit is None or unit.text != piece.text or unit.indent != piece.indent:
-            unit = Unit(self.module.path, piece.kind, piece.text, piece.indent)
+        document = self.module.document
+        written = document.cells[piece.cell][piece.offset :][: len(piece.text)] if document.is_notebook else piece.text
+        if unit is None or (unit.written, unit.text, unit.indent) != (written, piece.text, piece.indent):
+            unit = Unit(self.module.path, piece.kind, piece.text, piece.indent, written)
         unit.cell, unit.offset = piece.cell, piece.offset
         self.units[key] = unit
         return unit

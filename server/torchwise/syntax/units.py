@@ -34,10 +34,12 @@ class Unit:
     A unit outlives edits elsewhere in its file: only `cell`, `offset` and `ends_cell` change.
     """
 
-    def __init__(self, path: str, kind: UnitKind, text: str, indent: str) -> None:
+    def __init__(self, path: str, kind: UnitKind, text: str, indent: str, written: str | None = None) -> None:
         self.path = path
         self.kind = kind
         self.text = text
+        #: The text as the user wrote it. In `text`, which has the same length, a notebook's magics are masked.
+        self.written = text if written is None or written == text else written
         self.indent = indent
         self.cell = 0
         self.offset = 0
@@ -46,7 +48,7 @@ class Unit:
 
     @cached_property
     def words(self) -> frozenset[str]:
-        return frozenset(words_in(self.text))
+        return frozenset(words_in(self.text if self.written is self.text else f"{self.text} {self.written}"))
 
     @cached_property
     def defined(self) -> set[str]:

@@ -1,0 +1,49 @@
+"""Runs the command line, and makes Python environments for it."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from tests.support.editor import source_environment
+
+COMMAND = [sys.executable, "-m", "torchwise"]
+
+
+def torchwise(folder, *arguments, stdin=b"", env=None, command=COMMAND, **options):
+    environment = source_environment() | (env or {})
+    done = subprocess.run(
+        [*command, *map(str, arguments)],
+        cwd=folder,
+        input=stdin,
+        capture_output=True,
+        env=environment,
+        timeout=300,
+        **options,
+    )
+    done.out, done.err = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+    return done
+
+
+def findings(folder, *arguments, **options):
+    done = torchwise(folder, "check", "--output-format", "json", *arguments, **options)
+    assert done.returncode in (0, 1), done.err
+    return json.loads(done.out)
+
+
+def rules_by_file(folder, *arguments, **options):
+    return [(each["filename"], each["rule"]) for each in findings(folder, *arguments, **options)]
+
+
+def patched(statements):
+    """The command, with a fault injected before it starts."""
+    return [sys.executable, "-c", f"{statements}\nfrom torchwise.__main__ import main\nmain()"]
+
+
+def empty_environment(folder, with_pip=False):
+    """Returns its interpreter and its site-packages."""
+    venv.create(folder, with_pip=with_pip, symlinks=True)
+    site = sysconfig.get_path("purelib", "posix_prefix", {"base": str(folder)})
+    return folder / "bin" / "python", Path(site)

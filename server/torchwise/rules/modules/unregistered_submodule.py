@@ -59,12 +59,8 @@ def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
     else:
         damage = "the weights in it are not trained, moved or saved"
     related = [Related(each, "Not registered") for each in found.lost[:3]]
-    related += [
-        Related(each, f"The {form} is made here") for each in found.containers[:2] if each.value is not subject.value
-    ]
-    yield Finding(
-        subject.statement, f"{quote(subject)} is a plain {form}, so {damage}", related, [_register(subject, found)]
-    )
+    related += [Related(each, f"The {form} is made here") for each in found.containers[:2]]
+    yield Finding(subject, f"{quote(subject)} is a plain {form}, so {damage}", related, [_register(subject, found)])
 
 
 def _rejected(call: Call) -> Iterator[Finding]:

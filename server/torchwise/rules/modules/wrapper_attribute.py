@@ -54,10 +54,10 @@ def wrapper_attribute(wrap: Call) -> Iterator[Finding]:
         read = use.consumer
         if not isinstance(read, Attr) or use.wrapping or read in reported:
             continue
-        if read.name not in known and not read.name.startswith("_"):
-            if finding := _finding(use.ref.at(read), read, wrap, carriers):
-                reported.add(read)
-                yield finding
+        is_missing = read.name not in known and not read.name.startswith("_")
+        if is_missing and (finding := _finding(use.ref.at(read), read, wrap, carriers)):
+            reported.add(read)
+            yield finding
 
 
 def _assigned_names(found: list[uses.Use]) -> set[object]:

@@ -63,10 +63,11 @@ def samples(field: Field) -> Sequence[Ref]:
 
 def collated(field: Field) -> Sequence[Ref]:
     """What the loader's own `collate_fn` returns for a field."""
-    function = field.loader.argument(6, "collate_fn")
-    if function is None:
+    function, dataset = field.loader.argument(6, "collate_fn"), field.loader.argument(0, "dataset")
+    if function is None or dataset is None:
         return ()
-    call = call_of(field.where.at(function), field.where, field.where)
+    # The dataset stands in for the list of its samples.
+    call = call_of(field.where.at(function), field.where.at(dataset), field.where)
     return _selected([call], field.keys) if calls.callees(call) else ()
 
 

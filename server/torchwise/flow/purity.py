@@ -68,8 +68,21 @@ def is_measured(value: Value) -> bool:
 
 def may_probe(value: Value) -> bool:
     """It may run only to see whether it raises."""
-    is_tried = any(isinstance(each, Try) and getattr(each.node, "handlers", ()) for each in value.blocks())
-    return is_tried or roles.is_test(value.function)
+    return is_tried(value) or roles.is_test(value.function)
+
+
+def is_tried(value: Value) -> bool:
+    """The program is ready for it to raise."""
+    has_handler = any(isinstance(each, Try) and getattr(each.node, "handlers", ()) for each in value.blocks())
+    return has_handler or roles.expects_failure(value)
+
+
+def is_displayed(whole: Value) -> bool:
+    """A notebook shows the last expression of a cell, unless a semicolon follows it."""
+    statement = whole.statement
+    is_last = statement.parent is None and statement.unit.ends_cell and statement.function.is_module_level
+    ends_line = isinstance(statement.line, cst.SimpleStatementLine) and statement.line.body[-1] is statement.node
+    return is_last and ends_line and not isinstance(getattr(statement.node, "semicolon", None), cst.Semicolon)
 
 
 def _may_write(call: Call) -> bool:

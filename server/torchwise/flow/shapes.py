@@ -106,9 +106,16 @@ def _made(ref: Ref) -> Shape | None:
 def _operator(ref: Ref, op: Op) -> Shape | None:
     operands = [ref.at(each) for each in op.operands]
     if op.operator == "@":
-        left, right = map(shape, operands)
-        return (*left[:-1], right[1]) if left and right and len(right) == 2 else None
+        return _matrix_product(*operands)
     return _broadcast(operands) if op.operator in _ELEMENTWISE else None
+
+
+def _matrix_product(first: Ref, second: Ref) -> Shape | None:
+    left, right = shape(first), shape(second)
+    if not (left and right and len(right) >= 2) or (len(right) > 2 and len(left) != len(right)):
+        return None
+    batch = [a if b == 1 or a == b else None for a, b in zip(left, right[:-2], strict=False)]
+    return (*batch, *left[len(batch) : -1], right[-1])
 
 
 def _broadcast(operands: Sequence[Ref]) -> Shape | None:
@@ -124,8 +131,8 @@ def _broadcast(operands: Sequence[Ref]) -> Shape | None:
 
 
 def _selection(ref: Ref, value: Item | Part | Element) -> Shape | None:
-    if fields := batches.fields(ref):
-        return _agreed(map(_batch, fields))
+    if (field := _agreed(map(_batch, batches.fields(ref)))) is not None:
+        return field
     whole = shape(ref.at(value.base))
     if not whole:
         return None
@@ -176,10 +183,12 @@ def _operation(step: Applied) -> Shape | None:
         return _broadcast([step.subject, *(step.ref.at(each) for each in (*step.args, *call.keywords.values()))])
     if name in ("tensor", "as_tensor", "array") or name.endswith("Tensor"):
         return _literal(step)
+    if name in table.MATRIX_PRODUCTS and step.args:
+        return _matrix_product(step.subject, step.ref.at(step.args[0]))
     if name in ("cat", "stack"):
         return _joined(step, step.subject)
     if name in ("view", "reshape", "expand") and (sizes := sizes_in(step.ref, step.args)):
-        is_dtype = len(step.args) == 1 and sizes == (None,)
+        is_dtype = sizes == (None,) and kinds.kind(step.ref.at(step.args[0])) is not Kind.NUMBER
         return None if is_dtype else tuple(None if size == -1 else size for size in sizes)
     before = shape(step.subject)
     return before if before is None or name in table.KEEP_SHAPE else reshaping.reshaped(before, step)
@@ -213,14 +222,14 @@ def _literal(step: Applied) -> Shape | None:
 def _nested(data: Ref) -> Shape | None:
     if kinds.kind(data) is Kind.NUMBER:
         return ()
-    items = _items(data)
+    items = written_items(data)
     if items is None:
         return shape(data)
     inner = _agreed(_nested(each) for each in items[:3] if kinds.kind(each) is not Kind.TENSOR)
     return None if inner is None else (len(items), *inner)
 
 
-def _items(ref: Ref) -> list[Ref] | None:
+def written_items(ref: Ref) -> list[Ref] | None:
     """Those of a list or tuple that is written out, and not changed later."""
     source, *others = sources.local_sources(ref) or [ref]
     value = source.value
@@ -231,7 +240,7 @@ def _items(ref: Ref) -> list[Ref] | None:
 
 
 def _joined(step: Applied, tensors: Ref) -> Shape | None:
-    items = _items(tensors)
+    items = written_items(tensors)
     each = _agreed(map(shape, items or [element_of(tensors)]))
     dim = step.integer(0, "dim", default=0) if "axis" not in step.call.keywords else None
     if each is None or dim is None:

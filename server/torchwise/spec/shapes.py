@@ -61,3 +61,8 @@ LAYERS_KEEPING_SHAPE = _names(
 
 SWAPS = _names("transpose swapaxes swapdims")
 MOVES = _names("movedim moveaxis")
+MATRIX_PRODUCTS = _names("matmul mm bmm")
+EXPANSIONS = _names("expand expand_as broadcast_to")
+
+#: Rearrange the elements, and keep all of them.
+REARRANGING = SWAPS | MOVES | _names("permute t view view_as reshape reshape_as flatten ravel squeeze unsqueeze")

@@ -44,7 +44,7 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     When the operation runs only to be timed, to warm up the GPU, or to see whether it raises.
     """
     whole = _dropped_expression(value)
-    if whole is None or _is_displayed(whole) or roles.expects_failure(value):
+    if whole is None or purity.is_displayed(whole) or roles.expects_failure(value):
         return
     parts = _parts(whole)
     if next(filter(_is_wasted, parts), None) is not value:
@@ -73,14 +73,6 @@ def _parts(whole: Value) -> Sequence[Value]:
     if isinstance(whole, Choice):
         return whole.options if whole.test else whole.options[1:]
     return [whole]
-
-
-def _is_displayed(whole: Value) -> bool:
-    """A notebook shows the last expression of a cell, unless a semicolon follows it."""
-    statement = whole.statement
-    is_last = statement.parent is None and statement.unit.ends_cell and statement.function.is_module_level
-    ends_line = isinstance(statement.line, cst.SimpleStatementLine) and statement.line.body[-1] is statement.node
-    return is_last and ends_line and not isinstance(getattr(statement.node, "semicolon", None), cst.Semicolon)
 
 
 def _is_wasted(value: Value) -> bool:

@@ -1,0 +1,111 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Changes, safe
+from torchwise.flow import calls, kinds, layers, purity, scalars, shapes, sources, versions
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Op, Param, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.kinds import Kind
+from torchwise.spec.shapes import ALWAYS_SCALAR, BARE_REDUCTIONS, REDUCTIONS
+
+_HANDS_ON = frozenset({"cpu", "detach", "numpy"})
+_MAY_GIVE_SCALAR = REDUCTIONS | BARE_REDUCTIONS | ALWAYS_SCALAR | {"tensor"}
+
+
+@rule(Severity.ERROR, fixes=["item"])
+def index_zero_dim(item: Item) -> Iterator[Finding]:
+    """A 0-dim tensor, such as a loss, is indexed with `[0]`.
+
+    ## Why it matters
+    Before torch 0.4 a loss had shape `(1,)`, and `loss.data[0]` read its number. A loss or a full reduction now has
+    no dimensions, and indexing it raises IndexError.
+
+    ## Example
+    ```python
+    loss = F.cross_entropy(logits, labels)
+    print(loss.data[0])
+    ```
+
+    ## Instead
+    ```python
+    loss = F.cross_entropy(logits, labels)
+    print(loss.item())
+    ```
+
+    ## When to ignore
+    When a criterion that we cannot see returns shape `(1,)`. The finding is then a warning, and `.item()` still works.
+    """
+    if not (isinstance(item.index, Const) and type(item.index.value) is int and item.index.value == 0):
+        return
+    tensor = _unwrapped(item.base)
+    is_written = isinstance(item.parent, Store) or (
+        isinstance(item.parent, Op) and item.parent.in_place and item.parent.operands[0] is item
+    )
+    if is_written or (tensor is item.base and not _may_be_scalar(tensor)):
+        return
+    is_certain = shapes.rank(tensor) == 0 and kinds.is_tensor(tensor)
+    if not (is_certain or _is_loss(Ref(tensor))) or purity.is_tried(item) or shapes.is_shape_tested(item):
+        return
+    if not versions.is_version_guarded(item):
+        yield Finding(
+            item,
+            f"{quote(tensor)} {'has' if is_certain else 'is a loss, and most likely has'} no dimensions, so `[0]` raises",
+            related=[
+                Related(each, "It is reduced to one number here") for each in sources.sources(tensor)[:1] if is_certain
+            ],
+            fixes=[safe("item", "Use `.item()`", _read_with_item(item, tensor))],
+            severity=None if is_certain else Severity.WARNING,
+        )
+
+
+def _read_with_item(item: Item, tensor: Value) -> Changes:
+    if isinstance(item.parent, Attr):
+        return None
+    tail = item.place._replace(start=expressions.with_parentheses(tensor).end)
+    return expressions.replace(tail, ".item()") if tail.text.count(")") == tail.text.count("(") else None
+
+
+def _unwrapped(value: Value) -> Value:
+    """`loss` in `loss.data.cpu().numpy()`."""
+    if isinstance(value, Attr) and value.name == "data":
+        return _unwrapped(value.base)
+    return (
+        _unwrapped(value.receiver) if isinstance(value, Call) and value.name in _HANDS_ON and value.receiver else value
+    )
+
+
+def _may_be_scalar(value: Value) -> bool:
+    """A look at the function's own text, since `[0]` is everywhere."""
+    if isinstance(value, Name):
+        return any(
+            each and (_is_backpropagated(each) or (isinstance(each.value, Call) and _may_be_scalar(each.value)))
+            for each in value.definitions
+        )
+    return isinstance(value, Call) and (value.name in _MAY_GIVE_SCALAR or value.name.endswith(("_loss", "entropy")))
+
+
+def _is_loss(ref: Ref) -> bool:
+    """It has one element, as `backward()` shows, and comes from a criterion that nothing shows to keep a dimension."""
+    if not any(isinstance(each.value, Definition) and _is_backpropagated(each.value) for each in sources.trail(ref)):
+        return False
+    parts = [each for each in scalars.terms(ref) if kinds.kind(each) is not Kind.NUMBER]
+    losses = [each for each in parts if shapes.rank(each) == 0 or _is_criterion_call(each)]
+    return bool(losses) and all(each in losses or isinstance(each.value, Attr | Param) for each in parts)
+
+
+def _is_criterion_call(ref: Ref) -> bool:
+    call = ref.value
+    if not isinstance(call, Call) or len(call.args) < 2 or callee_name(call) or kinds.operation(ref):
+        return False
+    makers = [each for each in layers.called_objects(ref) if layers.layer_of(each)]
+    return not calls.callees(ref) and all(map(shapes.loss_reduces, makers))
+
+
+def _is_backpropagated(definition: Definition) -> bool:
+    members = (read.parent for read in definition.reads)
+    called = (each.parent for each in members if isinstance(each, Attr) and each.name == "backward")
+    return any(isinstance(call, Call) and call.argument(0, "gradient") is None for call in called)

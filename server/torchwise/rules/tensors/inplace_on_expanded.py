@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import unsafe
+from torchwise.flow import purity, shapes, sources, uses
+from torchwise.flow.containers import is_slice
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.operands import Applied, applied, sizes_in
+from torchwise.flow.values import Call, Collection, Const, Item, Op, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.operations import TENSOR_METHODS, Result
+from torchwise.spec.shapes import EXPANSIONS, RESHAPE_IN_PLACE, SWAPS
+
+_KEEP_STRIDES = SWAPS | {"permute", "t", "unsqueeze", "detach"}
+#: These succeed, and write each shared element several times.
+_WRITE_THROUGH = frozenset({"masked_fill_", "index_fill_", "index_put_", "fill_", "zero_", "fill_diagonal_"})
+_WRITE_NOTHING = RESHAPE_IN_PLACE | {"requires_grad_", "detach_", "share_memory_"}
+
+
+@rule(Severity.ERROR, on=EXPANSIONS, fixes=["clone"])
+def inplace_on_expanded(call: Call) -> Iterator[Finding]:
+    """The result of `expand` is changed in place.
+
+    ## Why it matters
+    `expand` copies nothing: all its rows are one row in memory. In-place arithmetic on it raises "more than one
+    element of the written-to tensor refers to a single memory location". Item assignment and `fill_` succeed, but
+    they write every row at once, and the original tensor too. Those are reported as warnings.
+
+    ## Example
+    ```python
+    rows = torch.zeros(3).expand(4, 3)
+    rows += torch.randn(4, 3)
+    ```
+
+    ## Instead
+    ```python
+    rows = torch.zeros(3).expand(4, 3).clone()
+    rows += torch.randn(4, 3)
+    ```
+
+    ## When to ignore
+    When the expanded size is always 1, or you mean to write to the original tensor.
+    """
+    followed = uses.follow(call, _same_strides).uses
+    writes = [(use, write) for use in followed if not use.wrapping and (write := _write(use))]
+    step = applied(Ref(call)) if writes else None
+    widens = _widens(step) if step else False
+    for use, write in writes if widens is not False else ():
+        origins = sources.sources(use.ref)
+        is_conditional = len(origins) > 1 and bool(write.guards())
+        if write.function.module is not call.function.module or purity.is_tried(write) or is_conditional:
+            continue
+        raises = isinstance(write, Op) or (isinstance(write, Call) and write.name not in _WRITE_THROUGH)
+        outcome = "changing it in place raises" if raises else "this writes to all of them, and to the original"
+        yield Finding(
+            write,
+            f"The rows of {quote(use.ref)} share their memory after `{call.name}`, so {outcome}",
+            related=[Related(call, "It is expanded here")],
+            fixes=[unsafe("clone", "Clone the expanded tensor", expressions.append(call, ".clone()"))],
+            severity=None if raises and widens else Severity.WARNING,
+        )
+        return
+
+
+def _same_strides(use: uses.Use) -> Iterator[Ref]:
+    if (call := use.method_call) and call.name in _KEEP_STRIDES:
+        yield use.ref.at(call)
+
+
+def _write(use: uses.Use) -> Value | None:
+    consumer, value = use.consumer, use.ref.value
+    if isinstance(consumer, Op):
+        return consumer if consumer.in_place and consumer.operands[0] is value else None
+    if call := use.method_call:
+        row = TENSOR_METHODS.get(call.name)
+        return call if row and row.result is Result.IN_PLACE and call.name not in _WRITE_NOTHING else None
+    if not isinstance(consumer, Item) or consumer.base is not value:
+        return None
+    step = consumer.parent
+    if isinstance(step, Op):
+        return consumer if step.in_place and step.operands[0] is consumer else None
+    is_assigned = isinstance(step, Store) and step.target is consumer
+    return consumer if is_assigned and isinstance(step, Store) and not _fills_every_row(consumer, step) else None
+
+
+def _fills_every_row(target: Item, step: Store) -> bool:
+    """`rows[:, 0] = 1` means what it does."""
+    first = target.index.items[0] if isinstance(target.index, Collection) and target.index.items else target.index
+    is_whole = (is_slice(first) and not first.children()) or (isinstance(first, Const) and first.value is ...)
+    return is_whole and isinstance(step.value, Const)
+
+
+def _widens(step: Applied) -> bool | None:
+    """Whether a dimension grows from size 1. None if that is meant, but the new size is unknown."""
+    if step.subject is None or step.is_numpy or not step.args:
+        return False
+    before = shapes.shape(step.subject)
+    after = shapes.shape(step.args[0]) if step.name == "expand_as" else sizes_in(step.ref, step.args)
+    if before is not None and after is not None:
+        padded = (1,) * (len(after) - len(before)) + before
+        grown = [new for old, new in zip(padded, after, strict=False) if old == 1 and new not in (1, -1)]
+        if grown or None not in before:
+            return any(grown) or (None if grown else False)
+    if after is not None and set(after) <= {1, -1}:
+        return False
+    is_meant = (
+        (after is not None and -1 in after) or 1 in (before or ()) or before == () or _has_new_dimension(step.subject)
+    )
+    return None if is_meant else False
+
+
+def _has_new_dimension(ref: Ref) -> bool:
+    for source in sources.local_sources(ref):
+        value = source.value
+        if isinstance(value, Call) and (value.name == "unsqueeze" or "keepdim" in value.keywords):
+            return True
+        if isinstance(value, Item) and any(
+            isinstance(each, Const) and each.value is None for each in value.index.walk()
+        ):
+            return True
+    return False

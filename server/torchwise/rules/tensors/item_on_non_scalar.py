@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow import purity, scalars, shapes, uses
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Call, Op
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+
+@rule(Severity.ERROR, on={"item"}, fixes=["tolist", "reduce"])
+def item_on_non_scalar(call: Call) -> Iterator[Finding]:
+    """`.item()` is called on a tensor with several elements.
+
+    ## Why it matters
+    `.item()` turns exactly one element into a Python number, and raises for any other count. Code that was written
+    for a batch size of 1 breaks this way when the batch grows.
+
+    ## Example
+    ```python
+    scores = torch.randn(8, 3)
+    print(scores.argmax(dim=1).item())
+    ```
+
+    ## Instead
+    ```python
+    scores = torch.randn(8, 3)
+    print(scores.argmax(dim=1).tolist())
+    ```
+
+    ## Fix
+    Uses `.tolist()` where the result is only printed or collected, and sums first where it is added to a total.
+
+    ## When to ignore
+    When the DataLoader's dataset has a single sample, so that its batches are smaller than they say.
+    """
+    if call.receiver is None or call.arguments or purity.is_tried(call) or _is_guarded(call):
+        return
+    if origin := scalars.several_elements(call.receiver):
+        is_loader = callee_name(origin).endswith("DataLoader")
+        yield Finding(
+            call,
+            f"{quote(call.receiver)} has {'an element for each sample of a batch' if is_loader else 'several elements'}"
+            ", but `.item()` needs exactly one",
+            related=[Related(origin, "The batch size is set here" if is_loader else "It gets its size here")],
+            fixes=_fixes(call),
+        )
+
+
+def _is_guarded(call: Call) -> bool:
+    tested = (str(getattr(each, "name", "")) for guard in call.guards() for each in guard.test.walk())
+    return shapes.is_shape_tested(call) or any(name.lower() == "batch_size" for name in tested)
+
+
+def _fixes(call: Call) -> list[Fix | None]:
+    taken = [use.consumer for use in uses.follow(call).uses]
+    if call.receiver and taken and all(isinstance(each, Op) and each.operator in ("+", "/", "*") for each in taken):
+        return [unsafe("reduce", "Sum the elements first", expressions.append(call.receiver, ".sum()"))]
+    if all(callee_name(each) in ("print", "str", "len") or _is_plain_field(each.node) for each in taken):
+        return [unsafe("tolist", "Use `.tolist()`", expressions.rename(call, "tolist"))]
+    return []
+
+
+def _is_plain_field(node: cst.CSTNode) -> bool:
+    """A format such as `:.3f` does not take a list."""
+    return isinstance(node, cst.FormattedString) and not any(getattr(part, "format_spec", None) for part in node.parts)

@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.flow import kinds, purity, scalars, sources
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import resolve
+from torchwise.flow.values import Attr, Call, Param, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+#: These leave one number as it is.
+_NEEDLESS = frozenset({"detach", "cpu", "item", "numpy", "clone", "data", "tolist"})
+#: No object that `.item()` can take out of a NumPy array has these.
+_TORCH_ONLY = frozenset({"detach", "cpu", "cuda", "backward", "item", "numpy", "requires_grad_", "unsqueeze"})
+_MEMBERS = _NEEDLESS | _TORCH_ONLY | {"to", "float", "long", "mean", "sum", "sqrt", "exp", "log", "abs", "round"}
+
+
+@rule(Severity.ERROR, on=_MEMBERS, fixes=["remove-call", "remove-item"])
+def method_on_python_scalar(member: Attr) -> Iterator[Finding]:
+    """A tensor method is called on the Python number that `.item()` returned.
+
+    ## Why it matters
+    `.item()` gives a plain `float`, `int` or `bool`. It has no graph and no device, and none of a tensor's methods,
+    so `.detach()`, `.cpu()` or `.backward()` on it raises AttributeError.
+
+    ## Example
+    ```python
+    loss = F.mse_loss(output, target)
+    total = loss.item().detach()
+    ```
+
+    ## Instead
+    ```python
+    loss = F.mse_loss(output, target)
+    total = loss.item()
+    ```
+
+    ## Fix
+    Removes a call that a number has no need of. Before `.backward()` it removes the `.item()` instead.
+
+    ## When to ignore
+    There is no reason to: the line raises whenever it runs.
+    """
+    if resolve(member) or isinstance(member.parent, Store) or not _may_be_number(member.base):
+        return
+    origin = scalars.extraction(Ref(member.base))
+    if origin is None or purity.is_tried(member) or _is_conditional(member, origin):
+        return
+    maker = origin.value
+    assert isinstance(maker, Call)
+    if member.name not in _TORCH_ONLY and maker.receiver and not kinds.is_tensor(origin.at(maker.receiver)):
+        return
+    yield Finding(
+        expressions.name_place(member),
+        f"{quote(member.base)} is a Python number, which has no `{member.name}`",
+        related=[Related(origin, "The number is taken out of its tensor here")],
+        fixes=[_remove_call(member) if member.name in _NEEDLESS else _remove_item(member, origin)],
+    )
+
+
+def _may_be_number(value: Value) -> bool:
+    """Spares the search of callers for the many methods that are called on parameters."""
+    found = [each.value for each in sources.local_sources(value)]
+    if any(isinstance(each, Param) for each in found):
+        return bool(value.function.module.mentioning("item")) and len(found) == 1 and value.function.name != "forward"
+    return not any(isinstance(each, Call) and each.name not in ("item", "float", "int") for each in found)
+
+
+def _is_conditional(member: Attr, origin: Ref) -> bool:
+    """A test of its type protects it, or a condition that its callers may never meet with a number."""
+    tested = {getattr(each, "name", "") for guard in member.guards() for each in guard.test.walk()}
+    is_passed = any(isinstance(each.value, Param) for each in sources.local_sources(member.base))
+    return bool(tested & {"isinstance", "hasattr", "is_tensor", "type"}) or (is_passed and bool(member.guards()))
+
+
+def _remove_call(member: Attr) -> Fix | None:
+    """Takes away the whole of a chain such as `.detach().cpu().numpy()`."""
+    end: Value = member.base
+    while isinstance(step := end.parent, Attr) and step.name in _NEEDLESS:
+        is_called = isinstance(step.parent, Call) and step.parent.func is step
+        if is_called == (step.name == "data"):
+            return None
+        end = step.parent if is_called and step.parent else step
+    if isinstance(end.parent, Attr) or end.is_discarded:
+        return None
+    return safe("remove-call", f"Remove `.{member.name}`", expressions.keep_only(end, member.base))
+
+
+def _remove_item(member: Attr, origin: Ref) -> Fix | None:
+    maker = origin.value
+    is_only = list(sources.local_sources(member.base)) == [origin] and maker.function is member.function
+    if not (is_only and isinstance(maker, Call) and maker.receiver):
+        return None
+    return unsafe("remove-item", "Remove `.item()`", expressions.keep_only(maker, maker.receiver))

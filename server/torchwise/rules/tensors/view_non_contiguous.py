@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import safe
+from torchwise.flow import purity, shapes, sources
+from torchwise.flow.forward_calls import forward_frames
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.layout import Layout, layout
+from torchwise.flow.operands import sizes_in
+from torchwise.flow.reshaping import Shape, product
+from torchwise.flow.values import Call, Param, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+
+@rule(Severity.ERROR, on={"view"}, fixes=["reshape"])
+def view_non_contiguous(call: Call) -> Iterator[Finding]:
+    """`view` merges dimensions that `permute` or `transpose` has separated.
+
+    ## Why it matters
+    `view` never copies, so it can merge only dimensions that lie next to each other in memory, in the same order.
+    `permute` and `transpose` change the order without moving any data. Merging across that change raises
+    "view size is not compatible with input tensor's size and stride".
+
+    ## Example
+    ```python
+    x = torch.randn(2, 3, 4)
+    rows = x.transpose(1, 2).view(-1, 3)
+    ```
+
+    ## Instead
+    ```python
+    x = torch.randn(2, 3, 4)
+    rows = x.transpose(1, 2).reshape(-1, 3)
+    ```
+
+    ## Fix
+    Uses `reshape`, which gives the same view where one exists and copies otherwise.
+
+    ## When to ignore
+    When one of the dimensions always has size 1, or the tensor arrives already transposed. Where we cannot rule that
+    out, the finding is a warning.
+    """
+    if call.receiver is None or not call.args or purity.is_tried(call) or _is_guarded(call):
+        return
+    for receiver in _activations(call.receiver):
+        found = layout(receiver)
+        wanted = sizes_in(receiver, call.args) if found else None
+        if found and wanted and wanted != (None,) and _crosses_runs(found.runs(), wanted, found.is_rank_exact):
+            yield _finding(call, found)
+            return
+
+
+def _finding(call: Call, found: Layout) -> Finding:
+    is_certain = found.is_certain and None not in found.sizes
+    return Finding(
+        expressions.name_place(call),
+        f"`view` cannot merge the dimensions that {quote(expressions.name_place(found.origin.value))} reordered, "
+        f"and raises{'' if is_certain else ' unless they have size 1'}",
+        related=[Related(found.origin, "The dimensions are reordered here")],
+        fixes=[safe("reshape", "Use `reshape`", expressions.rename(call, "reshape"))],
+        severity=None if is_certain else Severity.WARNING,
+    )
+
+
+def _is_guarded(call: Call) -> bool:
+    tested = (getattr(each, "name", "") for guard in call.guards() for each in guard.test.walk())
+    return "is_contiguous" in tested or shapes.is_shape_tested(call)
+
+
+def _activations(receiver: Value) -> Iterator[Ref]:
+    yield Ref(receiver)
+    function = receiver.function
+    is_input = function.name == "forward" and all(
+        isinstance(each.value, Param) for each in sources.local_sources(receiver)
+    )
+    if is_input and any(map(function.module.mentioning, ("permute", "transpose"))):
+        yield from (Ref(receiver, frame) for frame in forward_frames(function))
+
+
+def _crosses_runs(runs: Sequence[Shape], wanted: Shape, is_rank_exact: bool) -> bool:
+    """A view exists only if its dimensions can be dealt out to the runs, in order."""
+    sizes = [None if size == -1 else size for size in wanted if size != 1]
+    if len(runs) < 2 or 0 in sizes:
+        return False
+    if not is_rank_exact:
+        return len(sizes) < len(runs)
+    return not _can_deal(runs, sizes)
+
+
+def _can_deal(runs: Sequence[Shape], sizes: Sequence[int | None]) -> bool:
+    if not runs:
+        # A size that we do not know may be 1.
+        return all(size is None for size in sizes)
+    return any(
+        _may_fill(runs[0], sizes[:count]) and _can_deal(runs[1:], sizes[count:]) for count in range(1, len(sizes) + 1)
+    )
+
+
+def _may_fill(run: Shape, sizes: Sequence[int | None]) -> bool:
+    has, wants = (product([size for size in each if size is not None]) or 1 for each in (run, sizes))
+    if None in run:
+        return None in sizes or (wants % has == 0 and wants > has)
+    return has % wants == 0 if None in sizes else has == wants

@@ -76,7 +76,9 @@ _SHARED_METHOD_TEXT = """
     to_sparse tolist topk trace transpose triu tril trunc type unique unfold values var view where xpu numel
     register_hook is_contiguous is_distributed is_shared is_signed is_complex is_pinned get_device
     sin cos tan tanh sigmoid relu softmax log_softmax log10 log2 log1p stft istft multinomial bernoulli logit matmul
-    cholesky lstsq unflatten narrow slogdet angle frac lerp less greater fix diag t
+    cholesky lstsq unflatten narrow slogdet angle frac lerp less greater fix diag t index mv mm absolute gcd lcm
+    acos asin atan atan2 acosh asinh atanh cosh sinh arccos arcsin arctan arctan2 arccosh arcsinh arctanh erf erfc sgn
+    adjoint allclose broadcast_to reciprocal remainder not_equal module_load storage_type kron hypot rot90 fliplr flipud
 """
 _SHARED_METHODS = frozenset(_SHARED_METHOD_TEXT.split())
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 import libcst as cst
 
@@ -76,14 +77,24 @@ def _parts(whole: Value) -> Sequence[Value]:
 
 
 def _is_wasted(value: Value) -> bool:
-    if not purity.is_pure(value) or purity.is_measured(value):
+    if not purity.is_pure(value) or purity.is_measured(value) or _follows_write(value):
         return False
     subject = purity.input_of(value)
     if subject is None:
         # `torch.zeros(1).cuda()` starts CUDA, and `torch.rand(1)` advances the generator.
         reads_tensor = any(isinstance(each, Read) and kinds.is_tensor(each) for each in value.walk())
-        return reads_tensor and not purity.may_probe(value)
+        return reads_tensor and not (purity.may_probe(value) or _is_test_support(value))
     return not purity.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
+
+
+def _follows_write(value: Value) -> bool:
+    """In `x.add_(1).to(dtype)` the statement has had its effect."""
+    inner = value.receiver if isinstance(value, Call) else None
+    return isinstance(inner, Call) and (inner.name.endswith("_") or _follows_write(inner))
+
+
+def _is_test_support(value: Value) -> bool:
+    return "tests" in PurePath(value.function.module.path).parts[-3:-1]
 
 
 def _replaces_input(value: Value) -> bool:

@@ -53,7 +53,7 @@ def index_zero_dim(item: Item) -> Iterator[Finding]:
     if not versions.is_version_guarded(item):
         yield Finding(
             item,
-            f"{quote(tensor)} {'has' if is_certain else 'is a loss, and most likely has'} no dimensions, so `[0]` raises",
+            f"{quote(tensor)} {'has' if is_certain else 'is a loss, so likely has'} no dimensions, and `[0]` raises",
             related=[
                 Related(each, "It is reduced to one number here") for each in sources.sources(tensor)[:1] if is_certain
             ],

@@ -44,7 +44,13 @@ def overwritten_result(binding: Binding) -> Iterator[Finding]:
     if later is None or subject is None or subject.path == binding.name or _is_alternative(value, later.value):
         return
     again = next((each for each in later.value.walk() if _reads_same(each, subject)), None)
-    if again and (purity.is_pure(value) or _is_layer(value)) and not _may_be_read_elsewhere(binding):
+    is_placeholder = value.name.endswith("_like") or value.name.startswith("new")
+    if (
+        again
+        and not is_placeholder
+        and (purity.is_pure(value) or _is_layer(value))
+        and not _may_be_read_elsewhere(binding)
+    ):
         yield Finding(
             binding,
             f"{quote(binding)} is overwritten before it is read, so {quote(value)} has no effect",

@@ -75,7 +75,7 @@ def _activations(receiver: Value) -> Iterator[Ref]:
     is_input = function.name == "forward" and all(
         isinstance(each.value, Param) for each in sources.local_sources(receiver)
     )
-    if is_input and any(map(function.module.mentioning, ("permute", "transpose"))):
+    if is_input and any(map(function.module.mentioning, ("permute", "transpose", "t", "T"))):
         yield from (Ref(receiver, frame) for frame in forward_frames(function))
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.flow import constants, kinds, layers, roles, uses
-from torchwise.flow.devices import conditions, meetings, placement, targets
+from torchwise.flow.devices import conditions, meetings, placement, presumption, targets
 from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Element, Handler, Item, Op, Part, Try, Value
+from torchwise.flow.values import Attr, Call, Element, Handler, Item, Op, Param, Part, Try, Value
 from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES
 from torchwise.spec.kinds import Kind
 
@@ -44,12 +44,6 @@ def blame(clash: Clash) -> Cause:
     return Cause.FACTORY if is_generic and not function.is_module_level else Cause.MISSING_MOVE
 
 
-def clashes(ref: Ref) -> Iterator[Clash]:
-    """Those that show without asking who calls the function."""
-    for meeting in meetings_of(ref):
-        yield from clashes_among(meeting, [placement.devices(each) for each in meeting.operands])
-
-
 def clashes_among(meeting: Meeting, found: Sequence[Devices]) -> Iterator[Clash]:
     if any(each.moves_inputs for each in found[0]):
         return
@@ -79,14 +73,16 @@ def is_excused(ref: Ref) -> bool:
     sites = list(conditions.call_sites(ref))
     if any(conditions.may_be_cpu_branch(each) or roles.expects_failure(each) for each in sites):
         return True
-    return constants.is_dead(ref) or _has_fallback(ref.value)
+    function = ref.value.function
+    is_test = roles.is_test(function) or (function.name.startswith("test_") and function.mentions("assert"))
+    return is_test or constants.is_dead(ref) or _has_fallback(ref.value)
 
 
 def clashes_of_made(maker: Value) -> Iterator[Clash]:
     """Where a new CPU tensor, or one computed from it, meets a value that is not on the CPU."""
 
     def is_from_maker(ref: Ref) -> bool:
-        return any(each.is_cpu and each.origin and each.origin.value is maker for each in placement.devices(ref))
+        return any(_is_from(each, maker) for each in placement.devices(ref))
 
     def through(use: uses.Use) -> list[Ref]:
         result = result_of(use)
@@ -95,9 +91,34 @@ def clashes_of_made(maker: Value) -> Iterator[Clash]:
     if not is_from_maker(Ref(maker)):
         return
     for use in uses.follow(maker, through).uses:
-        for clash in clashes(result) if (result := result_of(use)) else ():
-            if clash.cpu.origin and clash.cpu.origin.value is maker:
-                yield clash
+        for meeting in meetings_of(result) if (result := result_of(use)) else ():
+            found = clashes_among(meeting, [presumption.devices_or_presumed(each) for each in meeting.operands])
+            yield from (each for each in found if _is_from(each.cpu, maker) and not _is_worked_out_on_host(each))
+
+
+def _is_from(device: Device, maker: Value) -> bool:
+    return device.is_cpu and device.origin is not None and device.origin.value is maker
+
+
+def _is_worked_out_on_host(clash: Clash) -> bool:
+    """The result is then moved, so the author takes a side argument, such as lengths, to be on the CPU."""
+    subjects = [each.subject.value for each in clash.elsewhere if each.where is Where.FOLLOWS and each.subject]
+    if not subjects or any(isinstance(each, Param) and each.is_receiver for each in subjects):
+        return False
+    function = clash.meeting.at.value.function
+
+    def through(use: uses.Use) -> list[Ref]:
+        result = result_of(use)
+        is_alone = result and result.value.function is function and not meetings.meeting_at(result)
+        return [result] if result and is_alone else []
+
+    calls = (use.method_call for use in uses.follow(clash.meeting.at, through).uses)
+    return any(call and call.function is function and _moves_elsewhere(call, subjects) for call in calls)
+
+
+def _moves_elsewhere(call: Call, subjects: list[Value]) -> bool:
+    found = off_cpu(targets.destination(call) or ()) if targets.is_move(call) else ()
+    return any(each.subject and each.subject.value not in subjects for each in found)
 
 
 def result_of(use: uses.Use) -> Ref | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torchwise.flow import attributes, classes, roles
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import conditions
-from torchwise.flow.devices.device import Device, Devices, Where
+from torchwise.flow.devices.device import Device, Devices, Where, has_cpu
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.values import Attr, Call, Param
 
@@ -16,7 +16,10 @@ def exposed(found: Devices, *, trusts_numpy: bool = True) -> Device | None:
     """A device that one of `found` resolves to, if it is a named one or that of a Module at work."""
     if trusts_numpy and any(map(_is_read_as_array, found)):
         return None
-    reached = [each for each in resolved(found) if each.where is Where.NAMED or is_module_bound(each)]
+    passed = resolved(found)
+    reached = [each for each in passed if each.where is Where.NAMED or is_module_bound(each)]
+    if not reached and not has_cpu(passed):
+        reached = [each for each in found if _is_generic_helper(each)]
     return max(reached, key=lambda each: each.gpu, default=None)
 
 
@@ -38,6 +41,14 @@ def is_data_code(function: Function) -> bool:
         return False
     is_dataset = any("Dataset" in base or "DataModule" in base for base in classes.library_bases(cls))
     return is_dataset or classes.method(classes.lineage(cls), "__getitem__") is not None
+
+
+def _is_generic_helper(device: Device) -> bool:
+    """We cannot see what it is given, but its file is written for more than the CPU."""
+    if device.subject is None or device.where is not Where.FOLLOWS:
+        return False
+    function = device.subject.value.function
+    return function.owner is None and bool(function.module.mentioning("device")) and not function.mentions("numpy")
 
 
 def _is_read_as_array(device: Device) -> bool:

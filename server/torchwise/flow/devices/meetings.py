@@ -12,7 +12,7 @@ from torchwise.flow.devices import conditions, placement
 from torchwise.flow.devices.device import Devices, Where, all_cpu
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Element, Item, Op, Param, Store, Value
+from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Element, Item, Op, Param, Part, Store, Value
 from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import makes_module
@@ -88,7 +88,8 @@ def is_tensor_on(operand: Ref, found: Devices) -> bool:
     """An argument may as well be a number, so following one does not show that a value has a device."""
     if any(each.where is Where.NAMED for each in found) or (kind := kinds.kind(operand)) is Kind.TENSOR:
         return True
-    return kind is Kind.UNKNOWN and any(each.subject and _is_tensor_input(each.subject.value) for each in found)
+    subjects = (each.subject.value for each in found if each.subject and not each.is_presumed)
+    return kind is Kind.UNKNOWN and any(map(_is_tensor_input, subjects))
 
 
 def _is_tensor_input(subject: Value) -> bool:
@@ -127,7 +128,7 @@ def ties(function: Function) -> Sequence[Tie]:
             continue
         own = meeting_at(value)
         for meeting in [own] if own else meetings_in_callees(Ref(value)) if isinstance(value, Call) else ():
-            followed = dict.fromkeys(filter(None, (_followed(each, function) for each in meeting.operands)))
+            followed = dict.fromkeys(filter(None, (_followed(each, meeting) for each in meeting.operands)))
             for first, second in combinations(sorted(followed, key=lambda each: each.order), 2):
                 known = found.get((first, second))
                 if known is None or (known.takes_scalars and not meeting.takes_scalars):
@@ -142,15 +143,16 @@ def _forward(module: Ref) -> Function | None:
     return classes.method(classes.lineage(cls), "forward") if cls else None
 
 
-def _followed(operand: Ref, function: Function) -> Param | None:
-    """The parameter that an operand is computed from, if nothing has moved it."""
+def _followed(operand: Ref, meeting: Meeting) -> Param | None:
+    """The parameter that an operand is computed from, or is an entry of, if nothing has moved it."""
     found = placement.devices(operand)
     subjects = {each.subject.value if each.where is Where.FOLLOWS and each.subject else None for each in found}
     subject = subjects.pop() if len(subjects) == 1 else None
-    if isinstance(subject, Item) and isinstance(subject.index, Collection):
-        subject = _followed(Ref(subject.base), function)
-    is_whole = not any(each.may_be_scalar for each in found)
-    return subject if isinstance(subject, Param) and subject.function is function and is_whole else None
+    if meeting.takes_scalars and any(each.may_be_scalar for each in found):
+        return None
+    if isinstance(subject, Attr | Item | Part) and not meeting.takes_scalars:
+        return _followed(Ref(subject.base), meeting)
+    return subject if isinstance(subject, Param) and subject.function is operand.value.function else None
 
 
 def _tied_arguments(frame: Frame) -> Iterator[tuple[tuple[Ref, ...], Meeting]]:

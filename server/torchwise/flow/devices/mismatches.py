@@ -10,7 +10,7 @@ from torchwise.flow.devices.device import Device, Devices, Where, all_cpu, has_c
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.values import Call, Op, Value
+from torchwise.flow.values import Call, Name, Op, Value
 
 
 @fact(on_cycle=None)
@@ -36,11 +36,17 @@ def _cause(clash: Clash) -> Value | None:
 
 def _left_here(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
     for clash in clashes.clashes_among(meeting, local):
-        is_always = all_cpu(placement.devices(clash.behind))
+        is_always = all_cpu(placement.devices(clash.behind)) or _is_first_turn(clash.behind.value)
         is_blamed = clashes.blame(clash) is Cause.MISSING_MOVE and (is_always or clashes.is_default_made(clash.cpu))
         if is_blamed and (moved := _named(resolved(clash.elsewhere))):
             cpu = clash.cpu._replace(is_presumed=clash.cpu.is_presumed or not is_always)
             yield clash._replace(cpu=cpu, elsewhere=moved)
+
+
+def _is_first_turn(value: Value) -> bool:
+    """Only a later turn of its loop could find it elsewhere."""
+    own = value.definitions if isinstance(value, Name) and value.carried else (None,)
+    return all(each and all_cpu(placement.devices(each)) for each in own)
 
 
 def _left_by_callers(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:

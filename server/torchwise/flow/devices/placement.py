@@ -14,6 +14,7 @@ from torchwise.flow.devices.device import (
     all_cpu,
     following,
     has_cpu,
+    off_cpu,
     union,
     without_cpu,
 )
@@ -35,6 +36,7 @@ from torchwise.flow.values import (
     Store,
     Value,
 )
+from torchwise.spec.kinds import Kind
 from torchwise.spec.names import LAYER_TENSORS, TENSOR_ATTRIBUTES
 
 _NO_DEVICE = frozenset({"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "training"})
@@ -94,6 +96,8 @@ def is_open(ref: Ref) -> bool:
 def _supersedes(option: Ref, joined: Ref) -> bool:
     """This alternative is the one that a machine with a GPU takes, or it replaces the others by moved copies."""
     value, read = option.value, joined.value
+    if isinstance(read, Item | Element):
+        return True  # we cannot tell which entry is read
     if isinstance(read, Choice):
         return (read.test is not None and conditions.is_device_test(read.test)) or _names_gpu(value)
     if conditions.is_under_device_test(value):
@@ -142,6 +146,8 @@ def _attribute(ref: Ref, read: Attr) -> Devices:
     held = [each for each in sources.upstream(ref) if each != ref]
     if any(map(moves.is_registered, held)) and (roles.module_class(read.function) if is_own else kinds.is_module(base)):
         return moves.of_member(base, held)
+    if not held and not is_own and kinds.is_module(base) and kinds.kind(ref) in (Kind.MODULE, Kind.UNKNOWN):
+        return off_cpu(moves.of_output(base)) or UNKNOWN
     return from_upstream(ref)
 
 
@@ -154,7 +160,7 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Devices:
     if found := batches.of_batch(ref):
         return found
     if _is_argument(base):
-        return following(ref)
+        return results.of_selection(ref, devices(base)) if kinds.is_tensor(base) else following(ref)
     upstream: Sequence[Ref] = sources.upstream(ref)
     if ref not in upstream:
         return from_upstream(ref)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow import containers, kinds, layers, objects, shapes, sources
+from torchwise.flow import containers, kinds, layers, objects, roles, shapes, sources
 from torchwise.flow.devices import conditions, meetings, moves, placement, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, union
 from torchwise.flow.inquiry import Ref
@@ -50,8 +50,6 @@ def of_operator(ref: Ref, op: Op) -> Devices:
 def of_selection(ref: Ref, found: Devices) -> Devices:
     """An item of a tensor on `found`."""
     value = ref.value
-    if not has_cpu(found):
-        return found
     if isinstance(value, Item):
         indices = value.index.items if isinstance(value.index, Collection) else [value.index]
         if any(containers.is_slice(each) or (isinstance(each, Const) and each.value is None) for each in indices):
@@ -60,7 +58,7 @@ def of_selection(ref: Ref, found: Devices) -> Devices:
             return found
     elif isinstance(value, Part) and isinstance(value.base, Call):
         return found
-    return _with_scalar(found, may_be_scalar=not shapes.rank(ref))
+    return _with_scalar(found, may_be_scalar=not (has_cpu(found) and shapes.rank(ref)))
 
 
 def combined(operands: Sequence[Ref]) -> Devices:
@@ -85,6 +83,8 @@ def _library_call(ref: Ref, call: Call, name: str) -> Devices:
         return _factory(ref, call, name)
     if name.startswith("torch.cuda.") and name.endswith("Tensor"):
         return targets.legacy_type(ref.at(call.func), ref)
+    if name in ("torch.nn.Parameter", "torch.nn.Buffer") and roles.module_class(call.function):
+        return UNKNOWN  # it goes where its Module goes, which `moves.of_member` says where it is read
     if kind_made_by(name) is Kind.MODULE:
         return moves.of_new_module(ref)
     first = next(iter(call.arguments), None)
@@ -101,7 +101,7 @@ def _library_call(ref: Ref, call: Call, name: str) -> Devices:
 def _factory(ref: Ref, call: Call, name: str) -> Devices:
     if "device" in call.keywords and (found := targets.target(ref.at(call.keywords["device"]), ref)):
         return _with_scalar(found, may_be_scalar=_may_make_scalar(ref, call, name))
-    if "**" in call.keywords or "out" in call.keywords:
+    if "**" in call.keywords or "out" in call.keywords or _is_placeholder(call, name):
         return UNKNOWN
     if name in table.CONVERTERS and call.arguments:
         data = ref.at(call.arguments[0])
@@ -110,6 +110,19 @@ def _factory(ref: Ref, call: Call, name: str) -> Devices:
     if name != "torch.from_numpy" and conditions.default_may_differ(ref):
         return UNKNOWN
     return on_cpu(ref, is_default=True, may_be_scalar=_may_make_scalar(ref, call, name))
+
+
+def _is_placeholder(call: Call, name: str) -> bool:
+    """An empty tensor stands for one that is still to come."""
+    if not call.args:
+        return not call.keywords
+    first = call.args[0]
+    if name in table.CONVERTERS or name in table.CPU_CONSTRUCTORS:
+        return isinstance(first, Collection) and not first.items
+    sizes = first.items if isinstance(first, Collection) else call.args
+    return call.name in ("empty", "zeros", "ones") and any(
+        isinstance(each, Const) and each.value == 0 for each in sizes
+    )
 
 
 def _converted(ref: Ref, call: Call, data: Ref) -> Devices:

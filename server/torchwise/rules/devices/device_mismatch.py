@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.devices import make_on, spell_device, spell_named
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import kinds, roles
+from torchwise.flow import kinds
 from torchwise.flow.devices import Device, Gpu, clashes, conditions, mismatches
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.inquiry import Ref
@@ -60,7 +60,7 @@ def device_mismatch(value: Call | Op | Item) -> Iterator[Finding]:
     function = value.function
     if not conditions.may_use_gpu(function) or (clash := mismatches.mismatch(value)) is None:
         return
-    if roles.is_test(function) or mismatches.is_repeated(value, clash):
+    if mismatches.is_repeated(value, clash):
         return
     moved = clash.elsewhere[0]
     is_certain = clash.meeting.is_certain and moved.gpu >= Gpu.POSSIBLE and not clash.cpu.is_presumed
@@ -96,7 +96,7 @@ def _move(at: Value, clash: Clash) -> Fix | None:
         return _append("move-module", maker, device) or _move_at_use(at, clash)
     if isinstance(maker, Call) and clashes.is_default_made(clash.cpu):
         device = _spell(clash, maker) if maker.function is at.function else None
-        if device and (maker.loops() == at.loops() or "requires_grad" in maker.keywords):
+        if device:
             return unsafe("move-tensor", f"Make it on `{device}`", make_on(maker, device))
         if "requires_grad" in maker.keywords:
             return None

@@ -48,6 +48,8 @@ def module_move_alias(move: Call) -> Iterator[Finding]:
         return
     if not kinds.is_module(module) or not (moved := targets.destination(move)):
         return
+    if _follows_other_alias(move, module):
+        return
     for use in paths.look_ahead(move, lambda step: _touches(step, module)).hits:
         if _expects_old_device(use, moved, module, alias):
             copy = spell("copy.deepcopy", move)
@@ -64,6 +66,15 @@ def _assignment_of(call: Value) -> Definition | None:
     while isinstance(call.parent, Attr) and call.parent.name in RETURN_THEIR_MODULE and call.parent.parent:
         call = call.parent.parent
     return call.parent if isinstance(call.parent, Definition) and call.parent.value is call else None
+
+
+def _follows_other_alias(move: Call, module: Read) -> bool:
+    """Of `a = model.cpu()` and `b = model.cuda()`, the first is reported."""
+    earlier = (call for call in move.function.body.calls if call.order < move.order and targets.is_move(call))
+    aliases = (_assignment_of(call) for call in earlier if getattr(call.receiver, "path", None) == module.path)
+    return any(
+        each and each.path != module.path and any(read.order > move.order for read in each.reads) for each in aliases
+    )
 
 
 def _touches(step: Ref, module: Read) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
 from torchwise.flow import attributes, constants, containers, kinds, roles, sources
+from torchwise.flow.definitions import Function
 from torchwise.flow.devices import Device, Gpu, Where, clashes, exposure, placement
 from torchwise.flow.devices.device import has_cpu
 from torchwise.flow.inquiry import Ref
@@ -46,7 +47,7 @@ def numpy_on_cuda(call: Call) -> Iterator[Finding]:
     for given in _converted(call):
         for tensor in _tensors_in(given):
             device = _device(tensor)
-            if device and not clashes.is_excused(Ref(call)) and not roles.is_test(call.function):
+            if device and not clashes.is_excused(Ref(call)):
                 yield _finding(call, given.value, tensor, device)
                 return
 
@@ -92,10 +93,17 @@ def _device(tensor: Ref) -> Device | None:
         return None
     device = exposure.exposed(found, trusts_numpy=False)
     if device and device.subject and device.where is Where.FOLLOWS:
-        cls = attributes.enclosing_class(device.subject.value.function)
-        is_aware = cls and any(method.mentions(word) for method in cls.methods for word in ("device", "cuda"))
-        return device if is_aware else None
+        return device if _expects_gpu(device.subject.value.function) else None
     return device
+
+
+def _expects_gpu(function: Function) -> bool:
+    """Its class asks for a device. Outside `forward`, where exports run on the CPU, it asks for that of its weights."""
+    cls = attributes.enclosing_class(function)
+    if cls is None or not roles.module_class(function):
+        return False
+    aware = [method for method in cls.methods if method.mentions("device") or method.mentions("cuda")]
+    return any(roles.is_on_forward_path(function) or method.mentions("parameters") for method in aware)
 
 
 def _add_cpu(call: Call, tensor: Value) -> Fix | None:

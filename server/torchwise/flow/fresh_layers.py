@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchwise.flow import activations, objects, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Store
+from torchwise.flow.values import Attr, Call, Return, Store
 
 
 class FreshLayer(NamedTuple):
@@ -25,7 +25,7 @@ def fresh_layer(construction: Call) -> FreshLayer | None:
     stores = [use.consumer for use in found.passages if isinstance(use.consumer, Store)]
     if not all(_happens_on_every_pass(store) for store in stores) or any(map(_is_handed_over, found.uses)):
         return None
-    if any(_is_added_to_attribute(use) for use in found.passages):
+    if any(_is_added_to_attribute(use) or _may_be_cached(use) for use in found.passages):
         return None
     runs = [
         each for each in activations.calls_of(Ref(construction)) if activations.runs_with_forward(each.value.function)
@@ -45,6 +45,13 @@ def _is_handed_over(use: uses.Use) -> bool:
     call = use.passed_to
     is_builtin = call is not None and callee_name(call) in ("len", "print", "isinstance")
     return call is not None and not is_builtin and not any(activations.same_module(use))
+
+
+def _may_be_cached(use: uses.Use) -> bool:
+    """It is returned to a decorator."""
+    function = use.consumer.function
+    is_decorated = len(function.body.decorators) > function.is_decorated("staticmethod")
+    return isinstance(use.consumer, Return) and is_decorated
 
 
 def _is_added_to_attribute(use: uses.Use) -> bool:

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torchwise.flow import attributes, callers, calls, classes, constants, containers, kinds, layers, objects, sources
 from torchwise.flow.definitions import Class
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Collection, Element, Item, Op, Param
+from torchwise.flow.inquiry import Ref, fact, remembered
+from torchwise.flow.names import callee_name, qualified_name, resolve
+from torchwise.flow.values import Attr, Call, Collection, Defined, Element, Item, Op, Param
 from torchwise.spec.modules import CONTAINER_METHODS, REPARAMETRISERS, is_library_layer
 from torchwise.spec.names import makes_module
 from torchwise.spec.operations import LAYERS, Layer
 
 PARAMETER = "torch.nn.Parameter"
+_AFFINE = frozenset({"affine", "elementwise_affine"})
 _PLAIN = frozenset({"list", "tuple", "dict", "collections.OrderedDict", "collections.defaultdict", "collections.deque"})
 
 
@@ -24,8 +25,9 @@ class Content(enum.IntEnum):
     NOTHING = 0
     UNKNOWN = 1
     MODE = 2  # no weights, but it acts differently in training
-    HIDDEN_LAYERS = 3  # a Module that builds and calls layers whose class we cannot see
-    WEIGHTS = 4
+    BUFFERS = 3
+    HIDDEN_LAYERS = 4  # a Module that builds and calls layers whose class we cannot see
+    WEIGHTS = 5
 
 
 @fact(on_cycle=Content.NOTHING)
@@ -43,10 +45,11 @@ def content(source: Ref) -> Content:
         return Content.HIDDEN_LAYERS if found is Content.UNKNOWN and kinds.is_module(copied) else found
     if name == layers.SEQUENTIAL or name in CONTAINER_METHODS:
         return _container_content(source, call)
-    if found_layer := _layer_content(source, call):
-        return found_layer[0]
-    cls = objects.class_of(source)
-    return _instance_content(source, cls) if cls and classes.is_module_class(cls) else Content.UNKNOWN
+    if cls := objects.class_of(source):
+        return _instance_content(source, cls) if classes.is_module_class(cls) else Content.UNKNOWN
+    if name:
+        return _layer_content(source, LAYERS[name]) if name in LAYERS else Content.UNKNOWN
+    return _highest(_made_by(each, source) for each in _factories(source.at(call.func)))
 
 
 def content_of(ref: Ref) -> Content:
@@ -123,15 +126,52 @@ def _highest(found: Iterable[Content]) -> Content:
     return highest
 
 
-def _layer_content(source: Ref, call: Call) -> list[Content]:
-    """One answer for each of torch's layers that the call may construct. Empty if it may construct anything else."""
-    name = callee_name(call)
-    names = [name] if name else [qualified_name(each) for each in sources.sources(source.at(call.func))]
-    return sorted((_row_content(source, call, LAYERS[each]) for each in names if each in LAYERS), reverse=True)
+def _factories(callee: Ref) -> Iterator[Ref]:
+    """What a callee such as `norm_layer` may be. A parameter's default counts, whatever the known callers pass."""
+    for each in sources.trail(callee):
+        value = each.value
+        if isinstance(value, Param) and value.default and not (each.frame and each.frame.call):
+            yield from _factories(each.at(value.default))
+        elif isinstance(value, Call) and callee_name(value) == "functools.partial" and value.args:
+            yield from _factories(each.at(value.args[0]))
+        elif each in sources.upstream(each):
+            yield each
 
 
-def _row_content(source: Ref, call: Call, layer: Layer) -> Content:
-    affine = call.keywords.get("affine") or call.keywords.get("elementwise_affine")
+def _made_by(factory: Ref, construction: Ref) -> Content:
+    name, value = qualified_name(factory), factory.value
+    if name in LAYERS:
+        return _layer_content(construction, LAYERS[name])
+    cls = value.target if isinstance(value, Defined) else None
+    return (
+        Content.WEIGHTS
+        if is_library_layer(name) or (isinstance(cls, Class) and builds_weights(cls))
+        else Content.UNKNOWN
+    )
+
+
+@remembered(on_cycle=False)
+def builds_weights(cls: Class) -> bool:
+    """A Module class whose constructors name a layer with weights. This reads no arguments, and so is cheap."""
+    if not classes.is_module_class(cls):
+        return False
+    constructors = [each for base in classes.lineage(cls) if (each := classes.method([base], "__init__"))]
+    made = [call for each in constructors for call in each.body.calls]
+    names = [
+        *classes.library_bases(cls),
+        *(callee_name(call) for call in made if not _AFFINE.intersection(call.keywords)),
+    ]
+    if any(
+        name == PARAMETER or is_library_layer(name) or (name in LAYERS and LAYERS[name].has_weights) for name in names
+    ):
+        return True
+    return any(isinstance(inner := resolve(call.func), Class) and builds_weights(inner) for call in made)
+
+
+def _layer_content(source: Ref, layer: Layer) -> Content:
+    call = source.value
+    assert isinstance(call, Call)
+    affine = next((value for key, value in call.keywords.items() if key in _AFFINE), None)
     has_weights = layer.has_weights if affine is None else constants.truth(source.at(affine)) is not False
     return Content.WEIGHTS if has_weights else Content.MODE if layer.depends_on_mode else Content.NOTHING
 
@@ -146,9 +186,9 @@ def _container_content(source: Ref, call: Call) -> Content:
 
 
 def _instance_content(instance: Ref, cls: Class) -> Content:
-    bases = [base for base in classes.library_bases(cls) if base != "torch.nn.Module"]
-    if any(is_library_layer(base) or (base in LAYERS and LAYERS[base].has_weights) for base in bases):
+    if builds_weights(cls):
         return Content.WEIGHTS
+    bases = classes.library_bases(cls)
     found = _highest(_constructed_parts(instance, cls))
     forward = classes.method(classes.lineage(cls), "forward")
     follows_mode = any(base in LAYERS and LAYERS[base].depends_on_mode for base in bases)
@@ -167,7 +207,7 @@ def _constructed_parts(instance: Ref, cls: Class) -> Iterator[Content]:
                 yield _stored_content(Ref(store.value, frame), store.target.name, cls)
         for call in body.calls:
             if call.name in ("register_parameter", "register_buffer") and call.arguments:
-                yield Content.WEIGHTS if call.name == "register_parameter" else Content.UNKNOWN
+                yield Content.WEIGHTS if call.name == "register_parameter" else Content.BUFFERS
             elif call.name in ("add_module", "register_module", "setattr", "__init__", "append"):
                 made = (each for each in call.arguments if not isinstance(each, Element) or call.name == "__init__")
                 yield _highest(content_of(Ref(each, frame)) for each in made if not calls.callees(Ref(call, frame)))

@@ -13,10 +13,12 @@ from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Store, Value
+from torchwise.spec.kinds import Kind
 from torchwise.spec.modules import CONTAINER_METHODS
 
 _MAX_SUBCLASSES = 8
 _MAX_MEMBERS = 6
+_WEIGHT_NAMES = frozenset({"weight", "parameters", "named_parameters", "reset_parameters"})
 _REGISTERING_CALLS = attributes.REGISTERS | {"setattr", "__setattr__", "__init__"}
 #: A class that overrides one of these to visit the container keeps its own books.
 _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "_apply", "to")
@@ -49,9 +51,9 @@ def unregistered(store: Store) -> Unregistered | None:
     if not found or any(_is_attribute(each.value) for each in sources.trail(value)):
         return None
     reads = list(attributes.self_reads(_family(owner), target.name)) if owner else store.reads
-    entries = [*(entry for each in found for entry in members.entries(each)), *_late_entries(reads)]
+    entries = [*(entry for each in found for entry in members.entries(each)), *_late_entries(value)]
     held, inner = members.leaves(entry.value for entry in entries)
-    stateful = [each for each in held if _has_state(each)]
+    stateful = [each for each in held if _has_state(each) or _shows_weights(each)]
     if not stateful or _is_deliberate(owner, found, reads) or _is_borrowed(entries):
         return None
     lost = [each for each in stateful[:_MAX_MEMBERS] if not _is_looked_after(each)]
@@ -80,6 +82,18 @@ def _is_layer(source: Ref) -> bool:
 
 def _has_state(source: Ref) -> bool:
     return members.content(source) > Content.UNKNOWN
+
+
+def _shows_weights(member: Ref) -> bool:
+    """We cannot see its class, but the program reads its weights."""
+    if not isinstance(member.value, Call) or members.content(member) is not Content.UNKNOWN:
+        return False
+    if callee_name(member).startswith("torch.") or not kinds.kinds(member) <= {Kind.MODULE, Kind.UNKNOWN}:
+        return False
+    takers = (use.consumer for use in activations.module_uses(member).uses if not use.wrapping)
+    return any(isinstance(each, Attr) and each.name in _WEIGHT_NAMES for each in takers) and bool(
+        activations.calls_of(member)
+    )
 
 
 def _is_attribute(value: Value) -> bool:
@@ -125,28 +139,33 @@ def _is_module(base: Value, owner: Class | None) -> bool:
         return True
     # A mixin.
     children = classes.subclasses(owner)[:_MAX_SUBCLASSES] if _builds_layers(owner) else ()
-    return bool(children) and all(map(classes.is_module_class, children))
+    return any(map(classes.is_module_class, children))
 
 
 def _builds_layers(owner: Class) -> bool:
     return any(method.mentions("nn") or method.mentions("Parameter") for method in owner.methods)
 
 
-def _late_entries(reads: Sequence[Value]) -> Iterator[Entry]:
-    """What any method puts into the attribute, or into a container inside it."""
-    for read in reads:
-        while isinstance(read.parent, Item) and read.parent.base is read:
-            read = read.parent
-        taker = read.parent
-        if isinstance(taker, Store) and taker.target is read:
-            yield Entry(ANY_KEY, Ref(taker.value), taker)
-        elif isinstance(taker, Op) and taker.in_place and taker.operands[0] is read:
-            yield Entry(ANY_KEY, element_of(Ref(taker.operands[1])), taker)
-        elif isinstance(taker, Attr) and isinstance(call := taker.parent, Call) and call.func is taker and call.args:
-            if taker.name in ("append", "insert", "add_module"):
-                yield Entry(ANY_KEY, Ref(call.args[-1]), call)
-            elif taker.name == "extend":
-                yield Entry(ANY_KEY, element_of(Ref(call.args[0])), call)
+def _late_entries(container: Value) -> Iterator[Entry]:
+    """What any method or helper puts into the container, or into another inside it."""
+    for use in uses.follow(container, _inner_container).uses:
+        taker, call = use.consumer, use.method_call
+        if use.wrapping:
+            continue
+        if isinstance(taker, Item) and isinstance(taker.parent, Store) and taker.parent.target is taker:
+            yield Entry(ANY_KEY, use.ref.at(taker.parent.value), taker.parent)
+        elif isinstance(taker, Op) and taker.in_place and taker.operands[0] is use.ref.value:
+            yield Entry(ANY_KEY, element_of(use.ref.at(taker.operands[1])), taker)
+        elif call and call.args and call.name in ("append", "insert", "add_module", "extend"):
+            added = use.ref.at(call.args[-1])
+            yield Entry(ANY_KEY, element_of(added) if call.name == "extend" else added, call)
+
+
+def _inner_container(use: uses.Use) -> Iterator[Ref]:
+    taker = use.consumer
+    is_inner = isinstance(taker, Item) and taker.base is use.ref.value and isinstance(taker.parent, Attr | Item)
+    if is_inner and not use.wrapping and getattr(taker.parent, "name", "append") in ("append", "extend"):
+        yield use.ref.at(taker)
 
 
 def _is_deliberate(owner: Class | None, found: Sequence[Ref], reads: Sequence[Value]) -> bool:
@@ -195,6 +214,8 @@ def _may_register(use: uses.Use) -> bool:
     if call is None or any(activations.same_module(use)):
         return False
     name = callee_name(call)
+    if call.name == "add_module" and call.receiver and not objects.is_self(call.receiver):
+        return not all(map(members.is_plain_container, sources.sources(use.ref.at(call.receiver))))
     if call.name in _REGISTERING_CALLS or name in CONTAINER_METHODS or name == "torch.nn.Sequential":
         return True
     is_known = name.startswith(("torch.", "copy.")) or (name and "." not in name)

@@ -13,6 +13,11 @@ from torchwise.flow.values import Attr, Call, Collection, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import CONTAINER_METHODS
 
+_DAMAGE = {
+    Content.MODE: "`eval()` does not reach the layers in it",
+    Content.BUFFERS: "the buffers in it are not moved or saved",
+}
+
 
 @rule(Severity.WARNING, on={"ModuleList", "ModuleDict", "Sequential"}, fixes=["register"])
 def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
@@ -54,10 +59,7 @@ def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
     if found is None or roles.is_test(subject.function):
         return
     form = "dict" if containers.is_mapping(found.containers[0]) else "list"
-    if max(map(members.content, found.lost)) is Content.MODE:
-        damage = "`eval()` does not reach the layers in it"
-    else:
-        damage = "the weights in it are not trained, moved or saved"
+    damage = _DAMAGE.get(max(map(members.content, found.lost)), "the weights in it are not trained, moved or saved")
     related = [Related(each, "Not registered") for each in found.lost[:3]]
     related += [Related(each, f"The {form} is made here") for each in found.containers[:2]]
     yield Finding(subject, f"{quote(subject)} is a plain {form}, so {damage}", related, [_register(subject, found)])

@@ -152,6 +152,8 @@ def _passed(use: Use, call: Call, found: Fate) -> Sequence[Ref]:
     if is_differentiation(call):
         found.backward = result
         return ()
+    if name in ("zip", "enumerate") and (parts := _unpacked(use, call)):
+        return parts
     if name:
         return _passed_to_library(result, call, name, found)
     if row := kinds.operation(result):
@@ -168,6 +170,14 @@ def _passed(use: Use, call: Call, found: Fate) -> Sequence[Ref]:
         # `memory.push(x)` may keep it for `memory.sample()`.
         return uses.held_in(use.ref.at(call.receiver))
     return (result,)
+
+
+def _unpacked(use: Use, call: Call) -> Sequence[Ref]:
+    """The loop target that takes the rows of a tensor from `zip` or `enumerate`."""
+    if not isinstance(call.parent, Element) or use.ref.value not in call.args or call.has_unpacking:
+        return ()
+    position = call.args.index(use.ref.value) + (call.name == "enumerate")
+    return [use.ref.at(each) for each in uses.consumers(call.parent) if getattr(each, "index", None) == position]
 
 
 def _passed_to_library(result: Ref, call: Call, name: str, found: Fate) -> Sequence[Ref]:

@@ -12,6 +12,7 @@ from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
+from torchwise.flow.training.nesting import sites
 from torchwise.flow.values import (
     Attr,
     Call,
@@ -20,6 +21,7 @@ from torchwise.flow.values import (
     Definition,
     Element,
     Item,
+    Name,
     Op,
     Param,
     Part,
@@ -50,6 +52,8 @@ class Graph(NamedTuple):
     origin: Ref | None = None
     #: False where it comes from a model whose layers we cannot see.
     is_certain: bool = True
+    #: The leaf that the operation at `origin` takes, if that is no model's call.
+    leaf: Ref | None = None
 
 
 _NONE, _UNKNOWN = Graph(State.NONE), Graph(State.UNKNOWN)
@@ -61,6 +65,10 @@ def graph(ref: Ref) -> Graph:
     value = ref.value
     if selects_indices(value) and _returns_several(ref):
         return Graph(State.NONE, ref)
+    if isinstance(value, Read) and any(
+        not outcome and _tests_for_graph(test, value) for test, outcome in constants.conditions(value)
+    ):
+        return _NONE
     found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
     if found.state is not State.UNKNOWN:
         return found
@@ -86,7 +94,21 @@ def called_module(ref: Ref) -> Ref | None:
         return None
     func = call.receiver if call.name == "forward" and call.receiver else call.func
     is_tensor_method = call.receiver and call.name in TENSOR_METHODS and not objects.is_self(call.receiver)
-    return ref.at(func) if not is_tensor_method and kinds.is_module(ref.at(func)) else None
+    if is_tensor_method:
+        return None
+    kind = kinds.kind(ref.at(func))
+    made = objects.objects(ref.at(func)) if kind is Kind.UNKNOWN and isinstance(func, Name) else ()
+    is_unpickled = made and all(callee_name(each) == "torch.load" for each in made)
+    return ref.at(func) if kind is Kind.MODULE or is_unpickled else None
+
+
+def model_call_of(origin: Ref) -> Ref:
+    """An origin inside a Module's `forward`, seen from outside: the call of that Module."""
+    found = origin
+    for site in sites(origin):
+        if site.frame and site.frame.call and site.frame.function.name == "forward":
+            found = Ref(site.frame.call, site.frame.caller)
+    return found
 
 
 def _highest(options: Iterable[Graph]) -> Graph:
@@ -105,10 +127,33 @@ def _arriving(ref: Ref, earlier: Ref) -> Graph:
     if not (isinstance(ref.value, Read) and isinstance(earlier.value, Definition)):
         return found
     read = ref.value
+    if _is_replaced_if_tensor(read, earlier.value):
+        return _NONE
     for other in earlier.value.reads:
         if other.function is not read.function or other.order < read.order:
             found = _changed(earlier.at(other), found)
     return found
+
+
+def _is_replaced_if_tensor(read: Read, definition: Definition) -> bool:
+    """After `if torch.is_tensor(x): x = x.item()`, the older `x` is no tensor."""
+    later = (each for each in read.definitions if each and each.function is definition.function)
+    guards = (guard for each in later if each.order > definition.order for guard in each.guards())
+    tests = (pair for guard in guards if not guard.holds(read) for pair in constants.implied(guard.test, guard.taken))
+    return any(outcome and _tests_for_graph(test, read) for test, outcome in tests)
+
+
+def _tests_for_graph(test: Value, read: Read) -> bool:
+    """The test holds for every tensor that requires grad."""
+    if isinstance(test, Attr):
+        return test.name == "requires_grad" and getattr(test.base, "path", "") == read.path
+    if isinstance(test, Op) and test.operator in ("==", "is") and callee_name(test.operands[0]) == "type":
+        return _tests_for_graph(test.operands[0], read)
+    if not (isinstance(test, Call) and getattr(test.argument(0), "path", "") == read.path):
+        return False
+    classes = (qualified_name(each) for each in test.args[-1].walk())
+    is_tensor_class = test.name == "isinstance" and any(name.startswith("torch.") for name in classes)
+    return is_tensor_class or test.name in ("is_tensor", "hasattr", "type")
 
 
 def _changed(ref: Ref, found: Graph) -> Graph:
@@ -145,15 +190,15 @@ def _flagged(step: Ref, setting: Value | None, before: Graph) -> Graph:
 
 def _is_loss(ref: Ref, definition: Definition) -> bool:
     """Its own function backpropagates it, perhaps scaled, or as one term of a sum."""
-    queue: list[Value] = list(definition.reads)
-    is_term = False
-    for value in queue:
+    queue: list[tuple[Value, bool]] = [(read, False) for read in definition.reads]
+    for value, is_term in queue:
         use = value.parent
         step = use.parent if isinstance(use, Attr) else use
-        if isinstance(step, Call) and is_differentiation(step) and _is_output(value, step):
-            return not is_term or _takes_graph(ref.at(definition.value))
-        is_term |= isinstance(use, Op) and use.operator in ("+", "-") and len(use.operands) > 1
-        queue += [each for each in _scaled(ref, value) if each not in queue]
+        is_output = isinstance(step, Call) and is_differentiation(step) and _is_output(value, step)
+        if is_output and (not is_term or _takes_graph(ref.at(definition.value))):
+            return True
+        is_sum = is_term or (isinstance(use, Op) and use.operator in ("+", "-") and len(use.operands) > 1)
+        queue += [(each, is_sum) for each in _scaled(ref, value) if (each, is_sum) not in queue]
     return False
 
 
@@ -348,4 +393,4 @@ def _recorded(ref: Ref, found: Graph) -> Graph:
         return Graph(State.NONE, ref)
     if found.state is State.UNKNOWN or mode is Mode.UNKNOWN:
         return _UNKNOWN
-    return Graph(State.ATTACHED, found.origin, found.is_certain)
+    return Graph(State.ATTACHED, ref, leaf=found.origin) if found.state is State.LEAF else found

@@ -18,6 +18,11 @@ ATTACHED_ATTRIBUTES = frozenset(
 #: Code that touches these on a tensor counts on its graph.
 GRAPH_ATTRIBUTES = frozenset({"grad", "grad_fn", "requires_grad", "retain_grad", "register_hook", "is_leaf"})
 
+#: Calls whose result holds a tensor's numbers, or is decided by them, but has no graph.
+CUTTERS = frozenset({"item", "numpy", "tolist", "detach", "argmax", "argmin", "argsort", "long", "int"})
+#: Calls that make a new tensor, with no graph, of what they are given.
+REBUILDERS = frozenset({"tensor", "as_tensor", "from_numpy", "Variable", "Tensor", "FloatTensor", "DoubleTensor"})
+
 #: Their second result holds indices.
 RETURN_INDICES = frozenset(
     {"max", "min", "topk", "sort", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"}

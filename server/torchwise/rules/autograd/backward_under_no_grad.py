@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.flow import callers, constants, cuts, roles, sources
+from torchwise.flow.grad_mode import Mode, grad_mode
+from torchwise.flow.graph import State, graph
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.training import nesting
+from torchwise.flow.values import Call, Try
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+
+@rule(Severity.ERROR, on={"backward", "manual_backward", "grad"})
+def backward_under_no_grad(call: Call) -> Iterator[Finding]:
+    """`backward()` is called on a value that was computed with autograd off.
+
+    ## Why it matters
+    Under `torch.no_grad()` or `torch.inference_mode()` no graph is recorded, so the call raises "element 0 of tensors
+    does not require grad and does not have a grad_fn". The mode reaches into every function that the block calls.
+    Setting `requires_grad=True` on the loss only hides the error: the weights still get no gradient.
+
+    ## Example
+    ```python
+    with torch.no_grad():
+        loss = F.cross_entropy(model(inputs), labels)
+    loss.backward()
+    ```
+
+    ## Instead
+    Move the computation out of the block, or turn autograd on again for it.
+
+    ```python
+    with torch.no_grad():
+        with torch.enable_grad():
+            loss = F.cross_entropy(model(inputs), labels)
+    loss.backward()
+    ```
+
+    ## When to ignore
+    When code that torchwise cannot see turns autograd on again.
+    """
+    loss = cuts.loss_of(call)
+    if loss is None or roles.expects_failure(call) or any(isinstance(each, Try) for each in call.blocks()):
+        return
+    if not _is_unrecorded(Ref(loss)) and grad_mode(loss).mode is not Mode.MIXED:
+        return
+    for context in callers.full_contexts(Ref(loss)):
+        origin = graph(context).origin
+        if origin and _is_unrecorded(context) and _runs_whenever(context, origin):
+            yield Finding(
+                call,
+                f"{quote(loss)} was computed with autograd off, so it has no graph and this call raises",
+                related=[
+                    Related(grad_mode(origin).origin, "autograd is turned off here"),
+                    Related(origin, "no graph is recorded here"),
+                ],
+            )
+            return
+
+
+def _is_unrecorded(loss: Ref) -> bool:
+    """On every path. A leaf that is made with autograd off may still be given a graph in place."""
+    found = graph(loss)
+    if found.state is not State.NONE or found.origin is None or grad_mode(found.origin).mode is not Mode.OFF:
+        return False
+    return not any(getattr(each.value, "name", "") in ("zeros", "tensor", "load") for each in sources.sources(loss))
+
+
+def _runs_whenever(loss: Ref, origin: Ref) -> bool:
+    """No setting that we cannot decide, such as `if is_training`, stands between the switch and the call."""
+    switch = grad_mode(origin).origin
+    for site in nesting.sites(loss):
+        is_beside = switch is not None and switch.function is site.value.function
+        shared = switch.guards() if switch and is_beside else []
+        own = (guard for guard in site.value.guards() if guard not in shared)
+        if not all(constants.truth(site.at(guard.test)) is guard.taken for guard in own):
+            return False
+        if is_beside:
+            break
+    return True

@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.flow import kinds, shapes
+from torchwise.flow.accumulation import Retention, retention
+from torchwise.flow.fate import fate
+from torchwise.flow.graph import is_attached
+from torchwise.flow.names import callee_name
+from torchwise.flow.uses import Use
+from torchwise.flow.values import Attr, Branch, Call, Collection, Definition, Op, Opaque, Read, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.autograd import REPORTING_METHODS
+from torchwise.spec.kinds import Kind
+
+_TAKE_NUMBERS = frozenset({"print", "float", "str", "len", "sum", "min", "max", "abs", "format", "numpy.mean"})
+
+
+@rule(Severity.WARNING, fixes=["detach", "item"], yields_to=["missing-no-grad"])
+def graph_retention(step: Call | Definition) -> Iterator[Finding]:
+    """A tensor that still has its graph is summed or stored beyond its iteration.
+
+    ## Why it matters
+    The total refers to the graph of every step, so none of them can be freed. After `backward()` only the graph's
+    nodes are left, and host memory grows slowly. Without a backward pass the saved activations stay too, on their
+    device, and memory soon runs out. The message says which case it is. `.cpu()` does not help: it keeps the graph.
+
+    ## Example
+    ```python
+    total = 0
+    for inputs, labels in loader:
+        loss = F.cross_entropy(model(inputs), labels)
+        loss.backward()
+        total += loss
+    ```
+
+    ## Instead
+    ```python
+    total = 0
+    for inputs, labels in loader:
+        loss = F.cross_entropy(model(inputs), labels)
+        loss.backward()
+        total += loss.detach()
+    ```
+
+    ## Fix
+    `.detach()` keeps a tensor, and does not wait for the GPU. `.item()` waits, and gives a Python float. It is offered
+    for a single number whose total is never used as a tensor, and is unsafe, since it sums in double precision.
+
+    ## When to ignore
+    When code that torchwise cannot see backpropagates through the total.
+    """
+    found = retention(step)
+    if found is None:
+        return
+    added, holder = found.accumulation.added, found.accumulation.holder
+    consequence = (
+        "backward has freed its activations, but its nodes pile up in host memory"
+        if found.backward
+        else "no backward frees it, so all its activations stay in memory"
+    )
+    yield Finding(
+        added,
+        f"{quote(holder)} keeps the graph of {quote(added)} from every step; {consequence}",
+        related=[
+            Related(found.origin, "the graph starts here"),
+            Related(found.accumulation.inner, "it is kept here"),
+            Related(found.backward, "this frees only the saved tensors"),
+        ],
+        fixes=list(_fixes(found)),
+    )
+
+
+def _fixes(found: Retention) -> Iterator[Fix | None]:
+    added = found.accumulation.added
+    tensors = list(_tensors(added))
+    if not tensors or not all(map(_is_always_tensor, tensors)) or fate(added).needs_graph:
+        return
+    make = safe if found.fate.is_never_differentiated else unsafe
+    yield make("detach", "Add `.detach()`", *(expressions.append(each, ".detach()") for each in tensors))
+    if (
+        all(map(_is_scalar, tensors))
+        and found.fate.is_never_differentiated
+        and all(map(_takes_number, found.fate.uses))
+    ):
+        yield unsafe("item", "Add `.item()`", *(expressions.append(each, ".item()") for each in tensors))
+
+
+def _tensors(value: Value) -> Iterator[Value]:
+    """The attached parts of `loss * n` or of `(step, loss)`."""
+    if isinstance(value, Collection | Op):
+        parts = value.items if isinstance(value, Collection) else value.operands
+        yield from (each for part in parts if is_attached(part) for each in _tensors(part))
+    else:
+        yield value
+
+
+def _is_always_tensor(value: Value) -> bool:
+    return kinds.is_tensor(value) or (kinds.kinds(value) == {Kind.UNKNOWN} and _is_loss(value))
+
+
+def _is_loss(value: Value) -> bool:
+    """It is what the function backpropagates, directly or through a scaler or an Accelerator."""
+    definitions = value.definitions if isinstance(value, Read) else (None,)
+    return all(each and any(map(_is_backpropagated, each.reads)) for each in definitions)
+
+
+def _is_backpropagated(read: Read) -> bool:
+    return isinstance(read.parent, Attr | Call) and read.parent.name in ("backward", "scale")
+
+
+def _is_scalar(value: Value) -> bool:
+    rank = shapes.rank(value)
+    return _is_loss(value) if rank is None else rank == 0
+
+
+def _takes_number(use: Use) -> bool:
+    consumer = use.consumer
+    if isinstance(consumer, Call):
+        return callee_name(consumer) in _TAKE_NUMBERS or consumer.name in REPORTING_METHODS
+    return isinstance(consumer, Op | Opaque | Branch)

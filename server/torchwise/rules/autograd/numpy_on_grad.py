@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, safe
+from torchwise.flow import arrays, callers, constants, cuts, kinds, roles, sources
+from torchwise.flow.devices import may_be_on_gpu
+from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
+from torchwise.flow.graph import State, graph, model_call_of, requires_grad
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.training import nesting
+from torchwise.flow.values import Call, Item, Try
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.autograd import TAKE_ONLY_FORM
+from torchwise.spec.devices import ARRAY_READER_WORDS
+
+
+@rule(Severity.ERROR, needs=ARRAY_READER_WORDS, fixes=["detach"])
+def numpy_on_grad(call: Call) -> Iterator[Finding]:
+    """`.numpy()`, NumPy, scikit-learn or matplotlib is given a tensor that requires grad.
+
+    ## Why it matters
+    The call raises "Can't call numpy() on Tensor that requires grad". `.cpu()` keeps the graph, and so does `eval()`.
+    A Parameter raises too.
+
+    It is a warning where the model's layers or the function's callers are out of sight.
+
+    ## Example
+    ```python
+    layer = nn.Linear(4, 2)
+    weights = layer.weight.cpu().numpy()
+    ```
+
+    ## Instead
+    ```python
+    layer = nn.Linear(4, 2)
+    weights = layer.weight.detach().cpu().numpy()
+    ```
+
+    ## Fix
+    Adds `.detach()`, and `.cpu()` if the tensor may be on a GPU. There is no fix if the array goes on into the loss:
+    detaching would stop the error, and the learning too. Use torch's own operations there.
+
+    ## When to ignore
+    When the model is frozen, or the function is called under `no_grad`, by code that torchwise cannot see.
+    """
+    given = arrays.converted(call)
+    if not given or ((mode := local_grad_mode(call)) and mode.mode is not Mode.ON):
+        return
+    for each in given:
+        if not _is_detached_sometimes(each) and requires_grad(each) and (context := _failing_context(each)):
+            if not (roles.expects_failure(call) or any(isinstance(block, Try) for block in call.blocks())):
+                yield _finding(call, context)
+            return
+
+
+def _finding(call: Call, given: Ref) -> Finding:
+    found = graph(given)
+    feeds_loss = cuts.feeds_loss(Ref(call))
+    advice = "it feeds the loss, so keep the computation in torch" if feeds_loss else "call `.detach()` first"
+    return Finding(
+        call,
+        f"{quote(given)} {'requires' if _is_tensor(call, given) else 'holds tensors that require'} grad, "
+        f"so NumPy cannot read it; {advice}",
+        [Related(found.origin and model_call_of(found.origin), "the graph starts here")],
+        [None if feeds_loss else _detach(call, given)],
+        None if found.is_certain and _is_whole_story(given) else Severity.WARNING,
+    )
+
+
+def _is_detached_sometimes(ref: Ref) -> bool:
+    """Which path runs may follow from the same setting that decides whether there is a graph."""
+    for source in sources.local_sources(ref):
+        value = source.value
+        if getattr(value, "name", "") in ("detach", "data", "numpy", "item", "tolist"):
+            return True
+        inner = value.base if isinstance(value, Item) else value.receiver if isinstance(value, Call) else None
+        is_converted = isinstance(value, Item) or getattr(value, "name", "") in {"cpu", "float", *TAKE_ONLY_FORM}
+        if inner and is_converted and inner.order < ref.value.order and _is_detached_sometimes(source.at(inner)):
+            return True
+    return False
+
+
+def _failing_context(given: Ref) -> Ref | None:
+    for context in callers.full_contexts(given):
+        is_live = not any(map(constants.is_dead, nesting.sites(context)))
+        if is_live and grad_mode(context).mode is Mode.ON and requires_grad(context):
+            return context
+    return None
+
+
+def _is_whole_story(given: Ref) -> bool:
+    """The mode at the outermost call is no assumption, or the same code backpropagates or reads a leaf."""
+    outermost = nesting.sites(given)[-1].value.function
+    return outermost.is_module_level or (outermost.mentions("backward") and graph(given).state is State.ATTACHED)
+
+
+def _is_tensor(call: Call, given: Ref) -> bool:
+    return given.value is call.receiver or kinds.is_tensor(given)
+
+
+def _detach(call: Call, given: Ref) -> Fix | None:
+    """Many NumPy functions, `np.mean` among them, refuse even a detached tensor."""
+    value = given.value
+    if not _is_tensor(call, given):
+        return None
+    is_on_cpu = isinstance(value, Call) and value.name == "cpu"
+    suffix = ".detach()" if is_on_cpu or not may_be_on_gpu(Ref(value)) else ".detach().cpu()"
+    if value is not call.receiver:
+        suffix += ".numpy()"
+    elif isinstance(value, Call) and is_on_cpu and value.receiver:
+        value = value.receiver
+    return safe("detach", f"Add `{suffix}`", expressions.append(value, suffix))

@@ -1,4 +1,4 @@
-"""Writes `spec/operations.tsv` and `spec/layers.tsv` from the installed torch.
+"""Writes `operations.tsv`, `layers.tsv` and `deprecations.tsv` in `spec/` from the installed torch.
 
 Each row starts from the operator's schema. Where generic arguments can run it, what was observed wins.
 """
@@ -9,10 +9,13 @@ import multiprocessing
 import multiprocessing.connection
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from probes import Row, observe, observe_layer
+from deprecations import deprecation_lines
+from probes import Row, observe, observe_layer, warnings_of
+
+T = TypeVar("T")
 
 SPEC = Path(__file__).resolve().parents[1] / "server" / "torchwise" / "spec"
 FLAGS = ("graph", "syncs", "random", "factory", "several", "scalar", "observed")
@@ -25,6 +28,9 @@ def main() -> None:
     layers = [f"{name}\t{' '.join(flag for flag in row if row[flag]) or '-'}" for name, row in sorted(layer_rows())]
     (SPEC / "operations.tsv").write_text("\n".join([header, *operations, ""]))
     (SPEC / "layers.tsv").write_text("\n".join([header, *layers, ""]))
+    torch.set_warn_always(True)
+    deprecations = deprecation_lines(_observe_all(public_callables(), warnings_of))
+    (SPEC / "deprecations.tsv").write_text("\n".join([header, *deprecations, ""]))
 
 
 def public_callables() -> dict[str, Callable[..., Any]]:
@@ -51,7 +57,7 @@ def public_callables() -> dict[str, Callable[..., Any]]:
 
 def operation_rows() -> dict[str, Row]:
     callables = public_callables()
-    observed = _observe_all(callables)
+    observed = _observe_all(callables, observe)
     rows = {}
     for name in callables:
         declared, seen = _from_schema(name), observed.get(name)
@@ -74,13 +80,13 @@ def layer_rows() -> Iterator[tuple[str, Row]]:
             yield f"torch.nn.{name}", {**(seen or {}), "loss": is_loss, "observed": seen is not None}
 
 
-def _observe_all(callables: dict[str, Callable[..., Any]]) -> dict[str, Row | None]:
+def _observe_all(callables: dict[str, Callable[..., Any]], probe: Callable[..., T]) -> dict[str, T]:
     """Observes in a child process, since nonsense arguments crash a few native functions."""
     context = multiprocessing.get_context("fork")
     pending, observed = list(callables), {}
     while pending:
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_observe_each, args=(callables, pending, sender))
+        child = context.Process(target=_observe_each, args=(callables, probe, pending, sender))
         child.start()
         sender.close()
         try:
@@ -94,10 +100,13 @@ def _observe_all(callables: dict[str, Callable[..., Any]]) -> dict[str, Row | No
 
 
 def _observe_each(
-    callables: dict[str, Callable[..., Any]], names: list[str], sender: multiprocessing.connection.Connection
+    callables: dict[str, Callable[..., Any]],
+    probe: Callable[..., Any],
+    names: list[str],
+    sender: multiprocessing.connection.Connection,
 ) -> None:
     for name in names:
-        sender.send(observe(callables[name], is_method=name.startswith("Tensor.")))
+        sender.send(probe(callables[name], is_method=name.startswith("Tensor.")))
 
 
 def _from_schema(name: str) -> Row:

@@ -28,6 +28,19 @@ def observe(function: Callable[..., Any], *, is_method: bool) -> Row | None:
     return None
 
 
+def warnings_of(function: Callable[..., Any], *, is_method: bool) -> list[str]:
+    """What `function` warns of on the first arguments that it accepts."""
+    for make in _patterns(is_method=is_method):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                function(*make())
+            except Exception:
+                continue
+        return [str(each.message) for each in caught]
+    return []
+
+
 def observe_layer(layer: type[torch.nn.Module]) -> Row | None:
     """Whether a layer has weights, and whether its output depends on `train()` and `eval()`."""
     required = [

@@ -49,10 +49,14 @@ class Layer(NamedTuple):
     is_loss: bool
 
 
-def _rows(table: str, corrections: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:
+def table_rows(table: str) -> Iterator[tuple[str, list[str]]]:
     for line in _read(table)[1:]:
         name, *fields = line.split()
         yield name, fields
+
+
+def _rows(table: str, corrections: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:
+    yield from table_rows(table)
     for name, row in corrections.items():
         yield name, row.split()
 

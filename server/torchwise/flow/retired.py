@@ -1,0 +1,124 @@
+"""Where code uses an API that the user's torch has deprecated or removed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from libcst.helpers import get_full_name_for_node
+
+from torchwise.flow import kinds, roles, sources
+from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.values import Attr, Call, Const, Imported, Name, Store, Value
+from torchwise.flow.versions import is_version_guarded, torch_version
+from torchwise.spec.api_change import ApiChange, Form
+from torchwise.spec.deprecation_overlay import LOADER_ITERATOR
+from torchwise.spec.deprecations import changes_to
+from torchwise.spec.kinds import Kind
+from torchwise.spec.names import TENSOR_ONLY_METHODS
+
+
+class RetiredUse(NamedTuple):
+    change: ApiChange
+    #: The name, attribute or import.
+    read: Value
+    call: Call | None = None
+    #: The argument, if it is what is retired.
+    argument: Value | None = None
+
+    @property
+    def is_removed(self) -> bool:
+        return self.change.is_removed_in(torch_version())
+
+
+def retired_uses(read: Name | Attr | Imported) -> list[RetiredUse]:
+    """Leaves out code that is version-guarded, expects to fail, or supplies the missing name itself."""
+    candidates = _imports(read) if isinstance(read, Imported) else _reads(read)
+    found = [use for use in candidates if use.change.deprecated <= torch_version()]
+    if not found or roles.expects_failure(read) or is_version_guarded(read):
+        return []
+    return found
+
+
+def _imports(imported: Imported) -> Iterator[RetiredUse]:
+    """An import is at fault only if it fails. Otherwise the uses of the name are."""
+    written = get_full_name_for_node(imported.node) or ""
+    dotted = f"{imported.module}.{imported.name}" if imported.name else max(written, imported.module, key=len)
+    if not dotted.startswith("torch") or imported.level or not qualified_name(imported):
+        return
+    parts = dotted.split(".")
+    for end in range(2, len(parts) + 1):
+        for change in changes_to(".".join(parts[:end])):
+            if change.form is Form.NAME and change.is_removed_in(torch_version()):
+                yield RetiredUse(change, imported)
+                return
+
+
+def _reads(read: Name | Attr) -> Iterator[RetiredUse]:
+    parent = read.parent
+    call = parent if isinstance(parent, Call) and parent.func is read else None
+    name = qualified_name(read)
+    if name:
+        found = [use for change in changes_to(name) if (use := _use(change, read, call))]
+        if found and _is_spelled_here(read) and not _is_patched(read, name):
+            yield from found
+    elif call and isinstance(read, Attr):
+        for owner in ("Tensor", LOADER_ITERATOR):
+            found = [use for change in changes_to(f"{owner}.{read.name}") if (use := _use(change, read, call))]
+            if found and (_is_tensor_method(read) if owner == "Tensor" else _is_loader_iterator(read.base)):
+                yield from found
+
+
+def _use(change: ApiChange, read: Name | Attr, call: Call | None) -> RetiredUse | None:
+    use = RetiredUse(change, read, call)
+    if change.form is Form.NAME:
+        if use.is_removed:
+            return use if isinstance(read, Attr) else None  # a bare name has already failed at its import
+        is_type = call is None and change.last_name[0].isupper() and read not in read.function.body.bases
+        return None if is_type else use
+    if call is None:
+        return None
+    if change.form is Form.ARGUMENT:
+        argument = call.argument(change.position, change.keyword)
+        is_old = change.keyword in call.keywords or isinstance(getattr(argument, "value", None), bool)
+        is_unset = isinstance(argument, Const) and argument.value is None and not use.is_removed
+        return use._replace(argument=argument) if is_old and not is_unset else None
+    if change.form is Form.OMISSION:
+        may_be_hidden = "**" in call.keywords or (change.position is not None and call.has_unpacking)
+        return None if may_be_hidden or call.argument(change.position, change.keyword) else use
+    if change.form is Form.SIGNATURE:
+        return use if len(call.args) == len(change.parameters) and not call.has_unpacking else None
+    return use
+
+
+def _is_spelled_here(read: Name | Attr) -> bool:
+    """An alias that an assignment made, as in `autocast = torch.cuda.amp.autocast`, is at fault there."""
+    return isinstance(read, Attr) or not any(isinstance(each.value, Attr) for each in sources.trail(read))
+
+
+def _is_patched(read: Name | Attr, name: str) -> bool:
+    """The file assigns to the library's attribute."""
+    functions = (inner for root in read.function.module.mentioning(read.name) for inner in root.with_nested())
+    stores: Iterator[Store] = (store for function in functions for store in function.body.stores)
+    return any(getattr(each.target, "name", "") == read.name and qualified_name(each.target) == name for each in stores)
+
+
+def _is_tensor_method(read: Attr) -> bool:
+    """A removed method is no sign of a tensor, so its receiver must be known to be one."""
+    possible = kinds.kinds(read.base) - {Kind.NONE}
+    is_sign = read.name in TENSOR_ONLY_METHODS and read.name.endswith("_")
+    return possible == {Kind.TENSOR} or (is_sign and possible <= {Kind.TENSOR, Kind.UNKNOWN})
+
+
+def _is_loader_iterator(value: Value) -> bool:
+    found = sources.sources(value)
+    iterated = [
+        each.at(each.value.args[0])
+        for each in found
+        if callee_name(each) == "iter" and isinstance(each.value, Call) and each.value.args
+    ]
+    return (
+        bool(found)
+        and len(iterated) == len(found)
+        and all(kinds.kinds(each) - {Kind.NONE} == {Kind.LOADER} for each in iterated)
+    )

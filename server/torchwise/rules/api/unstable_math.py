@@ -1,0 +1,155 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.fixes.imports import spell
+from torchwise.flow import kinds, roles, sources
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Call, Const, Op, Read, Value
+from torchwise.rules.rule import Finding, Severity, quote, rule
+
+_FUNCTIONAL = "torch.nn.functional"
+
+
+class _Applied(NamedTuple):
+    """A torch operation in function or method form."""
+
+    operand: Value
+    #: The other arguments, as written.
+    options: list[str]
+
+
+class _Fusion(NamedTuple):
+    at: Value
+    harm: str
+    function: str
+    #: None if the parts are spread over several statements.
+    applied: _Applied | None
+
+
+@rule(Severity.HINT, on={"log", "exp"}, fixes=["fuse"])
+def unstable_math(call: Call) -> Iterator[Finding]:
+    """A formula is spelled out in steps that lose precision or overflow, where torch has a fused function.
+
+    ## Why it matters
+    In float32, `1 + x` is 1 for any `x` below 6e-8, `exp(x)` is infinite above 89, and a softmax rounds to 0. The
+    logarithm that follows is then 0 or infinite, and gradients become NaN. The fused functions avoid that step.
+
+    | Written | Fused |
+    |---|---|
+    | `log(1 + x)` | `log1p` |
+    | `exp(x) - 1` | `expm1` |
+    | `log(1 + exp(x))` | `softplus` |
+    | `log(sum(exp(x)))` | `logsumexp` |
+    | `log(softmax(x))` | `log_softmax` |
+    | `log(sigmoid(x))` | `logsigmoid` |
+
+    ## Example
+    ```python
+    log_probabilities = torch.log(torch.softmax(scores, dim=1))
+    ```
+
+    ## Instead
+    ```python
+    log_probabilities = torch.log_softmax(scores, dim=1)
+    ```
+
+    ## Fix
+    It is unsafe only in that results change: by rounding, and from infinite to finite.
+
+    ## When to ignore
+    When the input is known to stay in a harmless range, or results must match another implementation bit for bit.
+    """
+    fusion = _fused_exponential(call) or _fused_logarithm(call)
+    if fusion and not roles.is_test(call.function):
+        name = fusion.function.rpartition(".")[2]
+        yield Finding(fusion.at, f"{quote(fusion.at)} {fusion.harm}; `{name}` does not", fixes=[_fix(fusion)])
+
+
+def _fused_exponential(call: Call) -> _Fusion | None:
+    difference = call.parent
+    if not (isinstance(difference, Op) and difference.operator == "-" and not difference.in_place):
+        return None
+    exp = _applied(call, "exp") if difference.operands[0] is call and _is_one(difference.operands[-1]) else None
+    return _Fusion(difference, "loses precision near zero", "torch.expm1", exp) if exp and not exp.options else None
+
+
+def _fused_logarithm(call: Call) -> _Fusion | None:
+    log = _applied(call, "log")
+    if log is None or log.options:
+        return None
+    if rest := _beside_one(log.operand):
+        if exp := _applied(rest, "exp"):
+            return _Fusion(call, "overflows for large values", f"{_FUNCTIONAL}.softplus", exp)
+        return (
+            None if _is_count(rest) else _Fusion(call, "loses precision near zero", "torch.log1p", _Applied(rest, []))
+        )
+    inner = _only_source(log.operand)
+    is_inline = inner is log.operand
+    if (total := _applied(inner, "sum")) and (exp := _applied(total.operand, "exp")) and not _is_shifted(exp.operand):
+        has_dimension = bool(total.options) and not any(each.startswith("dtype=") for each in total.options)
+        applied = _Applied(exp.operand, total.options) if is_inline and has_dimension else None
+        return _Fusion(call, "overflows for large values", "torch.logsumexp", applied)
+    for name, fused in (("softmax", "log_softmax"), ("sigmoid", "logsigmoid")):
+        if applied := _applied(inner, name):
+            is_functional = name == "sigmoid" or callee_name(inner).startswith(_FUNCTIONAL)
+            function = f"{_FUNCTIONAL if is_functional else 'torch'}.{fused}"
+            return _Fusion(call, "is -inf once a probability rounds to zero", function, applied if is_inline else None)
+    return None
+
+
+def _applied(value: Value, name: str) -> _Applied | None:
+    if not isinstance(value, Call) or value.has_unpacking or "out" in value.keywords:
+        return None
+    function = callee_name(value)
+    if (function.rpartition(".")[2] or value.name) != name or not kinds.operation(value):
+        return None
+    inputs = [*value.args] if function or value.receiver is None else [value.receiver, *value.args]
+    options = [*(each.text for each in inputs[1:]), *(f"{key}={each.text}" for key, each in value.keywords.items())]
+    return _Applied(inputs[0], options) if inputs else None
+
+
+def _is_one(value: Value) -> bool:
+    return isinstance(value, Const) and value.value == 1
+
+
+def _beside_one(value: Value) -> Value | None:
+    """The `x` of `1 + x` or `x + 1`."""
+    if not (isinstance(value, Op) and value.operator == "+" and len(value.operands) == 2):
+        return None
+    first, second = value.operands
+    return second if _is_one(first) else first if _is_one(second) else None
+
+
+def _is_count(value: Value) -> bool:
+    """Whole numbers lose nothing when 1 is added."""
+    source = _only_source(value)
+    while isinstance(source, Call) and source.name in ("float", "double", "to") and source.receiver:
+        source = _only_source(source.receiver)
+    row = kinds.operation(source)
+    return row is not None and (row.dtype in ("int", "bool") or row.name == "torch.arange")
+
+
+def _is_shifted(exponent: Value) -> bool:
+    """The maximum has been subtracted by hand, which is all that `logsumexp` does."""
+    source = _only_source(exponent)
+    if not (isinstance(source, Op) and source.operator == "-"):
+        return False
+    return not isinstance(source.operands[-1], Const) and len(source.operands) == 2
+
+
+def _only_source(value: Value) -> Value:
+    """What a local variable was assigned, if that is certain."""
+    found = sources.local_sources(value) if isinstance(value, Read) else ()
+    return found[0].value if len(found) == 1 and found[0].value.function is value.function else value
+
+
+def _fix(fusion: _Fusion) -> Fix | None:
+    if fusion.applied is None:
+        return None
+    spelling = spell(fusion.function, fusion.at)
+    text = f"{spelling.text}({', '.join([fusion.applied.operand.text, *fusion.applied.options])})"
+    return unsafe("fuse", f"Use `{spelling.text}`", expressions.replace(fusion.at, text), spelling.changes)

@@ -1,0 +1,82 @@
+"""How a change to torch's API is described: what went, when, and what to write instead."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import NamedTuple
+
+Version = tuple[int, int]
+
+
+class Form(enum.Enum):
+    NAME = enum.auto()  # the name itself is retired, and gone once it is removed
+    CALL = enum.auto()  # the name stays, but calling it is retired
+    ARGUMENT = enum.auto()  # passing `keyword` is retired
+    OMISSION = enum.auto()  # leaving `keyword` out is retired
+    SIGNATURE = enum.auto()  # passing `parameters` by position is retired
+
+
+class Rewrite(NamedTuple):
+    """A mechanical edit of a call. It is not offered for a call with arguments that it cannot carry over."""
+
+    #: The new dotted name, if that changes.
+    to: str = ""
+    #: Arguments to add at either end.
+    first: str = ""
+    last: str = ""
+    #: How many positional arguments keep their meaning. None for any number.
+    positional: int | None = None
+    #: The keywords that positional arguments must now be given by.
+    named: tuple[str, ...] = ()
+    #: The keywords that carry over, with their new names. None for all, unchanged.
+    keywords: Mapping[str, str] | None = None
+    #: The new call gives the same results as the old one.
+    is_exact: bool = True
+
+
+class Repair(enum.Enum):
+    """Edits that depend on the values of the arguments."""
+
+    UNWRAP_VARIABLE = enum.auto()
+    STATE_REDUCTION = enum.auto()
+    NAME_WEIGHTS = enum.auto()
+    DROP_ARGUMENT = enum.auto()
+    NAME_SCALARS = enum.auto()
+    LIST_ARGUMENTS = enum.auto()
+    CALL_NEXT = enum.auto()
+
+
+class ApiChange(NamedTuple):
+    #: Dotted, or `Tensor.name` for a method.
+    name: str
+    #: Versions are torch's, also for torchvision, whose releases follow torch's one for one.
+    deprecated: Version
+    #: Completes a message, as in "use `torch.outer`".
+    advice: str
+    edits: tuple[Rewrite | Repair, ...] = ()
+    removed: Version | None = None
+    form: Form = Form.NAME
+    keyword: str = ""
+    position: int | None = None
+    #: For a signature: the old order, in which a scalar ends in `=`. For weights: their name.
+    parameters: tuple[str, ...] = ()
+
+    @property
+    def last_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def is_removed_in(self, version: tuple[int, ...]) -> bool:
+        return self.removed is not None and version >= self.removed
+
+    def release(self, version: Version) -> str:
+        """`torch 2.4`, or the torchvision release that came with it."""
+        major, minor = version
+        if self.name.startswith("torchvision."):
+            return f"torchvision 0.{minor + (1 if major == 1 else 15)}"
+        return f"torch {major}.{minor}"
+
+
+def renamed(name: str, deprecated: Version, to: str, removed: Version | None = None) -> ApiChange:
+    """The successor takes the same arguments and gives the same results."""
+    return ApiChange(name, deprecated, f"use `{to}`", (Rewrite(to),), removed)

@@ -9,6 +9,7 @@ from torchwise.flow.devices.device import UNKNOWN, Devices, Where, all_cpu, on_c
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.values import Attr, Binding, Call, Const, Element, Item, Part, Value
+from torchwise.spec.kinds import Kind
 
 _LOADER = "torch.utils.data.DataLoader"
 _SPLITS = ("torch.utils.data.random_split", "torch.utils.data.Subset", "torch.utils.data.ConcatDataset")
@@ -22,7 +23,7 @@ def of_batch(ref: Ref) -> Devices:
     if isinstance(value, Item) and not isinstance(value.index, Const):
         return ()
     if isinstance(value, Element):
-        return _of_loader(ref, ref.at(value.base)) if kinds.batch_loader(ref) else ()
+        return _of_loader(ref, ref.at(value.base)) if kinds.kind(ref.at(value.base)) is Kind.LOADER else ()
     assert isinstance(value, Item | Part)
     if ref not in sources.upstream(ref):
         return ()

@@ -12,7 +12,7 @@ from torchwise.flow.modules import Module, is_test_file
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Const, Name, Read, Value, With
 
-_DEVICE_WORD = re.compile(r"cuda|gpu|cpu|device|mps|xla|tpu|accelerator|proxy", re.IGNORECASE)
+_DEVICE_WORD = re.compile(r"cuda|gpu|cpu|device|accel|proxy|(?<![a-z])(?:mps|xla|tpu|dev)(?![a-z])", re.IGNORECASE)
 _GPU_FLAG = re.compile(r"(?!no|not|disable)\w*(?:cuda|gpu)\w*$|is_available$", re.IGNORECASE)
 _DEFAULT_SETTERS = ("set_default_device", "set_default_tensor_type")
 _GPU_WORDS = ("cuda", "device", "to", "mps", "gpu", "Trainer", "Accelerator", "Fabric", "DataParallel")

@@ -53,6 +53,8 @@ def of_new_module(ref: Ref) -> Devices:
     name = callee_name(call)
     if name in MODULE_WRAPPERS:
         return _wrapped(ref, call, name)
+    if any(_is_set_up(each.function) for each in conditions.call_sites(ref)):
+        return UNKNOWN  # it goes where its Module goes, which `of_member` says where it is read
     past = history(ref)
     found = union(targets.destination(move) or () for move in past.moves)
     if found:
@@ -111,6 +113,10 @@ def history(module: Ref) -> History:
         is_shared |= _is_member(use.ref.value)
     cls = objects.class_of(module)
     return History([*moves, *(map(Ref, _self_moves(cls)) if cls else ())], is_shared, is_split)
+
+
+def _is_set_up(function: Function) -> bool:
+    return roles.module_class(function) is not None and not roles.is_on_forward_path(function)
 
 
 def _is_member(read: Value) -> bool:

@@ -155,8 +155,8 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Devices:
     base = ref.at(value.base)
     if isinstance(value, Part) and objects.unwrapped(ref):
         return UNKNOWN
-    if _is_registered_container(base):
-        return devices(base)
+    if container := _registered_container(ref):
+        return devices(container)
     if found := batches.of_batch(ref):
         return found
     if _is_argument(base):
@@ -167,11 +167,21 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Devices:
     return from_upstream(ref, results.of_selection(ref, devices(base)))
 
 
-def _is_registered_container(base: Ref) -> bool:
-    value = base.value
-    if not (isinstance(value, Attr) and objects.is_self(value.base)):
-        return False
-    return any(moves.is_registered(each) for each in sources.upstream(base) if each != base)
+def _registered_container(selected: Ref) -> Ref | None:
+    """`self.layers`, for a layer that is picked from it by index, by a loop or through `zip`."""
+    holder = selected.value
+    while isinstance(holder, Item | Part | Element):
+        holder = holder.base
+    is_wrapped = callee_name(holder) in ("zip", "enumerate", "reversed")
+    for read in holder.walk() if is_wrapped else [holder]:
+        if isinstance(read, Attr) and objects.is_self(read.base) and roles.module_class(read.function):
+            container = selected.at(read)
+            is_registered = any(moves.is_registered(each) for each in sources.upstream(container) if each != container)
+            if is_registered and not is_wrapped:
+                return container if kinds.is_module(container) else None
+            if is_registered and moves.is_registered(selected):
+                return container
+    return None
 
 
 def _is_argument(base: Ref) -> bool:

@@ -1,12 +1,19 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
 
 from torchwise.fixes import statements
-from torchwise.fixes.fix import safe
+from torchwise.fixes.fix import safe, unsafe
+from torchwise.flow import callers, kinds, objects, roles, sources
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Branch, Call, Delete, Handler
-from torchwise.rules.rule import Finding, Severity, quote, rule
+from torchwise.flow.values import Branch, Call, Const, Definition, Delete, Handler, Loop, Op, Statement, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.kinds import Kind
+from torchwise.spec.operations import TENSOR_METHODS
+
+_BATCH_HOOKS = ("training_step", "validation_step", "on_train_batch_start", "on_train_batch_end", "on_step_end")
 
 
 @rule(Severity.HINT, on={"empty_cache"}, fixes=["remove"])
@@ -33,14 +40,73 @@ def empty_cache_in_loop(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When another process needs the memory between turns, or you have measured that it helps against fragmentation.
     """
-    loops = call.loops()
-    if callee_name(call) != "torch.cuda.empty_cache" or not call.is_discarded or not loops:
+    if callee_name(call) != "torch.cuda.empty_cache" or not call.is_discarded or _is_occasional(call):
         return
-    is_occasional = any(isinstance(block, Branch | Handler) and loops[0].holds(block) for block in call.blocks())
-    if is_occasional or any(isinstance(value, Delete) for value in loops[0].contents()):
+    sites = [call] if call.loops() else [frame.call for frame in callers.callers(call.function).frames if frame.call]
+    repeated = [
+        site
+        for site in sites
+        if site.loops() and not _is_occasional(site) and not _has_purpose(site.loops()[0].contents())
+    ]
+    is_hook = call.function.name in _BATCH_HOOKS and roles.is_framework_method(call.function)
+    if not (repeated or is_hook) or (not call.loops() and _has_purpose(call.function.body.values)):
         return
+    make = safe if is_hook or len(repeated) == len(sites) else unsafe
     yield Finding(
         call,
         f"{quote(call)} on every turn makes later allocations slower, and frees no tensor that is still in use",
-        fixes=[safe("remove", "Remove the call", statements.remove(call.statement))],
+        related=[Related(site, "called in a loop here") for site in repeated[:1]],
+        fixes=[make("remove", "Remove the call", statements.remove(_with_its_guard(call)))],
     )
+
+
+def _is_occasional(call: Call) -> bool:
+    """A handler or a condition, other than that there is a GPU, stands between it and its loop."""
+    for block in call.blocks():
+        if isinstance(block, Loop):
+            return False
+        if isinstance(block, Handler) or (isinstance(block, Branch) and not _tests_for_gpu(block)):
+            return True
+    return False
+
+
+def _tests_for_gpu(branch: Branch) -> bool:
+    test = branch.test
+    if isinstance(test, Op) and test.operator == "==":
+        return branch.taken and any(isinstance(each, Const) and each.value == "cuda" for each in test.operands)
+    found = sources.local_sources(test)
+    return branch.taken and bool(found) and all(callee_name(each) == "torch.cuda.is_available" for each in found)
+
+
+def _has_purpose(turn: Sequence[Value]) -> bool:
+    """The turn replaces a model, measures memory, or probes how much of it there is."""
+    return any(
+        isinstance(value, Handler)
+        or (isinstance(value, Delete) and _may_hold_model(value.target))
+        or (isinstance(value, Call) and "mem" in callee_name(value).partition("torch.")[2])
+        or (isinstance(value, Definition) and isinstance(value.value, Call) and _builds_model(value))
+        for value in turn
+    )
+
+
+def _may_hold_model(deleted: Value) -> bool:
+    """A batch, or what a model made of it, does not."""
+    if kinds.kind(deleted) is not Kind.UNKNOWN:
+        return kinds.kind(deleted) is not Kind.TENSOR
+    made = [each.value for each in sources.local_sources(deleted)]
+    return any(
+        isinstance(each, Call) and each.name not in TENSOR_METHODS and not kinds.is_module(each.func) for each in made
+    )
+
+
+def _builds_model(assignment: Definition) -> bool:
+    loop = next(iter(assignment.loops()), None)
+    made = objects.objects(assignment) if kinds.is_module(assignment) else ()
+    return any(each.frame or loop is None or loop.holds(each.value) for each in made)
+
+
+def _with_its_guard(call: Call) -> Statement:
+    """The `if` around it, where that would be left empty."""
+    statement, outer = call.statement, call.statement.parent
+    is_alone = len(statement.siblings) == 1 and outer and isinstance(outer.node, cst.If) and not outer.node.orelse
+    return outer if outer and is_alone and statements.is_on_own_line(outer) else statement

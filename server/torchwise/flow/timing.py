@@ -1,0 +1,161 @@
+"""Spans of wall-clock time, and whether the GPU is still at work when one ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import libcst as cst
+
+from torchwise.flow import calls, kinds, objects, paths
+from torchwise.flow.devices import may_be_on_gpu
+from torchwise.flow.inquiry import Frame, Ref
+from torchwise.flow.names import callee_name
+from torchwise.flow.training import nesting
+from torchwise.flow.values import Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
+from torchwise.spec.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
+from torchwise.spec.kinds import Kind
+from torchwise.spec.operations import TENSOR_METHODS
+
+_MAX_DEPTH = 3
+_COUNTERS = ("range", "tqdm.trange")
+_PLAIN = frozenset({Kind.NUMBER, Kind.STRING, Kind.NONE, Kind.DEVICE, Kind.DTYPE})
+
+
+class Span(NamedTuple):
+    """Two readings of the clock in one function, the second in the same turn of any loop around the first."""
+
+    start: Call
+    end: Call
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return self.start.function.body.values[self.start.order + 1 : self.end.order]
+
+
+def measured_span(difference: Op) -> Span | None:
+    """For `end - start`."""
+    if difference.operator != "-" or len(difference.operands) != 2:
+        return None
+    end, start = map(_clock_reading, difference.operands)
+    if end is None or start is None or start.order >= end.order:
+        return None
+    return Span(start, end) if start.loops() == end.loops() else None
+
+
+def unfinished_work(span: Span) -> Ref | None:
+    """The last heavy work that the span queues on a GPU, if nothing can have waited for it by the end."""
+    steps = list(_steps(span.values, None, 0))
+    for index in reversed(range(len(steps))):
+        step = steps[index]
+        if _may_wait(step):
+            return None
+        if _is_heavy(step) and _runs_on_gpu(step):
+            return None if _is_amortised(step, steps[:index]) else step
+    return None
+
+
+def _clock_reading(value: Value) -> Call | None:
+    if isinstance(value, Read):
+        definitions = [each for each in value.definitions if each]
+        is_certain = len(value.definitions) == len(definitions) == 1 and not value.carried
+        return _clock_reading(definitions[0].value) if is_certain else None
+    return value if isinstance(value, Call) and callee_name(value) in CLOCKS else None
+
+
+def _steps(values: Sequence[Value], frame: Frame | None, depth: int) -> Iterator[Ref]:
+    """In order, with the body of each helper in place of its call."""
+    for value in values:
+        ref = Ref(value, frame)
+        helpers = paths.helpers_called(ref) if depth < _MAX_DEPTH else ()
+        if len(helpers) == 1 and not helpers[0].function.body.is_broken:
+            yield from _steps(helpers[0].function.body.values, helpers[0], depth + 1)
+        elif not isinstance(value, Definition | Return):
+            yield ref
+
+
+def _is_amortised(work: Ref, earlier: Sequence[Ref]) -> bool:
+    """It is the last of many turns, over data or with a wait in each, so that little is left unmeasured."""
+    loops = [
+        index for index, each in enumerate(earlier) if isinstance(each.value, Loop) and nesting.is_inside(work, each)
+    ]
+    if not loops:
+        return False
+    counts_turns = all(
+        callee_name(getattr(earlier[index].value, "iterable", None) or work) in _COUNTERS for index in loops
+    )
+    turn = earlier[loops[0] :]
+    return not counts_turns or len(loops) > 1 or any(map(_may_wait, turn))
+
+
+def _is_heavy(ref: Ref) -> bool:
+    value = ref.value
+    if isinstance(value, Op):
+        return value.operator == "@"
+    if not isinstance(value, Call):
+        return False
+    if kinds.operation(ref):
+        return value.name in HEAVY_OPERATIONS or callee_name(value).startswith("torch.fft.")
+    return _module_called(ref) is not None
+
+
+def _module_called(ref: Ref) -> Ref | None:
+    call = ref.value
+    if not isinstance(call, Call) or callee_name(call):
+        return None
+    called = ref.at(call.receiver if call.name == "forward" and call.receiver else call.func)
+    return called if kinds.is_module(called) and not objects.class_of(ref) else None
+
+
+def _runs_on_gpu(ref: Ref) -> bool:
+    value = ref.value
+    inputs = value.children() if not isinstance(value, Call) else value.arguments
+    involved = [_module_called(ref), *map(ref.at, inputs)]
+    if isinstance(value, Call) and value.receiver and not callee_name(value) and kinds.operation(ref):
+        involved.append(ref.at(value.receiver))
+    return any(each and may_be_on_gpu(each) for each in involved)
+
+
+def _may_wait(ref: Ref) -> bool:
+    """Code that we cannot see may."""
+    value = ref.value
+    if isinstance(value, Call):
+        return _call_may_wait(ref, value)
+    if isinstance(value, Branch):
+        return any(kinds.is_tensor(ref.at(each)) for each in (value.test, *value.test.children()))
+    if isinstance(value, Item):  # a mask has to be counted
+        return any(kinds.is_tensor(ref.at(each)) for each in (value.index, *value.index.children()))
+    is_formatted = isinstance(value.node, cst.FormattedString) or (
+        isinstance(value, Op) and value.operator == "%" and kinds.kind(ref) is Kind.STRING
+    )
+    return isinstance(value, Unparsed) or (is_formatted and not _are_plain(ref, value.children()))
+
+
+def _call_may_wait(ref: Ref, call: Call) -> bool:
+    name = callee_name(call)
+    if call.name in WAITING_METHODS or name in ("torch.tensor", "torch.as_tensor"):
+        return True
+    if row := kinds.operation(ref):
+        return row.syncs
+    if _module_called(ref):
+        return _forward_may_wait(ref, 0)
+    if name in CLOCKS or name in NEVER_WAIT or call.name in ("append", "zero_grad", "eval", "train"):
+        return False
+    if call.name == "step" and call.receiver:
+        return kinds.kind(ref.at(call.receiver)) not in (Kind.OPTIMIZER, Kind.SCHEDULER)
+    is_builtin = bool(name) and "." not in name
+    return not (is_builtin and _are_plain(ref, call.arguments))
+
+
+def _forward_may_wait(ref: Ref, depth: int) -> bool:
+    for frame in calls.callees(ref) if depth < _MAX_DEPTH else ():
+        inner = frame.function.body.calls
+        if any(call.name in WAITING_METHODS for call in inner):
+            return True
+        if any(_forward_may_wait(Ref(call, frame), depth + 1) for call in inner if call.name not in TENSOR_METHODS):
+            return True
+    return False
+
+
+def _are_plain(ref: Ref, values: Sequence[Value]) -> bool:
+    return all(kinds.kinds(ref.at(each)) <= _PLAIN for each in values)

@@ -1,0 +1,119 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Fix, safe
+from torchwise.flow import kinds, shapes, sources
+from torchwise.flow.devices import may_be_on_gpu
+from torchwise.flow.names import callee_name
+from torchwise.flow.values import Attr, Binding, Call, Collection, Element, Item, Loop, Name, Part, Read, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+
+@rule(Severity.HINT, on={"item"}, needs={"for"}, fixes=["tolist"])
+def sync_per_element(call: Call) -> Iterator[Finding]:
+    """A loop fetches the elements of a GPU tensor one at a time with `.item()`.
+
+    ## Why it matters
+    Each `.item()` waits for the GPU and copies one number. `.tolist()` waits once and copies them all.
+    One `.item()` for each batch, as in `total += loss.item()`, is fine and is not reported.
+
+    ## Example
+    ```python
+    predicted = torch.randint(10, (512,), device="cuda")
+    labels = [each.item() for each in predicted]
+    ```
+
+    ## Instead
+    ```python
+    predicted = torch.randint(10, (512,), device="cuda")
+    labels = predicted.tolist()
+    ```
+
+    ## Fix
+    There is one where the loop runs over the tensor and needs only the numbers.
+
+    ## When to ignore
+    When the loop has few turns, or leaves early.
+    """
+    found = _walked_tensor(call)
+    if found is None:
+        return
+    tensor, loop = found
+    if _runs_a_model(loop) or not may_be_on_gpu(tensor) or _is_repeated(call, loop):
+        return
+    yield Finding(
+        call,
+        f"{quote(call)} waits for the GPU once for each element of {quote(tensor)}; `.tolist()` waits only once",
+        related=[Related(loop.iterable, "the loop runs over this")],
+        fixes=[_as_list(call, tensor, loop)],
+    )
+
+
+def _walked_tensor(call: Call) -> tuple[Value, Loop] | None:
+    """The tensor whose elements `.item()` gets in turn, and the loop that steps through them."""
+    loops = call.loops()
+    if call.name != "item" or call.receiver is None or call.arguments or not loops:
+        return None
+    loop, element = loops[0], call.receiver
+    while isinstance(element, Call) and element.name in ("cpu", "detach") and element.receiver:
+        element = element.receiver
+    found = sources.local_sources(element)
+    source = found[0].value if len(found) == 1 else None
+    if isinstance(source, Element) and loop.iterable and source.base in loop.iterable.walk():
+        tensor: Value | None = source.base
+    else:
+        tensor = _indexed_tensor(source, loop) if isinstance(source, Item) and loop.holds(source) else None
+    return (tensor, loop) if tensor and kinds.is_tensor(tensor) else None
+
+
+def _indexed_tensor(item: Item, loop: Loop) -> Value | None:
+    """For `t[i]` or `t[i][j]`, where the loop changes an index and leaves `t` alone."""
+    indices: list[Value] = []
+    tensor: Value = item
+    while isinstance(tensor, Item) and (tensor is item or kinds.is_tensor(tensor.base)):
+        indices += tensor.index.walk()
+        tensor = tensor.base
+    if not isinstance(tensor, Read) or _is_changed(tensor, loop):
+        return None
+    targets = (each for index in indices if isinstance(index, Name) for each in index.definitions)
+    return tensor if any(each and each.statement is loop.statement and each.block is loop for each in targets) else None
+
+
+def _is_changed(tensor: Read, loop: Loop) -> bool:
+    if any(each and loop.holds(each) for each in (*tensor.definitions, *tensor.carried)):
+        return True
+    written = [each.target for each in loop.contents() if isinstance(each, Store)]
+    written += [each.func for each in loop.contents() if isinstance(each, Call) and each.name.endswith("_")]
+    return any(isinstance(part, Read) and part.path == tensor.path for each in written for part in each.walk())
+
+
+def _runs_a_model(loop: Loop) -> bool:
+    """One wait is little beside a forward pass."""
+    called = (each for each in loop.contents() if isinstance(each, Call) and not callee_name(each))
+    return any(call.name == "backward" or kinds.is_module(call.func) for call in called)
+
+
+def _is_repeated(call: Call, loop: Loop) -> bool:
+    earlier = (each for each in loop.contents() if isinstance(each, Call) and each.order < call.order)
+    return any((found := _walked_tensor(each)) and found[1] is loop and may_be_on_gpu(found[0]) for each in earlier)
+
+
+def _as_list(call: Call, tensor: Value, loop: Loop) -> Fix | None:
+    """Each element has one number, so a tensor of unknown rank can be flattened."""
+    variable = call.receiver
+    binding = variable.definitions[0] if isinstance(variable, Name) and len(variable.definitions) == 1 else None
+    if not (isinstance(binding, Binding) and isinstance(binding.value, Element | Part)):
+        return None
+    fetches = [read.parent.parent if isinstance(read.parent, Attr) else None for read in binding.reads]
+    items = [each for each in fetches if isinstance(each, Call) and each.name == "item" and loop.holds(each)]
+    if len(items) < len(fetches) or (isinstance(tensor, Read) and _is_changed(tensor, loop)):
+        return None
+    suffix = ".tolist()" if shapes.rank(tensor) == 1 else ".flatten().tolist()"
+    built = call.parent
+    is_whole = isinstance(built, Collection) and built.form == "list" and not built.is_exact
+    if built and is_whole and call.block is loop and built.block is loop.block and loop.iterable is tensor:
+        return safe("tolist", "Use `.tolist()`", expressions.replace(built, expressions.operand_text(tensor) + suffix))
+    dropped = (expressions.keep_only(each, each.receiver) for each in items if each.receiver)
+    return safe("tolist", "Use `.tolist()`", expressions.append(tensor, suffix), *dropped)

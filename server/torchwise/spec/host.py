@@ -1,0 +1,28 @@
+"""What makes the CPU wait for a GPU, and what does not."""
+
+CLOCKS = frozenset(
+    {f"time.{name}{unit}" for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")}
+    | {"timeit.default_timer", "datetime.datetime.now"}
+)
+
+#: A blocking copy waits for the work before it, in either direction.
+WAITING_METHODS = frozenset(
+    {"synchronize", "item", "cpu", "numpy", "tolist", "to", "cuda", "type", "type_as", "copy_", "nonzero", "unique"}
+)
+
+NEVER_WAIT = frozenset(
+    {"range", "len", "enumerate", "zip", "isinstance", "tqdm.trange", "torch.cuda.is_available", "torch.no_grad"}
+    | {
+        "torch.inference_mode",
+        "torch.set_grad_enabled",
+        "torch.autocast",
+        "torch.amp.autocast",
+        "torch.cuda.amp.autocast",
+    }
+)
+
+#: Operations whose kernels usually take far longer than their launch.
+HEAVY_OPERATIONS = frozenset(
+    {"backward", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "linear", "cdist", "sort", "topk"}
+    | {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "scaled_dot_product_attention"}
+)

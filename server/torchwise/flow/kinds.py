@@ -28,6 +28,7 @@ from torchwise.flow.values import (
 )
 from torchwise.spec.kinds import Kind, is_dtype, kind_made_by
 from torchwise.spec.names import (
+    ENCODED_TENSORS,
     LAYER_TENSORS,
     MODULE_CONVERSIONS,
     TENSOR_ATTRIBUTES,
@@ -162,12 +163,27 @@ def _call(ref: Ref, call: Call) -> Kind:
     if inner := objects.unwrapped(ref):
         held = kind(inner)
         return Kind.UNKNOWN if call.name in MODULE_CONVERSIONS and held in _PLAIN - {Kind.OTHER} else held
+    if _encodes_to_torch(call):
+        return (
+            Kind.TENSOR if call.name == "encode" else Kind.OTHER if call.name != "apply_chat_template" else Kind.UNKNOWN
+        )
     if call.name == "register_buffer":
         return Kind.TENSOR
     if call.receiver and (result := _method_result(ref.at(call.receiver), call)):
         return result
     results = {_output(each) for each in layers.called_objects(ref)}
     return results.pop() if len(results) == 1 else Kind.UNKNOWN
+
+
+def _encodes_to_torch(value: Value) -> bool:
+    """A tokenizer's or processor's call that asks for tensors."""
+    wanted = value.keywords.get("return_tensors") if isinstance(value, Call) else None
+    return isinstance(wanted, Const) and wanted.value == "pt"
+
+
+def _is_encoding(ref: Ref) -> bool:
+    found = objects.objects(ref)
+    return bool(found) and all(_encodes_to_torch(each.value) for each in found)
 
 
 def _operation_result(call: Call, row: Operation) -> Kind:
@@ -219,9 +235,20 @@ def _output(called: Ref) -> Kind:
     if row := OPERATIONS.get(qualified_name(called).replace("torch.cuda.", "torch.")):
         return Kind.TENSOR if row.returns_tensor else Kind.UNKNOWN
     name = callee_name(called)
-    if returns_one_tensor(name):
+    if returns_one_tensor(name) or _ends_in_tensor(called):
         return Kind.TENSOR
     return Kind.OTHER if name.startswith("transformers.") and kind_made_by(name) is Kind.OTHER else Kind.UNKNOWN
+
+
+def _ends_in_tensor(transform: Ref) -> bool:
+    """It constructs torchvision's `ToTensor` or `Normalize`, or a `Compose` whose last step is one of them."""
+    maker = transform.value
+    if not isinstance(maker, Call) or not callee_name(maker).startswith("torchvision.transforms."):
+        return False
+    steps = maker.argument(0) if maker.name == "Compose" else None
+    if isinstance(steps, Collection) and steps.items:
+        return _ends_in_tensor(transform.at(steps.items[-1]))
+    return maker.name in ("ToTensor", "PILToTensor", "Normalize")
 
 
 def _operator(ref: Ref, op: Op) -> Kind:
@@ -245,6 +272,8 @@ def _attribute(ref: Ref, read: Attr) -> Kind:
         return Kind.DTYPE if is_dtype(name) else Kind.NUMBER if name in ("math.pi", "math.inf") else Kind.UNKNOWN
     if inner := objects.unwrapped(ref):
         return Kind.MODULE if is_module(inner) else Kind.UNKNOWN
+    if read.name in ENCODED_TENSORS:
+        return Kind.TENSOR if _is_encoding(ref.at(read.base)) else Kind.UNKNOWN
     if not (
         read.name in TENSOR_ATTRIBUTES | LAYER_TENSORS
         or read.name in _TENSOR_PROPERTIES
@@ -272,6 +301,8 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Kind:
     if inner := objects.unwrapped(ref):
         return kind(inner)
     outer = kind(base)
+    if isinstance(value, Item) and getattr(value.index, "value", None) in ENCODED_TENSORS and _is_encoding(base):
+        return Kind.TENSOR
     if outer in (Kind.TENSOR, Kind.ARRAY):
         return outer
     found = {_selected_from(ref, value, source) for source in sources.sources(base)}

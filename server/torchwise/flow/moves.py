@@ -9,7 +9,7 @@ from torchwise.flow.inquiry import Ref, current
 from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.values import Attr, Call, Definition, Element, Item, Param, Part, Read, Value
 from torchwise.spec.kinds import Kind
-from torchwise.spec.names import IN_PLACE_BATCH_PACKAGES, MODULE_CONVERSIONS
+from torchwise.spec.names import GRAPH_PACKAGES, IN_PLACE_BATCH_PACKAGES, MODULE_CONVERSIONS
 from torchwise.text.words import definition_word
 
 _MAX_MOVER_FILES = 12
@@ -36,8 +36,50 @@ def converts_a_copy(receiver: Ref) -> bool:
         return False
     if any(map(_is_target_of_criterion, reads)):
         return True
-    is_field = bool(origins) and all(map(_is_field_of_batch, origins))
-    return is_field and any(map(_is_model_input, reads)) and not _may_hold_in_place_batches()
+    return bool(origins) and all(_is_batch_tensor(each, reads) for each in origins)
+
+
+def _is_batch_tensor(source: Ref, reads: Sequence[Ref]) -> bool:
+    """It goes into a model or comes out of one, so it is no Module, and nothing in the project moves in place."""
+    value = source.value
+    whole = _walked_batch(source)
+    if whole and any(map(_is_spread_into_model, _aliases(whole))):
+        return not _may_hold_in_place_batches(GRAPH_PACKAGES)
+    if isinstance(value, Call):
+        return kinds.is_module(source.at(value.func)) and not _may_hold_in_place_batches()
+    if not (_is_field_of_batch(source) and any(map(_is_model_input, [*reads, *_reads_of_siblings(source)]))):
+        return False
+    is_named = isinstance(value, Item) and kinds.kind(source.at(value.index)) is Kind.STRING
+    return not _may_hold_in_place_batches(GRAPH_PACKAGES if is_named else IN_PLACE_BATCH_PACKAGES)
+
+
+def _reads_of_siblings(source: Ref) -> Iterator[Ref]:
+    """Those of the other names that the same statement unpacks."""
+    part = source.value
+    for each in part.statement.values if isinstance(part, Part) else ():
+        if isinstance(each, Part) and each.base is getattr(part, "base", None) and each.parent:
+            yield from evidence.family(source.at(each.parent))
+
+
+def _walked_batch(source: Ref) -> Ref | None:
+    """`batch`, for `batch[key]` and for the target of `for value in batch.values()` and its kin."""
+    value = source.value
+    if isinstance(value, Item):
+        return source.at(value.base)
+    element = value.base if isinstance(value, Part) and value.index == 1 else value
+    walked = element.base if isinstance(element, Element) else None
+    if isinstance(walked, Call) and walked.name == ("values" if element is value else "items"):
+        return walked.receiver and source.at(walked.receiver)
+    return source.at(walked) if isinstance(walked, Read) and element is value else None
+
+
+def _is_spread_into_model(read: Ref) -> bool:
+    """`model(**batch)`, `model(*batch)` or `model(batch["x"])`."""
+    use = read.value.parent
+    call = use.parent if isinstance(use, Element) or (isinstance(use, Item) and use.base is read.value) else None
+    if use is None or not isinstance(call, Call) or not _is_model_input(read.at(use)):
+        return False
+    return kinds.is_module(read.at(call.func)) or all(isinstance(each.value, Element) for each in sources.sources(read))
 
 
 def _is_computed(source: Ref) -> bool:
@@ -117,7 +159,7 @@ def _gives_tensor(ref: Ref) -> bool:
     if kinds.is_tensor(ref.at(holder)):
         return True
     taken = (each.value.parent for each in evidence.family(ref.at(holder)))
-    return any(isinstance(use, Attr) and use.name in ("item", "backward") for use in taken)
+    return any(isinstance(use, Attr) and use.name in ("item", "backward", "loss", "logits") for use in taken)
 
 
 def _calls_an_object(ref: Ref) -> bool:
@@ -132,11 +174,11 @@ def _calls_an_object(ref: Ref) -> bool:
     return all(frame.function.name in ("forward", "__call__") for frame in calls.callees(ref))
 
 
-def _may_hold_in_place_batches() -> bool:
+def _may_hold_in_place_batches(packages: Sequence[str] = IN_PLACE_BATCH_PACKAGES) -> bool:
     """The project names a package whose batches move in place, or has a class of its own that could."""
     inquiry = current()
     home, program = inquiry.home, inquiry.program
-    if any(home.mentioning(word) or program.files_mentioning(word) for word in IN_PLACE_BATCH_PACKAGES):
+    if any(home.mentioning(word) or program.files_mentioning(word) for word in packages):
         return True
     paths = [path for name in ("to", "cuda") for path in program.files_mentioning(definition_word(name))]
     if len(paths) > _MAX_MOVER_FILES:

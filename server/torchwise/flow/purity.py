@@ -16,6 +16,7 @@ from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
 PURE_NAMES = frozenset({"numpy", *(name.rpartition(".")[2] for name, row in OPERATIONS.items() if row.is_pure)})
 
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "~"})
+_JOINS = frozenset({"cat", "concat", "stack", "hstack", "vstack", "pad_sequence"})
 _CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "default_timer", "now", "record"})
 _MEASURES = ("profil", "timer", "timing", "timeit", "bench", "record_function", "flop", "warn", "capture", "graph")
 
@@ -44,7 +45,7 @@ def input_of(value: Value) -> Read | None:
             inner = next((each for each in inner.operands if kinds.is_tensor(each)), None)
         elif callee_name(inner):
             row = kinds.operation(inner)
-            inner = inner.argument(0, "input") if row and not row.is_factory else None
+            inner = inner.argument(0, "input") if row and not (row.is_factory or inner.name in _JOINS) else None
         else:
             inner = inner.receiver if inner.name in TENSOR_METHODS else None
     return inner if isinstance(inner, Read) else None

@@ -143,10 +143,18 @@ def _is_read_only(cls: Class, name: str) -> bool:
 
 
 def _accepts_item(ref: Ref, place: Item) -> bool:
-    if kinds.kind(ref.at(place.index)) is Kind.STRING:
+    if kinds.kind(ref.at(place.index)) is Kind.STRING or _is_own_key(ref, place):
         return True
     holders = sources.sources(ref.at(place.base))
     return bool(holders) and all(map(_is_mutable_container, holders)) and not containers.is_slice(place.index)
+
+
+def _is_own_key(ref: Ref, place: Item) -> bool:
+    """`batch[key]` in `for key in batch`, which only a mapping allows."""
+    found = [each.value for each in sources.local_sources(ref.at(place.index))]
+    walked = found[0].base if len(found) == 1 and isinstance(found[0], Element) else None
+    walked = walked.receiver if isinstance(walked, Call) and walked.name == "keys" else walked
+    return isinstance(walked, Read) and walked.path is not None and walked.path == getattr(place.base, "path", None)
 
 
 def _is_mutable_container(source: Ref) -> bool:

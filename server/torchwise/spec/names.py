@@ -99,8 +99,10 @@ _TENSOR_PROPERTY_TEXT = """
 TENSOR_MEMBERS = frozenset({*TENSOR_METHODS, *TENSOR_ATTRIBUTES, *_TENSOR_PROPERTY_TEXT.split()})
 
 #: Packages whose batches are no tensors, and move in place.
-IN_PLACE_BATCH_PACKAGES = ("transformers", "torch_geometric", "dgl", "torchdrug", "speechbrain", "tianshou", "fairseq")
+GRAPH_PACKAGES = ("torch_geometric", "dgl", "torchdrug")
+IN_PLACE_BATCH_PACKAGES = (*GRAPH_PACKAGES, "transformers", "speechbrain")
 
+ENCODED_TENSORS = frozenset({"input_ids", "attention_mask", "token_type_ids", "pixel_values", "input_features"})
 LAYER_TENSORS = frozenset({"weight", "bias", "running_mean", "running_var"})
 
 

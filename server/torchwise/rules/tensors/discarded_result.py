@@ -9,10 +9,11 @@ from torchwise.fixes import results
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import kinds, purity, rebinding, roles
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Choice, Collection, Op, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
-_COMBINE_SEVERAL = frozenset({"cat", "concat", "stack", "hstack", "vstack", "where", "einsum", "meshgrid"})
+_COMBINE_SEVERAL = frozenset({"where", "einsum", "meshgrid"})
 
 
 @rule(Severity.WARNING, on=purity.PURE_NAMES, fixes=["assign", "in-place"])
@@ -82,9 +83,13 @@ def _is_wasted(value: Value) -> bool:
     subject = purity.input_of(value)
     if subject is None:
         # `torch.zeros(1).cuda()` starts CUDA, and `torch.rand(1)` advances the generator.
-        reads_tensor = any(isinstance(each, Read) and kinds.is_tensor(each) for each in value.walk())
+        reads_tensor = any(isinstance(each, Read) and _holds_tensor(each) for each in value.walk())
         return reads_tensor and not (purity.may_probe(value) or _is_test_support(value))
     return not purity.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
+
+
+def _holds_tensor(read: Read) -> bool:
+    return kinds.is_tensor(read) or callee_name(read.parent or read) in ("torch.cat", "torch.stack")
 
 
 def _follows_write(value: Value) -> bool:

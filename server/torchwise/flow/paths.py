@@ -25,6 +25,8 @@ class Found:
     reaches_unseen: bool = False
     #: Some path comes round to the starting step again, with no hit.
     comes_round: bool = False
+    #: The statements that do not parse, at which a path was given up.
+    unparsed: list[Ref] = field(default_factory=list)
 
 
 def look_back(
@@ -144,6 +146,7 @@ class _Search:
         step = ref.value
         if isinstance(step, Unparsed):
             self.found.reaches_unseen = True
+            self.found.unparsed.append(ref)
             return False
         if self.is_forward and isinstance(step, Branch) and self._is_impossible(ref, step, origin):
             return False

@@ -9,6 +9,17 @@ CLIPPING_FUNCTIONS = frozenset(
 )
 #: Of Accelerate, Fabric, Lightning and FSDP.
 CLIPPING_METHODS = frozenset({"clip_grad_norm_", "clip_grad_value_", "clip_gradients"})
+CLIPPING_NAMES = CLIPPING_METHODS | {"clip_grad_norm"}
+
+#: Calls of these methods, and into these packages, neither clear gradients nor step an optimizer that they are given.
+BYSTANDER_METHODS = frozenset(
+    {"state_dict", "load_state_dict", "add_param_group", "scale", "scale_loss", "master_params"}
+    | {"get_scale", "is_enabled", "get_last_lr", "get_lr", "prepare", "setup", "setup_optimizers", "save", "append"}
+    | {"unscale_gradients", "initialize", "accumulate"}
+)
+#: These do not either, but only when they are given no optimizer: `trainer.train(optimizer)` is another matter.
+MODE_METHODS = frozenset({"train", "eval", "to", "cuda"})
+BYSTANDER_PACKAGES = frozenset({"torch", "torchvision", "numpy", "wandb", "mlflow", "tqdm", "transformers"})
 
 #: These keep running averages or a history between steps. SGD does so only with momentum.
 STATEFUL_OPTIMIZERS = frozenset(

@@ -12,7 +12,7 @@ from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
 from torchwise.flow.values import Attr, Call, Const, Delete, Loop, Op, Read, Store, Value
 from torchwise.spec.kinds import Kind
-from torchwise.spec.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, is_scheduler_maker
+from torchwise.spec.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, CLIPPING_NAMES, is_scheduler_maker
 
 
 class Action(enum.Enum):
@@ -24,6 +24,7 @@ class Action(enum.Enum):
     UPDATE = "update"
     SCHEDULE = "schedule"
     OVERWRITE = "overwrite"  # sets gradients by hand, to something that may not be zero
+    UNSEEN = "unseen"  # code that we cannot see gets the optimizer, and may do any of these
 
 
 class Event(NamedTuple):
@@ -40,7 +41,7 @@ class Event(NamedTuple):
 _OVERWRITING_METHODS = frozenset({"zero_", "fill_", "copy_", "mul_"})
 _NAMES = frozenset(
     {"zero_grad", "backward", "manual_backward", "unscale_", "step", "optimizer_step", "update"}
-    | {"clip_grad_norm", "clip_grad_value", *CLIPPING_METHODS, *_OVERWRITING_METHODS}
+    | {*CLIPPING_NAMES, *_OVERWRITING_METHODS}
 )
 _OPTIMIZER_WORD = re.compile(r"optim|(?:^|_)opt(?:$|_|[A-Z\d])")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 from torchwise.flow import callers, calls, constants, paths, sources
 from torchwise.flow.inquiry import Frame, Ref, as_ref, current
@@ -119,7 +120,7 @@ def _under_callers(ref: Ref) -> list[Ref]:
     found = []
     for outermost in callers.callers(chain[0].function).frames:
         frame: Frame | None = outermost
-        for call, inner in zip(chain, chain[1:], strict=False):
+        for call, inner in pairwise(chain):
             entered = calls.callees(Ref(call, frame)) if frame else ()
             frame = next((each for each in entered if each.function is inner.function), None)
         found += [Ref(ref.value, frame)] if frame else []

@@ -1,0 +1,85 @@
+"""Edits that put a call in its place in the training step."""
+
+from __future__ import annotations
+
+from torchwise.fixes import statements
+from torchwise.fixes.expressions import operand_text
+from torchwise.fixes.fix import Changes
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.training import nesting
+from torchwise.flow.training.events import Action, Event, events_beside
+from torchwise.flow.values import Branch, Call, Name, Read, Statement, Value
+
+_FINITENESS_TESTS = frozenset({"isfinite", "isnan", "isinf"})
+
+
+def insert_clearing(step: Event, backward: Event) -> Changes:
+    """Before the first backward pass of a step. After the step, if turns without a step must keep their gradients."""
+    assert step.subject is not None
+    optimizer, text = step.subject.value, clearing_text(step.subject)
+    if not _is_plain(optimizer):
+        return None
+    first = first_backward(step, backward)
+    if first and is_available(optimizer, first):
+        return statements.insert_above(first, text)
+    is_read_later = any(read.order > step.at.value.order for read in optimizer.function.body.reads_of("grad"))
+    return (
+        None if is_read_later or not step.at.value.is_discarded else statements.insert_below(optimizer.statement, text)
+    )
+
+
+def clearing_text(optimizer: Ref) -> str:
+    return f"{operand_text(optimizer.value)}.zero_grad()"
+
+
+def first_backward(step: Event, backward: Event) -> Statement | None:
+    """The statement above which a clearing loses nothing that the step needs. None if gradients are accumulated."""
+    site = nesting.site_beside(backward.at, step.at)
+    if site is None or site.value.order > step.at.value.order or site != backward.at:
+        return None
+    if not all(map(_tests_finiteness, nesting.extra_guards(step.at, backward.at))) and not _has_twin(step):
+        return None
+    first = site.value
+    for each in reversed(events_beside(step.at, Action.BACKWARD, Action.STEP)):
+        if each.at.value.order < site.value.order:
+            if each.action is Action.STEP or each.at.value.loops()[-1:] != site.value.loops()[-1:]:
+                break
+            first = each.at.value
+    shared = [each.siblings for each in step.at.value.statement.lineage()]
+    return next((each for each in first.statement.lineage() if any(each.siblings is suite for suite in shared)), None)
+
+
+def whole_statement(call: Value) -> Statement | None:
+    """The statement that makes a call, or the `if` around it that holds nothing else."""
+    statement = call.statement
+    parent = statement.parent
+    if parent and len(statement.siblings) == 1 and isinstance(call.block, Branch) and call.block.statement is parent:
+        return parent if getattr(parent.node, "orelse", True) is None else None
+    return statement if call.is_discarded else None
+
+
+def is_available(value: Value, statement: Statement) -> bool:
+    """The names in an expression are assigned before a statement of the same function."""
+    start = min((each.order for each in statement.values), default=0)
+    reads = (each for each in value.walk() if isinstance(each, Read))
+    assignments = (each for read in reads for each in read.definitions if each)
+    return value.function is statement.function and all(each.order < start for each in assignments)
+
+
+def _is_plain(value: Value) -> bool:
+    return isinstance(value, Name) or not any(isinstance(each, Call) for each in value.walk())
+
+
+def _tests_finiteness(guard: Ref) -> bool:
+    names = {getattr(each.value, "name", "") for each in nesting.ingredients(nesting.test_of(guard))}
+    return not nesting.is_periodic(guard) and not names.isdisjoint(_FINITENESS_TESTS)
+
+
+def _has_twin(step: Event) -> bool:
+    """The other branch steps too, as with and without a scaler."""
+    block = step.at.value.block
+    others = (each.at.value.block for each in events_beside(step.at, Action.STEP))
+    is_twin = any(
+        isinstance(each, Branch) and each is not block and each.test is getattr(block, "test", None) for each in others
+    )
+    return is_twin and not any(map(nesting.is_periodic, nesting.guards_around(step.at)))

@@ -1,0 +1,26 @@
+"""Whether a call of a clipping function is there to limit the gradients, or to measure them."""
+
+from __future__ import annotations
+
+from torchwise.flow import sources
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.values import Call, Const, Definition
+
+#: A limit this high is a way of asking for the norm.
+_NO_LIMIT = 1e6
+
+
+def limits(call: Call) -> bool:
+    limit = call.argument(1, "max_norm") or call.argument(1, "clip_value")
+    made = [each.value for each in sources.local_sources(limit)] if limit else []
+    parts = [
+        part.value if isinstance(part, Const) else getattr(part, "name", None) for each in made for part in each.walk()
+    ]
+    return not any(each in ("inf", "Inf") or (isinstance(each, int | float) and each >= _NO_LIMIT) for each in parts)
+
+
+def is_measured(clip: Ref) -> bool:
+    """The norm that it returns is used."""
+    call = clip.value
+    is_dropped = isinstance(call.parent, Definition) and call.parent.path == "_"
+    return not (call.is_discarded or is_dropped)

@@ -1,0 +1,175 @@
+"""Whether an optimizer step runs again before something has been reset: the gradients, or the scaler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchwise.flow import attributes, callers, classes, objects, roles, sources
+from torchwise.flow.containers import ITERATION_WRAPPERS
+from torchwise.flow.definitions import Function
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
+from torchwise.flow.training import nesting, ownership
+from torchwise.flow.training.events import Action, Event, event, events_beside
+from torchwise.flow.training.order import Watch, is_held_by_self
+from torchwise.flow.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
+
+_RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
+_VIEWS = frozenset({"enumerate", "zip", "values", "items", "parameters", "named_parameters"})
+
+
+class Repeat(NamedTuple):
+    #: The step that came before, which is often the same call on the last turn.
+    earlier: Event
+    #: A reset that some turns skip.
+    skipped: Event | None = None
+    #: We see no loop, only a function that is there to be called again and again.
+    is_presumed: bool = False
+
+
+def turns(step: Value) -> Iterator[tuple[Event, Watch]]:
+    """An event in each of its activations, watched within the nearest loop that repeats it for the same object."""
+    for ref in nesting.activations(step, _repeating_loop):
+        if found := event(ref):
+            optimizer = found.subject if found.action is Action.STEP else None
+            yield found, Watch(optimizer, _repeating_loop(ref), found.scaler)
+
+
+def repeat_without(reset: Action, step: Event, start: Ref, watch: Watch) -> Repeat | None:
+    """The earlier step from which `start` is reached with no `reset`, if that is certain to happen."""
+    word, resets = _RESETS[reset]
+    reached = watch.last(start, Action.STEP, *resets)
+    events, is_presumed = reached.events, False
+    if reached.is_open and watch.loop is None and not reached.of(Action.STEP):
+        holder = step.subject if reset is Action.CLEAR else step.scaler
+        if not (holder and _is_called_repeatedly(step.at, holder) and not _is_reset_elsewhere(step, holder, reset)):
+            return None
+        outermost = nesting.sites(step.at)[-1]
+        events = [*events, *watch.last(outermost.at(outermost.value.function.body.exit), Action.STEP, *resets).events]
+        is_presumed = True
+    earlier = [each for each in events if each.action is Action.STEP and _is_same_optimizer(each, step)]
+    others = [each for each in events if each.action is not Action.STEP]
+    if not earlier or not all(_is_skipped(each, step, start) for each in others) or _is_deferred(step.at, word):
+        return None
+    return Repeat(earlier[0], others[0] if others else None, is_presumed)
+
+
+def varies(ref: Ref, loop: Ref) -> bool:
+    """It may be another object on each turn of the loop."""
+    trail = sources.trail(ref, into_callers=False)
+    return any(_makes_variety(each, loop) for each in trail if nesting.is_inside(each, loop))
+
+
+def _makes_variety(ref: Ref, loop: Ref) -> bool:
+    value = ref.value
+    assert isinstance(loop.value, Loop)
+    if value is loop.value.element:
+        return True
+    if isinstance(value, Item) and not isinstance(value.index, Const) and varies(ref.at(value.index), loop):
+        return True
+    if isinstance(value, Attr | Item | Part | Element):
+        return varies(ref.at(value.base), loop)
+    if isinstance(value, Call) and ref in sources.upstream(ref):
+        if inner := objects.unwrapped(ref):
+            return varies(inner, loop)
+        if value.name not in _VIEWS and callee_name(value) not in ITERATION_WRAPPERS:
+            return True
+        parts = value.args if callee_name(value) or value.receiver is None else [value.receiver]
+        return any(varies(ref.at(each), loop) for each in parts)
+    return False
+
+
+def _repeating_loop(ref: Ref) -> Ref | None:
+    found = event(ref)
+    held = [each for each in (found.subject, found.scaler) if each] if found else []
+    return next((loop for loop in nesting.loops_around(ref) if not any(varies(each, loop) for each in held)), None)
+
+
+def _is_same_optimizer(first: Event, second: Event) -> bool:
+    return bool(first.subject and second.subject and ownership.is_same(first.subject, second.subject))
+
+
+def _is_skipped(reset: Event, step: Event, start: Ref) -> bool:
+    """Ordinary turns step without passing this reset."""
+    if reset.action is Action.UNSEEN:
+        return False
+    if any(isinstance(block, Handler) and not block.holds(step.at.value) for block in reset.at.value.blocks()):
+        return True
+    guards = nesting.extra_guards(reset.at, step.at)
+    if any(map(nesting.is_periodic, nesting.guards_around(step.at))):
+        # Only a test of the same count is a matter of accumulation, and we do not compare counts.
+        return any(_gives_up_batch(guard, step) for guard in guards)
+    if nesting.extra_guards(step.at, start):
+        return any(_gives_up_batch(guard, step) for guard in guards)
+    return any(
+        nesting.is_periodic(guard) or _gives_up_batch(guard, step) or _jumps(guard, reset, step) for guard in guards
+    )
+
+
+def _gives_up_batch(guard: Ref, step: Event) -> bool:
+    """The branch is the alternative to stepping, and prepares no later step."""
+    branch = guard.value
+    assert isinstance(branch, Branch)
+    is_opposite = any(each.test is branch.test and each is not branch for each in step.at.value.guards())
+    has_backward = any(branch in each.at.value.guards() for each in events_beside(guard, Action.BACKWARD))
+    return is_opposite and not has_backward and not nesting.is_periodic(guard)
+
+
+def _jumps(guard: Ref, reset: Event, step: Event) -> bool:
+    """A `continue` between the step and the reset."""
+    is_between = nesting.runs_before(step.at, guard) and nesting.runs_before(guard, reset.at)
+    return is_between and not nesting.is_inside(reset.at, guard) and bool(guard.value.loops())
+
+
+def _is_deferred(step: Ref, word: str) -> bool:
+    """The reset is named where we cannot tell when it runs: in a nested function, or without a call."""
+    for function in (site.value.function for site in nesting.sites(step)):
+        for inner in function.with_nested():
+            reads = (read for read in inner.body.reads_of(word) if getattr(read.parent, "func", None) is not read)
+            if any(reads) or (inner is not function and inner.name == "<lambda>" and inner.body.reads_of(word)):
+                return True
+    return False
+
+
+def _is_called_repeatedly(step: Ref, holder: Ref) -> bool:
+    """The outermost function has callers that we cannot see, and the object lives on between its calls."""
+    functions = [site.value.function for site in nesting.sites(step)]
+    outermost = functions[-1]
+    if outermost.is_module_level or roles.is_test(outermost) or roles.is_framework_method(outermost):
+        return False
+    known = callers.callers(outermost)
+    if known.frames or known.has_broken_caller or outermost.name == "__init__":
+        return False
+    if is_held_by_self(holder):
+        owner = attributes.enclosing_class(outermost)
+        bases = classes.library_bases(owner) if owner else [classes.UNKNOWN_BASE]
+        if any(("." in base and not base.startswith(("torch.", "abc.", "typing."))) or base == "?" for base in bases):
+            return False
+    made = objects.objects(holder)
+    return bool(made) and all(_outlives(each.value, functions, bool(known.possible)) for each in made)
+
+
+def _outlives(source: Value, functions: list[Function], has_callers: bool) -> bool:
+    if source.function not in functions:
+        return True
+    if isinstance(source, Param):
+        return has_callers
+    return isinstance(source, Attr | Item) and any(map(objects.is_self, source.walk()))
+
+
+def _is_reset_elsewhere(step: Event, holder: Ref, reset: Action) -> bool:
+    """Another function does it, without a step of its own, for the unseen loop to call."""
+    word, resets = _RESETS[reset]
+    own = [site.value.function for site in nesting.sites(step.at)]
+    suspects = [call.function for call in callers.callers(own[-1]).possible]
+    suspects += [root for root in own[-1].module.mentioning(word) if not attributes.enclosing_class(root)]
+    for owner in filter(None, map(attributes.enclosing_class, own)):
+        suspects += attributes.methods_mentioning([*classes.lineage(owner), *classes.subclasses(owner)], word)
+    for function in (inner for each in suspects if each.mentions(word) for inner in each.with_nested()):
+        if function not in own and function.name != "__init__":
+            found = events_beside(function.body.entry, Action.STEP, *resets)
+            actions = {each.action for each in found if ownership.covers(each.subject, holder) is not False}
+            if actions and Action.STEP not in actions:
+                return True
+    return False

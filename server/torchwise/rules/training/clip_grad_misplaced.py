@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import statements, training
+from torchwise.fixes.fix import Changes, unsafe
+from torchwise.flow import roles
+from torchwise.flow.training import clipping, nesting, ownership
+from torchwise.flow.training.events import Action, Event, event, events_beside
+from torchwise.flow.training.order import Watch
+from torchwise.flow.values import Call
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.training import CLIPPING_NAMES
+
+
+@rule(Severity.WARNING, on=CLIPPING_NAMES, fixes=["move"])
+def clip_grad_misplaced(call: Call) -> Iterator[Finding]:
+    """Gradients are clipped before the backward pass or after the step.
+
+    ## Why it matters
+    Clipping changes the gradients that exist when it runs. Before `backward()` the new ones are not there yet, and
+    after `step()` they have been applied. Either way the step is not limited, and nothing says so.
+
+    ## Example
+    ```python
+    for batch in loader:
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    ```
+
+    ## Instead
+    ```python
+    for batch in loader:
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    ```
+
+    ## Fix
+    Moves the call to just before the step. It is unsafe because it changes what the model learns. There is none where
+    the gradients would still be scaled there.
+
+    ## When to ignore
+    When the call is only there to measure the norm.
+    """
+    if not event(call) or not clipping.limits(call) or roles.is_test(call.function):
+        return
+    for ref in nesting.activations(call, lambda each: events_beside(each, Action.STEP) or len(nesting.sites(each)) > 1):
+        clip = event(ref)
+        if clip and (finding := _judge(clip)):
+            yield finding
+            return
+
+
+def _judge(clip: Event) -> Finding | None:
+    loops = nesting.loops_around(clip.at)
+    watch = Watch(None, loops[-1] if loops else None, accepts=lambda each: _may_concern(each, clip))
+    after = watch.next(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE)
+    if after.of(Action.STEP, Action.UNSEEN, Action.OVERWRITE):
+        return None
+    before = watch.last(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE, first_turn=True)
+    if before.of(Action.BACKWARD, Action.UNSEEN, Action.OVERWRITE):
+        return None
+    if after.events and all(nesting.runs_before(clip.at, each.at) for each in after.events):
+        steps = watch.next(after.events[0].at, Action.STEP).of(Action.STEP)
+        is_own_turn = steps and nesting.runs_before(clip.at, steps[0].at)
+        if is_own_turn and not any(ownership.updates(each.subject, clip.subject) for each in before.events):
+            return _finding(
+                clip, steps, "before the backward pass", Related(after.events[0].at, "They are computed here")
+            )
+    if not before.events or clipping.is_measured(clip.at):
+        return None
+    is_certain = all(ownership.updates(each.subject, clip.subject) for each in before.events)
+    if is_certain or events_beside(clip.at, Action.BACKWARD):
+        return _finding(clip, before.events, "after the step", Related(before.events[0].at, "They are applied here"))
+    return None
+
+
+def _may_concern(found: Event, clip: Event) -> bool:
+    return found.action is not Action.STEP or ownership.updates(found.subject, clip.subject) is not False
+
+
+def _finding(clip: Event, steps: list[Event], when: str, related: Related) -> Finding:
+    return Finding(
+        clip.at,
+        f"The gradients are clipped {when}, so the clipping does not limit {quote(steps[0].at)}",
+        related=[related],
+        fixes=[unsafe("move", "Clip just before the step", _move(clip, steps[0]) if len(steps) == 1 else None)],
+    )
+
+
+def _move(clip: Event, step: Event) -> Changes:
+    call, anchor = clip.at.value, step.at.value.statement
+    moved = training.whole_statement(call)
+    if moved is None or nesting.site_beside(step.at, clip.at) != step.at:
+        return None
+    if step.scaler and not Watch(step.subject).last(step.at, Action.UNSCALE, Action.BACKWARD).only(Action.UNSCALE):
+        return None
+    others = events_beside(step.at, Action.STEP)
+    is_clear = len(others) == 1 or ownership.updates(step.subject, clip.subject)
+    is_within = any(each.siblings is moved.siblings for each in anchor.lineage())
+    is_ready = all(training.is_available(each, anchor) for each in moved.walk())
+    return statements.move(moved, above=anchor) if is_clear and is_within and is_ready else None

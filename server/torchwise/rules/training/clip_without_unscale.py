@@ -1,0 +1,129 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import statements, training
+from torchwise.fixes.expressions import operand_text
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow import roles
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.training import clipping, nesting, ownership
+from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
+from torchwise.flow.training.order import Watch
+from torchwise.flow.values import Call
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.training import CLIPPING_NAMES
+
+
+@rule(Severity.WARNING, on=CLIPPING_NAMES, fixes=["insert", "move"])
+def clip_without_unscale(call: Call) -> Iterator[Finding]:
+    """Gradients are clipped while a `GradScaler` still has them scaled.
+
+    ## Why it matters
+    `scaler.scale(loss)` multiplies the gradients by a factor that starts at 65,536. Clipping cuts them down to the
+    limit, and `scaler.step` then divides them by that factor, so that they end up far smaller than the limit.
+
+    ## Example
+    ```python
+    scaler = torch.amp.GradScaler()
+    scaler.scale(loss).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+    ```
+
+    ## Instead
+    ```python
+    scaler = torch.amp.GradScaler()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+    ```
+
+    ## Fix
+    Inserts `scaler.unscale_(optimizer)`, or moves a later one up. It is unsafe because it changes what the model
+    learns. There is none where the clipping runs more often than the step, since a second `unscale_` raises.
+
+    ## When to ignore
+    When the scaler is always disabled.
+    """
+    found = event(call)
+    if found is None or found.agent or not clipping.limits(call) or roles.is_test(call.function):
+        return
+    for ref in nesting.activations(call, _is_decided):
+        clip = event(ref)
+        if clip and (finding := _judge(clip)):
+            yield finding
+            return
+
+
+def _is_decided(ref: Ref) -> bool:
+    found = nesting.sites(ref)
+    return len(found) > 2 or bool(events_beside(found[-1], Action.BACKWARD, Action.UNSCALE))
+
+
+def _judge(clip: Event) -> Finding | None:
+    watch = Watch(None, accepts=lambda each: _may_concern(each, clip))
+    nearest = watch.last(clip.at, Action.BACKWARD, first_turn=True).of(Action.BACKWARD)
+    scaled = next((each for each in nearest if each.scaler and is_enabled(each.scaler) is not False), None)
+    if scaled is None or any(site.value.function.mentions("get_scale") for site in nesting.sites(clip.at)):
+        return None
+    watch = watch._replace(scaler=scaled.scaler)
+    actions = Action.BACKWARD, Action.UNSCALE, Action.STEP, Action.CLIP, Action.OVERWRITE
+    if scaled not in watch.last(clip.at, *actions, first_turn=True).only(Action.BACKWARD):
+        return None
+    assert scaled.scaler is not None
+    following = watch.next(clip.at, Action.UNSCALE, Action.STEP).events
+    return Finding(
+        clip.at,
+        f"The gradients are clipped while {quote(scaled.scaler)} still has them scaled, so the step gets far less",
+        related=[Related(scaled.at, "They are scaled here")],
+        fixes=[_fix(clip, scaled, [each for each in following if each.scaler])],
+    )
+
+
+def _may_concern(found: Event, clip: Event) -> bool:
+    if found.action is Action.CLIP:
+        return found.at.value is not clip.at.value and not _are_for_two_optimizers(found, clip)
+    is_per_optimizer = found.action in (Action.STEP, Action.UNSCALE)
+    return not is_per_optimizer or ownership.updates(found.subject, clip.subject) is not False
+
+
+def _are_for_two_optimizers(first: Event, second: Event) -> bool:
+    optimizers = [each.subject for each in events_beside(second.at, Action.STEP)]
+    return any(
+        ownership.updates(each, first.subject) is False and ownership.updates(each, second.subject)
+        for each in optimizers
+    )
+
+
+def _fix(clip: Event, scaled: Event, following: list[Event]) -> Fix | None:
+    if len(following) != 1 or nesting.site_beside(following[0].at, clip.at) != following[0].at:
+        return None
+    (later,), statement = following, clip.at.value.statement
+    assert later.scaler is not None
+    if later.subject is None or not all(
+        training.is_available(each.value, statement) for each in (later.scaler, later.subject)
+    ):
+        return None
+    is_as_often = not nesting.extra_guards(later.at, clip.at) and clip.at.value.loops() == later.at.value.loops()
+    steps = [each for each in events_beside(clip.at, Action.STEP) if _may_concern(each, clip)]
+    is_for_one = ownership.updates(later.subject, clip.subject) or not any(
+        each.subject and ownership.are_separate(each.subject, later.subject)
+        for each in steps
+        if _share_backward(each, scaled)
+    )
+    if not (is_as_often and is_for_one) or nesting.extra_guards(scaled.at, clip.at):
+        return None
+    if later.action is Action.UNSCALE:
+        is_level = not nesting.extra_guards(clip.at, later.at)
+        moved = statements.move(later.at.value.statement, above=statement) if is_level else None
+        return unsafe("move", "Unscale the gradients first", moved)
+    text = f"{operand_text(later.scaler.value)}.unscale_({later.subject.value.text})"
+    return unsafe("insert", "Unscale the gradients first", statements.insert_above(statement, text))
+
+
+def _share_backward(step: Event, backward: Event) -> bool:
+    return backward in Watch(None).last(step.at, Action.BACKWARD, first_turn=True).events

@@ -6,9 +6,21 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from torchwise.flow import calls, classes, constants, containers, kinds, layers, objects, roles, shapes, sources
+from torchwise.flow import (
+    attributes,
+    calls,
+    classes,
+    constants,
+    containers,
+    kinds,
+    layers,
+    objects,
+    roles,
+    shapes,
+    sources,
+)
 from torchwise.flow.definitions import Function
-from torchwise.flow.devices import conditions, placement
+from torchwise.flow.devices import conditions, placement, targets
 from torchwise.flow.devices.device import Devices, Where, all_cpu
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import callee_name
@@ -59,7 +71,10 @@ def meeting_at(ref: Ref) -> Meeting | None:
 
 def meetings_in_callees(ref: Ref) -> Iterator[Meeting]:
     """The arguments of a call of the project's own code that meet inside, whichever function it runs."""
-    found = [dict(_tied_arguments(frame)) for frame in calls.callees(ref)]
+    frames = calls.callees(ref)
+    found = [dict(_tied_arguments(frame)) for frame in frames]
+    if frames and not any(found) and (presumed := _presumed_forward(ref, frames)):
+        yield presumed
     for operands, meeting in found[0].items() if found else ():
         if all(operands in each for each in found):
             yield meeting._replace(operands=operands)
@@ -138,6 +153,38 @@ def ties(function: Function) -> Sequence[Tie]:
     return [Tie(first, second, meeting) for (first, second), meeting in found.items()]
 
 
+def _presumed_forward(ref: Ref, frames: Sequence[Frame]) -> Meeting | None:
+    """We lose the input inside this Module, but it has weights and we see it move nothing."""
+    call = ref.value
+    if not (isinstance(call, Call) and call.args) or roles.module_class(call.function):
+        return None
+    if not all(frame.function.name == "forward" and frame.receiver for frame in frames) or call.name == "forward":
+        return None
+    module = ref.at(call.func)
+    is_moved = any(each.where is Where.NAMED for each in placement.devices(module))
+    if not (is_moved or all(frame.receiver and _builds_weights(frame.receiver) for frame in frames)):
+        return None
+    if any(_may_move_input(frame.function) for frame in frames):
+        return None
+    return Meeting(ref, [module, ref.at(call.args[0])], is_certain=False)
+
+
+def _builds_weights(instance: Ref) -> bool:
+    made = (call for frame in attributes.construction(instance) for call in frame.function.body.calls)
+    return any((layer := layers.layer_of(Ref(call))) and layer.has_weights and not call.guards() for call in made)
+
+
+@remembered(on_cycle=False)
+def _may_move_input(function: Function) -> bool:
+    for call in (call for inner in function.with_nested() for call in inner.body.calls):
+        if call.receiver and (targets.is_move(call) or call.name == "type_as"):
+            if targets.destination(call) is not None and not all_cpu(placement.devices(call.receiver)):
+                return True
+        elif "parallel" in call.name or any(_may_move_input(frame.function) for frame in calls.callees(call)):
+            return True
+    return False
+
+
 def _forward(module: Ref) -> Function | None:
     cls = objects.class_of(module)
     return classes.method(classes.lineage(cls), "forward") if cls else None
@@ -147,6 +194,9 @@ def _followed(operand: Ref, meeting: Meeting) -> Param | None:
     """The parameter that an operand is computed from, or is an entry of, if nothing has moved it."""
     found = placement.devices(operand)
     subjects = {each.subject.value if each.where is Where.FOLLOWS and each.subject else None for each in found}
+    if len(subjects) > 1:
+        # In a loop, a later turn may take what the Module's own layers made of it.
+        subjects = {each for each in subjects if not (isinstance(each, Param) and each.is_receiver)}
     subject = subjects.pop() if len(subjects) == 1 else None
     if meeting.takes_scalars and any(each.may_be_scalar for each in found):
         return None

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
-from torchwise.flow import attributes, constants, containers, kinds, roles, sources
+from torchwise.flow import arrays, attributes, containers, kinds, roles, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import Device, Gpu, Where, clashes, exposure, placement
 from torchwise.flow.devices.device import has_cpu
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Collection, Element, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.devices import ARRAY_READER_WORDS, DATA_KEYWORDS, reads_as_array
+from torchwise.spec.devices import ARRAY_READER_WORDS
 from torchwise.spec.kinds import Kind
 
 
@@ -44,7 +43,7 @@ def numpy_on_cuda(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the device is always the CPU.
     """
-    for given in _converted(call):
+    for given in arrays.converted(call):
         for tensor in _tensors_in(given):
             device = _device(tensor)
             if device and not clashes.is_excused(Ref(call)):
@@ -62,17 +61,6 @@ def _finding(call: Call, given: Value, tensor: Ref, device: Device) -> Finding:
         [_add_cpu(call, tensor.value)],
         None if device.gpu >= Gpu.POSSIBLE else Severity.WARNING,
     )
-
-
-def _converted(call: Call) -> list[Ref]:
-    name = callee_name(call)
-    if call.name == "numpy" and call.receiver and not name:
-        force = call.keywords.get("force")
-        return [] if force and constants.truth(force) is not False else [Ref(call.receiver)]
-    if not reads_as_array(name):
-        return []
-    keywords = (each for key, each in call.keywords.items() if key in DATA_KEYWORDS)
-    return [Ref(each) for each in (*call.args[:2], *keywords) if not isinstance(each, Element)]
 
 
 def _tensors_in(given: Ref) -> list[Ref]:

@@ -11,7 +11,8 @@ from torchwise.flow.derived import is_derived
 from torchwise.flow.inquiry import Ref, current, fact, remembered
 from torchwise.flow.modules import is_test_file
 from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Collection, Item, Value
+from torchwise.flow.scores import Score
+from torchwise.flow.values import Attr, Branch, Call, Collection, Item, Value
 from torchwise.spec.losses import KEEP_ELEMENTS, LOSSES, SIGMOIDS, SOFTMAXES, Loss, Scale
 
 _MAX_FILES = 8
@@ -25,10 +26,8 @@ class LossCall(NamedTuple):
     input: Ref
     #: The constructions of the criterion, or the reads of the function.
     makers: Sequence[Ref]
-
-    @property
-    def scores(self) -> Sequence[scores.Score]:
-        return scores.scores(self.input) or ()
+    #: What the input holds. Of a choice of models, `misfed` lists only the one at fault.
+    scores: Sequence[Score]
 
 
 def loss_calls(call: Call, loss: Loss) -> list[LossCall]:
@@ -65,7 +64,7 @@ def misfed_elsewhere(forward: Function, loss: Loss) -> list[LossCall]:
     return []
 
 
-def only_feeds(score: scores.Score, loss: Loss) -> bool:
+def only_feeds(score: Score, loss: Loss) -> bool:
     """Every use that we see of an activation's result is `loss`, or would be the same without the activation."""
     for step in _applications(score):
         for context in activations.contexts(Ref(step)):
@@ -104,7 +103,11 @@ def _loss_call(ref: Ref) -> LossCall | None:
     found = {_loss_made_by(each) for each in makers}
     loss = found.pop() if len(found) == 1 else None
     is_class = callee_name(call).rpartition(".")[2][:1].isupper()
-    return LossCall(loss, ref, ref.at(given), makers) if loss and not is_class else None
+    return (
+        LossCall(loss, ref, ref.at(given), makers, scores.scores(ref.at(given)) or ())
+        if loss and not is_class
+        else None
+    )
 
 
 def _loss_made_by(maker: Ref) -> Loss | None:
@@ -121,7 +124,13 @@ def _loss_made_by(maker: Ref) -> Loss | None:
 
 
 def _given(call: Call, loss: Loss, scale: Scale) -> LossCall | None:
-    return next((each for each in loss_calls(call, loss) if scores.scale(each.input) is scale), None)
+    for found in loss_calls(call, loss):
+        # A condition around the loss may well pick it to suit the model.
+        is_picked = any(isinstance(block, Branch) for block in call.blocks())
+        for each in (found.scores, *(() if is_picked else scores.scores_by_model(found.input))):
+            if each and all(score.scale is scale for score in each):
+                return found._replace(scores=each)
+    return None
 
 
 def _returns_probabilities(forward: Function) -> bool:
@@ -133,7 +142,7 @@ def _returns_probabilities(forward: Function) -> bool:
     return any(scores.scale(part) is Scale.PROBABILITIES for part in parts)
 
 
-def _applications(score: scores.Score) -> Iterator[Value]:
+def _applications(score: Score) -> Iterator[Value]:
     """The written calls whose result would change with the activation."""
     step = score.step.value
     if is_derived(step):
@@ -155,7 +164,7 @@ def _same_elements(use: uses.Use) -> Iterator[Ref]:
         yield use.ref.at(consumer)
 
 
-def _tolerates(use: uses.Use, score: scores.Score, loss: Loss) -> bool:
+def _tolerates(use: uses.Use, score: Score, loss: Loss) -> bool:
     consumer = use.consumer
     if any(_same_elements(use)):
         return True

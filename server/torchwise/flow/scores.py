@@ -9,7 +9,7 @@ from torchwise.flow import activations, attributes, calls, classes, layers, obje
 from torchwise.flow.derived import call_of, element_of
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Const, Definition, Item, Op, Store, Value
+from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
 from torchwise.spec.losses import HEADS, KEEP_SCALE, SCALES, Scale
 from torchwise.spec.names import returns_one_tensor
 from torchwise.spec.operations import TENSOR_METHODS
@@ -47,6 +47,16 @@ def scores(ref: Ref) -> Sequence[Score] | None:
     if isinstance(ref.value, Definition) and _is_changed_in_place(ref.value):
         return None
     return _joined(_made(each) if each == ref else scores(each) for each in sources.upstream(ref))
+
+
+def scores_by_model(output: Ref) -> list[Sequence[Score]]:
+    """For the output of a model that may be of several classes, the scores of each class by itself."""
+    while isinstance(read := output.value, Name) and len(read.definitions) == 1 and read.definitions[0]:
+        output = output.at(read.definitions[0].value)
+    frames = [frame for frame in calls.callees(output) if frame.function.name == "forward"]
+    if len({frame.function for frame in frames}) < 2:
+        return []
+    return [_joined(map(scores, calls.returned(frame))) or () for frame in frames]
 
 
 @fact(on_cycle=())

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchwise.fixes import expressions
 from torchwise.fixes.activations import joined, take_logarithm
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import losses
+from torchwise.flow import losses, scores
 from torchwise.flow.losses import LossCall
 from torchwise.flow.values import Call
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -52,4 +52,6 @@ def nll_without_log(call: Call) -> Iterator[Finding]:
 
 
 def _with_log_softmax(group: Sequence[LossCall]) -> Changes:
+    if any(scores.scale(each.input) is not Scale.LOGITS for each in group):
+        return None
     return joined([expressions.append(each.input.value, ".log_softmax(dim=1)") for each in group])

@@ -74,17 +74,28 @@ def _may_run_model(call: Call) -> bool:
 
 
 def _idle_pass(call: Call) -> IdlePass | None:
-    if (switch := local_grad_mode(call)) and (switch.mode is not Mode.ON or callee_name(switch.origin or call) == "torch.enable_grad"):
+    if (switch := local_grad_mode(call)) and (
+        switch.mode is not Mode.ON or callee_name(switch.origin or call) == "torch.enable_grad"
+    ):
         return None
     idle = None
-    for model_call in _model_calls(Ref(call), 0):
+    for model_call in _passes_of(call):
         found = _judged(call, model_call)
         if found is None and fate(model_call).needs_graph:
             return None
         idle = idle or found
     if idle is None or grad_mode(call).mode is not Mode.ON or _is_needed_anyway(call):
         return None
-    return idle
+    is_helper = idle.model_call.value is not call and idle.purpose is not Purpose.TARGET
+    return None if is_helper and fate(call).needs_graph and graph(call).state is not State.NONE else idle
+
+
+def _passes_of(call: Call) -> list[Ref]:
+    """An evaluation may be handed its model's class, so that only its callers tell what it runs."""
+    found = list(_model_calls(Ref(call), 0))
+    if found or not (call.receiver and _last_switch(Ref(call))):
+        return found
+    return [each for context in callers.contexts(Ref(call))[:1] for each in _model_calls(context, 0)]
 
 
 def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:

@@ -69,7 +69,7 @@ def _walked_batch(source: Ref) -> Ref | None:
     element = value.base if isinstance(value, Part) and value.index == 1 else value
     walked = element.base if isinstance(element, Element) else None
     if isinstance(walked, Call) and walked.name == ("values" if element is value else "items"):
-        return walked.receiver and source.at(walked.receiver)
+        return source.at(walked.receiver) if walked.receiver else None
     return source.at(walked) if isinstance(walked, Read) and element is value else None
 
 

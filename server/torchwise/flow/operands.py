@@ -58,7 +58,7 @@ def applied(ref: Ref) -> Applied | None:
         is_numpy = dotted.startswith("numpy.") and name in _NUMPY_LIKE_TORCH
         first = call.argument(0, "input") or call.keywords.get("data")
         is_known = is_numpy or (kinds.operation(ref) and not dotted.startswith(("torch.linalg.", "torch.fft.")))
-        return Applied(ref, call, name, first and ref.at(first), call.args[1:], is_numpy) if is_known else None
+        return Applied(ref, call, name, ref.at(first) if first else None, call.args[1:], is_numpy) if is_known else None
     if call.receiver is None or (call.name not in TENSOR_METHODS and call.name != "astype"):
         return None
     receiver = ref.at(call.receiver)

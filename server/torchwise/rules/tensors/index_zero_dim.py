@@ -4,12 +4,10 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, safe
-from torchwise.flow import calls, kinds, layers, purity, scalars, shapes, sources, versions
+from torchwise.flow import kinds, layers, purity, scalars, shapes, sources, versions
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Op, Param, Store, Value
+from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.kinds import Kind
 from torchwise.spec.shapes import ALWAYS_SCALAR, BARE_REDUCTIONS, REDUCTIONS
 
 _HANDS_ON = frozenset({"cpu", "detach", "numpy"})
@@ -89,20 +87,14 @@ def _may_be_scalar(value: Value) -> bool:
 
 
 def _is_loss(ref: Ref) -> bool:
-    """It has one element, as `backward()` shows, and comes from a criterion that nothing shows to keep a dimension."""
+    """It has one element, as `backward()` shows, and nothing that it is made of is seen to keep a dimension."""
     if not any(isinstance(each.value, Definition) and _is_backpropagated(each.value) for each in sources.trail(ref)):
         return False
-    parts = [each for each in scalars.terms(ref) if kinds.kind(each) is not Kind.NUMBER]
-    losses = [each for each in parts if shapes.rank(each) == 0 or _is_criterion_call(each)]
-    return bool(losses) and all(each in losses or isinstance(each.value, Attr | Param) for each in parts)
+    return all(shapes.rank(each) == 0 or _is_out_of_sight(each) for each in scalars.terms(ref))
 
 
-def _is_criterion_call(ref: Ref) -> bool:
-    call = ref.value
-    if not isinstance(call, Call) or len(call.args) < 2 or callee_name(call) or kinds.operation(ref):
-        return False
-    makers = [each for each in layers.called_objects(ref) if layers.layer_of(each)]
-    return not calls.callees(ref) and all(map(shapes.loss_reduces, makers))
+def _is_out_of_sight(ref: Ref) -> bool:
+    return shapes.rank(ref) is None and not kinds.operation(ref) and not layers.called_layer(ref)
 
 
 def _is_backpropagated(definition: Definition) -> bool:

@@ -36,7 +36,7 @@ _TENSOR_QUERIES = (
 #: Called for their result.
 _QUERIES = {
     **dict.fromkeys(_TENSOR_QUERIES, frozenset({Kind.TENSOR})),
-    **dict.fromkeys(("parameters", "named_parameters", "children", "modules"), frozenset({Kind.MODULE})),
+    **dict.fromkeys(("parameters", "named_parameters", "children", "modules", "eval"), frozenset({Kind.MODULE})),
     "state_dict": frozenset({Kind.MODULE, Kind.OPTIMIZER, Kind.SCHEDULER, Kind.SCALER}),
 }
 _LIBRARY_ACTIONS = frozenset({"empty_cache", "synchronize", "barrier"})
@@ -156,7 +156,7 @@ def _needs_result(use: uses.Use, name: str) -> bool:
     if _is_tested(use):
         return name in _PREDICATES or name in _LIBRARY_QUERIES
     if isinstance(consumer, Attr):
-        return consumer.name in TENSOR_MEMBERS or consumer.name in ("keys", "items")
+        return consumer.name in TENSOR_MEMBERS or consumer.name in ("keys", "items", "parameters", "load_state_dict")
     if isinstance(consumer, Op):
         return consumer.operator not in ("is", "is not", "in", "not in", "==", "!=")
     if isinstance(consumer, Call):

@@ -40,7 +40,7 @@ def overwritten_result(binding: Binding) -> Iterator[Finding]:
     if binding.reads or binding.name.startswith("_") or not isinstance(value, Call) or not _is_plain(binding):
         return
     later = _overwriter(binding)
-    subject = later and _input(value)
+    subject = _input(value) if later else None
     if later is None or subject is None or subject.path == binding.name or _is_alternative(value, later.value):
         return
     again = next((each for each in later.value.walk() if _reads_same(each, subject)), None)

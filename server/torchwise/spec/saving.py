@@ -54,9 +54,6 @@ VIEWS = frozenset(
     {"view", "view_as", "t", "transpose", "permute", "squeeze", "unsqueeze", "narrow", "select", "diagonal"}
 )
 
-#: Tensor methods that take only a shape, a dtype or a device from their arguments.
-IGNORE_ARGUMENTS = frozenset({"to", "type", "type_as", "view_as", "reshape_as", "expand_as"})
-
 #: In-place methods that autograd refuses on a leaf and counts as a change, with their out-of-place forms.
 _WITH_TWIN = """
     add sub mul div neg abs pow sqrt exp log clamp clip clamp_min clamp_max addcmul addcdiv lerp masked_fill scatter

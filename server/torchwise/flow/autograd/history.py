@@ -8,6 +8,7 @@ from torchwise.flow import constants, containers, sources
 from torchwise.flow.autograd import nodes, timeline
 from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.inquiry import Ref, remembered
+from torchwise.flow.training import nesting
 from torchwise.flow.values import (
     Attr,
     Call,
@@ -200,9 +201,9 @@ def _has_one_place(ref: Ref, value: Item | Part | Element) -> bool:
 
 def _from_any_turn(selection: Ref, found: History) -> History:
     """A container that a loop fills holds one node for each turn, and we do not know which of them is taken."""
-    own = set(timeline.loops_around(selection))
+    own = set(nesting.loops_around(selection))
     return {
         node: certainty
         for node, certainty in found.items()
-        if all(timeline.is_related(each, selection) and own.issuperset(timeline.loops_around(each)) for each in node)
+        if all(timeline.is_related(each, selection) and own.issuperset(nesting.loops_around(each)) for each in node)
     }

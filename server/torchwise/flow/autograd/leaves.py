@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import constants, graph, kinds, layers, objects, sources
-from torchwise.flow.autograd import freezing, nodes
+from torchwise.flow import constants, graph, kinds, layers, objects, sources, trainable
+from torchwise.flow.autograd import nodes
 from torchwise.flow.containers import is_slice
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Read, Store, Value
+from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Element, Item, Op, Part, Read, Store, Value
 from torchwise.spec.kinds import Kind
 from torchwise.spec.saving import MUTATORS, VIEWS
 
@@ -40,6 +40,20 @@ def change_at(value: Value) -> Change | None:
         is_augmented = isinstance(value.value, Op) and value.value.in_place
         return None if is_augmented else Change(value, value.target.base)
     return None
+
+
+def is_python_value(change: Change) -> bool:
+    """A cheap test for the counters, lists and dicts that most changes are made to."""
+    step, target = change
+    if isinstance(step, Store) and isinstance(step.target, Item) and isinstance(step.target.index, Const):
+        return isinstance(step.target.index.value, str) or _starts_as_literal(target)
+    return _starts_as_literal(target)
+
+
+def is_listed_parameter(tensor: Ref) -> bool:
+    """It is an element of some `parameters()`, whatever that is called on."""
+    found = storages(tensor)
+    return bool(found) and all(_parameter_list(each) for each in found)
 
 
 def leaf_behind(tensor: Ref) -> Leaf | None:
@@ -87,9 +101,10 @@ def leaf(source: Ref) -> Leaf | None:
     if found := switches(source):
         return _switched(source, found)
     if isinstance(value, Call):
-        return Leaf(source) if makes_leaf(source) and not freezing.may_be_frozen(source) else None
+        held = source.at(value.parent) if isinstance(value.parent, Definition) else source
+        return Leaf(source) if makes_leaf(source) and trainable.is_frozen(held) is False else None
     owner = _owner(source)
-    if owner is None or freezing.may_be_frozen(source):
+    if owner is None or trainable.is_frozen(source) is not False or trainable.is_frozen(owner) is not False:
         return None
     made = objects.objects(owner)
     is_seen = all(layers.layer_of(each) or objects.class_of(each) or _is_sequential(each) for each in made)
@@ -147,6 +162,12 @@ def _owner(source: Ref) -> Ref | None:
         base = source.at(value.base)
         is_layer = kinds.is_module(base) and not objects.classes_of(base)
         return base if is_layer or _is_assigned_parameter(value) else None
+    module = _parameter_list(source)
+    return module if module and kinds.is_module(module) else None
+
+
+def _parameter_list(source: Ref) -> Ref | None:
+    value = source.value
     if isinstance(value, Part) and value.index == 1:
         pairs = [each for each in sources.local_sources(source.at(value.base)) if isinstance(each.value, Element)]
         return _listed_by(pairs[0], "named_parameters") if len(pairs) == 1 else None
@@ -157,10 +178,13 @@ def _listed_by(element: Ref, method: str) -> Ref | None:
     assert isinstance(element.value, Element)
     makers = sources.sources(element.at(element.value.base))
     call = makers[0].value if len(makers) == 1 else None
-    if not (isinstance(call, Call) and call.name == method and call.receiver):
-        return None
-    module = makers[0].at(call.receiver)
-    return module if kinds.is_module(module) else None
+    is_listing = isinstance(call, Call) and call.name == method
+    return makers[0].at(call.receiver) if is_listing and isinstance(call, Call) and call.receiver else None
+
+
+def _starts_as_literal(target: Value) -> bool:
+    assigned = (each.value for each in getattr(target, "definitions", ()) if each)
+    return any(isinstance(each, Collection) or (isinstance(each, Const) and not _is_none(each)) for each in assigned)
 
 
 def _is_assigned_parameter(read: Attr) -> bool:

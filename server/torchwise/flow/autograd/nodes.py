@@ -6,21 +6,23 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, containers, graph, kinds, layers, objects, sources
-from torchwise.flow.autograd import freezing, timeline
+from torchwise.flow import calls, constants, containers, graph, kinds, layers, objects, sources, trainable
+from torchwise.flow.derived import is_derived
+from torchwise.flow.fate import is_integer_cast
 from torchwise.flow.grad_mode import Mode, local_grad_mode
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.names import callee_name
+from torchwise.flow.trainable import Weights
+from torchwise.flow.training import nesting
 from torchwise.flow.values import Attr, Call, Collection, Const, Delete, Element, Item, Name, Op, Part, Value
 from torchwise.spec import saving
-from torchwise.spec.kinds import Kind, is_dtype
+from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS, RETURN_INDICES, TAKE_ONLY_FORM
+from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS, Operation
 from torchwise.spec.saving import Saves
 
-_DIFFERENTIABLE = frozenset({"+", "-", "*", "/", "@", "**"})
 _PASS_THROUGH = ("einops.", "torch.distributions.", "torch.nn.utils.rnn.")
 _OUTPUT_FIELDS = frozenset({"loss", "logits", "last_hidden_state", "pooler_output"})
-_WITH_INDICES = frozenset({"max", "min", "topk", "sort", "median", "mode", "kthvalue", "cummax", "cummin"})
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING)
 
 
@@ -41,12 +43,12 @@ def inputs(ref: Ref) -> Inputs:
     value = ref.value
     if isinstance(value, Collection):
         return Inputs(_members(ref))
-    if not isinstance(value, Call | Op | Attr | Item | Part | Element) or not _is_recording(ref):
+    if not isinstance(value, Call | Op | Attr | Item | Part | Element) or not is_recording(ref):
         return Inputs()
     if isinstance(value, Call):
         return _call_inputs(ref, value)
     if isinstance(value, Op):
-        return Inputs(arguments(ref) if value.operator in _DIFFERENTIABLE else ())
+        return Inputs(arguments(ref) if value.operator in DIFFERENTIABLE_OPERATORS else ())
     base = ref.at(value.base)
     if not isinstance(value, Attr):
         return _selection_inputs(value, base)
@@ -94,15 +96,30 @@ def saves(ref: Ref) -> Saves:
     return Saves.OTHER if is_unseen_module_call(ref) else Saves.NOTHING
 
 
-@fact(on_cycle=False)
 def is_recorded(ref: Ref) -> bool:
-    """Autograd records the node: it depends on weights that nothing is seen to freeze."""
-    found = graph.graph(ref)
-    if found.state is not graph.State.ATTACHED or not _is_recording(ref):
+    return is_recording(ref) and graph.is_attached(ref)
+
+
+def has_trained_weight(ref: Ref) -> bool:
+    """It calls a Module with weights that require grad."""
+    modules = called_modules(ref)
+    if not modules or any(_lacks_weights(each) for each in layers.called_objects(ref)):
         return False
-    layer = layers.called_layer(ref)
-    starts = [ref] if (layer and layer.has_weights) or is_unseen_module_call(ref) else []
-    return not all(freezing.may_be_frozen(each) for each in (*starts, found.origin or ref))
+    return all(trainable.weights(each) >= Weights.LIKELY for each in modules[: 1 + is_derived(ref.value)])
+
+
+def may_save_copies(ref: Ref) -> bool:
+    """Autocast may be on, under which an operation saves casts of its arguments."""
+    return any(site.value.function.module.mentioning("autocast") for site in nesting.sites(ref))
+
+
+def called_modules(ref: Ref) -> list[Ref]:
+    """What is called on the way to a node, innermost first. A stage of a Sequential is followed by the Sequential."""
+    found = []
+    for site in nesting.sites(ref):
+        for call in dict.fromkeys((site.value, site.value.function.body.values[site.value.order])):
+            found += filter(None, [graph.called_module(site.at(call))])
+    return found
 
 
 def is_unseen_module_call(ref: Ref) -> bool:
@@ -115,17 +132,21 @@ def is_unseen_module_call(ref: Ref) -> bool:
     return is_unseen and kinds.is_module(ref.at(call.func))
 
 
-def _is_recording(ref: Ref) -> bool:
-    found = next(filter(None, map(local_grad_mode, timeline.sites(ref))), None)
+def _lacks_weights(made: Ref) -> bool:
+    return bool({"affine", "elementwise_affine"} & set(getattr(made.value, "keywords", ())))
+
+
+def is_recording(ref: Ref) -> bool:
+    found = next(filter(None, map(local_grad_mode, nesting.sites(ref))), None)
     return found is None or found.mode is Mode.ON
 
 
 def _call_inputs(ref: Ref, call: Call) -> Inputs:
     given, name = arguments(ref), callee_name(call)
     if row := operation(ref):
-        if not row.keeps_graph or any(map(_names_integers, call.arguments)) or name.endswith(("Variable", "Parameter")):
+        if not row.keeps_graph or is_integer_cast(call) or name.endswith(("Variable", "Parameter")):
             return Inputs()
-        return Inputs(given[:1] if call.name in saving.IGNORE_ARGUMENTS else given)
+        return Inputs(given[:1] if call.name in TAKE_ONLY_FORM else given)
     if name:
         return Inputs(given if name in ("sum", "abs", "tuple", "list") or name.startswith(_PASS_THROUGH) else ())
     if call.receiver and call.name in ("log_prob", "entropy", "rsample"):
@@ -146,13 +167,8 @@ def _is_loss(call: Call) -> bool:
     while isinstance(value.parent, Op):
         value = value.parent
     reads = getattr(value.parent, "reads", [value])
-    return any(isinstance(read.parent, Op) or getattr(read.parent, "name", "") in ("backward", "scale") for read in reads)
-
-
-def _names_integers(argument: Value) -> bool:
-    name = qualified_name(argument)
-    return name.endswith(("LongTensor", "IntTensor", "ByteTensor", "BoolTensor")) or (
-        is_dtype(name) and not any(word in name for word in ("float", "half", "double"))
+    return any(
+        isinstance(read.parent, Op) or getattr(read.parent, "name", "") in ("backward", "scale") for read in reads
     )
 
 
@@ -162,7 +178,7 @@ def _selection_inputs(value: Item | Part | Element, base: Ref) -> Inputs:
         return Inputs()
     if kinds.is_tensor(base):
         return Inputs([base])
-    if any(isinstance(each.value, Call) and each.value.name in _WITH_INDICES for each in makers):
+    if any(isinstance(each.value, Call) and each.value.name in RETURN_INDICES for each in makers):
         literal = constants.constant(base.at(value.index)) if isinstance(value, Item) else None
         position = literal.value if literal else getattr(value, "index", None)
         return Inputs([base] if position == 0 else ())

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import callers, calls, constants, kinds, objects, roles, sources
+from torchwise.flow import callers, calls, constants, kinds, objects, paths, roles, sources
 from torchwise.flow.autograd import history, timeline
 from torchwise.flow.autograd.history import History, Node
 from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Loop, Value
+from torchwise.flow.training import nesting
+from torchwise.flow.values import Attr, Block, Call, Collection, Const, Definition, Loop, Read, Return, Value
 
 #: The last names of the calls that run a pass.
 NAMES = frozenset({"backward", "manual_backward", "grad"})
@@ -40,6 +41,12 @@ class Shared(NamedTuple):
 
     node: Node
     certainty: Certainty
+
+    def written_beside(self, found: Pass) -> Ref:
+        """The node, or the call that leads to it, as near to a pass as it is written."""
+        beside = (nesting.site_beside(self.node[0], site) for site in nesting.sites(found.ref))
+        near = next(filter(None, beside), self.node[0])
+        return near.at(near.value.value) if isinstance(near.value, Definition) else near
 
 
 def in_contexts(call: Call) -> Iterator[Pass]:
@@ -108,13 +115,43 @@ def computed_before(found: Pass, loop: Ref) -> History:
 
 def repeating_loops(found: Pass) -> Iterator[Ref]:
     """The loops on several of whose turns a pass runs, innermost first."""
-    for loop in timeline.loops_around(found.ref):
-        head, site = loop.value, timeline.site_beside(found.ref, loop)
+    for loop in nesting.loops_around(found.ref):
+        head, site = loop.value, nesting.site_beside(found.ref, loop)
         assert isinstance(head, Loop) and site is not None
-        if not _comes_round(site.value, head) or any(_is_rare(test, loop) for test, _ in timeline.open_conditions(site)):
+        if not _comes_round(site.value, head) or any(
+            _is_rare(test, loop) for test, _ in timeline.open_conditions(site)
+        ):
             return
         if not _has_one_turn(loop, head):
             yield loop
+
+
+def can_merge(first: Pass, second: Pass) -> bool:
+    """They are plain passes of one suite, and nothing between them looks at gradients or changes the first loss."""
+    ours, theirs = first.call, second.call
+    if ours.statement.siblings is not theirs.statement.siblings or first.ref.frame is not second.ref.frame:
+        return False
+    if not (_is_plain(first) and _is_plain(second)) or (first.loss.value is ours.receiver) != (
+        second.loss.value is theirs.receiver
+    ):
+        return False
+    read = {each.path for each in first.loss.value.walk() if isinstance(each, Read)}
+    between = ours.function.body.values[ours.order + 1 : theirs.statement.values[0].order]
+    return not any(_interferes(second.ref.at(each), read) for each in between)
+
+
+def _is_plain(found: Pass) -> bool:
+    is_whole = found.gradient is None and found.inputs is None and found.fills_gradients
+    return is_whole and found.call.is_discarded and not isinstance(found.loss.value, Collection)
+
+
+def _interferes(ref: Ref, read: set[str | None]) -> bool:
+    value = ref.value
+    if isinstance(value, Call):
+        return (value.is_discarded and callee_name(value) != "print") or bool(paths.helpers_called(ref))
+    if isinstance(value, Definition):
+        return value.path in read
+    return isinstance(value, Block | Return) or (isinstance(value, Attr) and "grad" in value.name)
 
 
 def _pass(ref: Ref, call: Call, loss: Value | None, position: int, inputs: Value | None = None) -> Pass | None:
@@ -158,7 +195,7 @@ def _surest(found: History) -> Shared | None:
 
 def _lasts(node: Node, first: Ref, second: Ref) -> bool:
     """No call between the two can have computed it anew, as another method does with an attribute."""
-    foreign = {timeline.sites(each)[-1].value.function for each in node if not timeline.is_related(each, second)}
+    foreign = {nesting.sites(each)[-1].value.function for each in node if not timeline.is_related(each, second)}
     if any(map(roles.is_on_forward_path, foreign)):
         return False
     between = timeline.calls_between(first, second) if foreign else []
@@ -168,11 +205,11 @@ def _lasts(node: Node, first: Ref, second: Ref) -> bool:
 
 
 def _is_made_before(ref: Ref, loop: Ref) -> bool:
-    if loop in timeline.loops_around(ref):
+    if loop in nesting.loops_around(ref):
         return False
     if timeline.is_related(ref, loop):
         return timeline.is_before(ref, loop)
-    outermost = timeline.sites(ref)[-1].value
+    outermost = nesting.sites(ref)[-1].value
     return outermost.function.name == "__init__" or (outermost.function.is_module_level and not outermost.loops())
 
 

@@ -7,23 +7,11 @@ from collections.abc import Iterator, Sequence
 from torchwise.flow import constants, paths, roles
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Frame, Ref, remembered
+from torchwise.flow.training.nesting import sites
 from torchwise.flow.values import Handler, Statement, Try
 
 _MAX_DESCENT = 2
 _LONGEST_ATTEMPT = 2
-
-
-def sites(ref: Ref) -> list[Ref]:
-    """The value, then the call that entered its function, and so on outwards."""
-    found = [ref]
-    while (frame := found[-1].frame) and frame.call:
-        found.append(Ref(frame.call, frame.caller))
-    return found
-
-
-def site_beside(ref: Ref, other: Ref) -> Ref | None:
-    """The one of a value's `sites` that lies in the same activation as `other`."""
-    return next((site for site in sites(ref) if _activation(site) == _activation(other)), None)
 
 
 def calls_around(ref: Ref) -> Sequence[Ref]:
@@ -78,11 +66,6 @@ def open_conditions(ref: Ref) -> list[tuple[Ref, bool]]:
     """The tests that decide whether a value is computed, and that no constant settles."""
     tests = ((site.at(test), outcome) for site in sites(ref) for test, outcome in constants.conditions(site.value))
     return [(test, outcome) for test, outcome in tests if constants.truth(test) is None]
-
-
-def loops_around(ref: Ref) -> list[Ref]:
-    """Innermost first, those around its callers included."""
-    return [site.at(loop) for site in sites(ref) for loop in site.value.loops()]
 
 
 def is_failure_expected(ref: Ref) -> bool:

@@ -1,0 +1,167 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from torchwise.fixes import imports, statements
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow import callers, classes, graph, roles
+from torchwise.flow.autograd import leaves, timeline
+from torchwise.flow.autograd.leaves import Change, Leaf
+from torchwise.flow.definitions import Function
+from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.values import Attr, Call, Op, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.saving import MUTATORS
+
+_SHOW_A_LEAF = {
+    "grad",
+    "requires_grad",
+    "requires_grad_",
+    "Parameter",
+    "parameters",
+    "named_parameters",
+    "weight",
+    "bias",
+}
+_PLAIN_DECORATORS = frozenset({"staticmethod", "classmethod", "property", "override", "enable_grad"})
+
+
+@rule(Severity.ERROR, needs={*_SHOW_A_LEAF, *MUTATORS, "forward", "backward"}, fixes=["no-grad"])
+def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
+    """A leaf that requires grad, or a view of one, is changed in place while autograd is on.
+
+    ## Why it matters
+    Autograd cannot record a change to the tensor that it differentiates by, so it raises "a leaf Variable that requires
+    grad is being used in an in-place operation". Updating, initialising and clamping weights belong under `no_grad`.
+
+    ## Example
+    ```python
+    layer = nn.Linear(4, 4)
+    layer.weight.clamp_(-1, 1)
+    ```
+
+    ## Instead
+    ```python
+    layer = nn.Linear(4, 4)
+    with torch.no_grad():
+        layer.weight.clamp_(-1, 1)
+    ```
+
+    ## Fix
+    Puts the statement under `torch.no_grad()`. It is not offered where the written value has a graph of its own, which
+    would be lost: compute a new tensor there instead.
+
+    ## When to ignore
+    It is a warning where the model or the function's callers are out of sight. Ignore that if the weights are frozen
+    there, or the callers switch autograd off.
+    """
+    change = leaves.change_at(step)
+    if (
+        change is None
+        or leaves.is_python_value(change)
+        or ((local := local_grad_mode(step)) and local.mode is not Mode.ON)
+    ):
+        return
+    leaf = _updated_by_gradient(change) or leaves.leaf_behind(Ref(change.target))
+    if leaf is None or _follows_another(change) or timeline.is_failure_expected(Ref(step)):
+        return
+    if (
+        grad_mode(step).mode is not Mode.ON
+        or not timeline.may_run(Ref(step))
+        or _may_run_without_autograd(step.function)
+    ):
+        return
+    is_certain = leaf.is_certain and _is_known_to_run(step.function)
+    yield Finding(
+        step.statement if isinstance(step, Store) else step,
+        f"{quote(change.target)} is a leaf that requires grad, or a view of one, so changing it in place raises; "
+        "do that under `torch.no_grad()`",
+        [Related(leaf.origin, "The leaf")],
+        [_fix(change)],
+        None if is_certain else Severity.WARNING,
+    )
+
+
+def _updated_by_gradient(change: Change) -> Leaf | None:
+    """In `p -= lr * p.grad`, only a leaf has a gradient to use."""
+    path = getattr(change.target, "path", None)
+    uses_gradient = any(isinstance(each, Attr) and each.path == f"{path}.grad" for each in change.step.statement.values)
+    if not (path and uses_gradient and change.step.function.module.mentioning("torch")):
+        return None
+    if graph.graph(change.target).state in (graph.State.NONE, graph.State.ATTACHED):
+        return None
+    return leaves.leaf_behind(Ref(change.target)) or Leaf(
+        Ref(change.target), leaves.is_listed_parameter(Ref(change.target))
+    )
+
+
+def _follows_another(change: Change) -> bool:
+    """In `p.mul_(a).add_(b)` the first call fails."""
+    return isinstance(change.target, Call) and change.target.name in MUTATORS
+
+
+def _may_run_without_autograd(function: Function) -> bool:
+    """A decorator, or the library that calls it back, may switch autograd off."""
+    if function.is_module_level:
+        return False
+    if any(getattr(each, "name", "") not in _PLAIN_DECORATORS for each in function.body.decorators):
+        return True
+    known = callers.callers(function)
+    if known.frames or _is_called_by_torch(function):
+        return False
+    return not (known.is_complete or _is_applied(function)) or _has_foreign_base(function)
+
+
+def _has_foreign_base(function: Function) -> bool:
+    bases = classes.library_bases(function.owner) if function.owner else []
+    return any(base != "object" and not base.startswith(("torch.nn.", "torch.optim.")) for base in bases)
+
+
+def _is_called_by_torch(function: Function) -> bool:
+    return function.name == "__init__" or (function.name == "forward" and roles.module_class(function) is not None)
+
+
+def _is_applied(function: Function) -> bool:
+    """It is given to `Module.apply`."""
+    roots = function.module.mentioning(function.name)
+    reads = (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(function.name))
+    return any(
+        isinstance(read.parent, Call) and read.parent.name == "apply" and local_grad_mode(read) is None
+        for read in reads
+    )
+
+
+def _is_known_to_run(function: Function) -> bool:
+    """With autograd on: a function that nobody is seen to call may be meant for a caller that switches it off."""
+    return (
+        function.is_module_level
+        or _is_called_by_torch(function)
+        or bool(callers.callers(function).frames)
+        or _is_applied(function)
+    )
+
+
+def _fix(change: Change) -> Fix | None:
+    step, statement = change.step, change.step.statement
+    is_alone = isinstance(statement.node, cst.Expr | cst.AugAssign) or isinstance(step, Store)
+    if not is_alone or any(graph.is_attached(each) and _is_computed_by_model(each) for each in _written(change)):
+        return None
+    if isinstance(step, Op) and roles.is_on_forward_path(step.function):
+        return None  # `x += y` there means a new tensor, not a lasting change to the weight
+    context = imports.spell("torch.no_grad", step)
+    wrapped = statements.wrap_in_block(statement, statement, f"with {context.text}():")
+    return unsafe("no-grad", "Do it under `torch.no_grad()`", wrapped, context.changes)
+
+
+def _written(change: Change) -> list[Value]:
+    step = change.step
+    return step.arguments if isinstance(step, Call) else [step.value if isinstance(step, Store) else step.operands[1]]
+
+
+def _is_computed_by_model(value: Value) -> bool:
+    """Its graph starts at a model's output. An average of weights needs none."""
+    origin = graph.graph(value).origin
+    return origin is not None and graph.called_module(origin) is not None

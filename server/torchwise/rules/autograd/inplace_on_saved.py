@@ -1,0 +1,147 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import expressions
+from torchwise.fixes.fix import Changes, unsafe
+from torchwise.flow import callers, roles
+from torchwise.flow.autograd import history, leaves, passes, saved, timeline
+from torchwise.flow.autograd.leaves import Change
+from torchwise.flow.autograd.nodes import Certainty
+from torchwise.flow.autograd.saved import Saver
+from torchwise.flow.definitions import Function
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.values import Attr, Call, Choice, Name, Op, Read, Store, Value
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.saving import MUTATORS
+
+
+@rule(
+    Severity.ERROR,
+    needs={"forward", "backward", "manual_backward", "training_step", "torch", "F", "self"},
+    fixes=["out-of-place"],
+    yields_to=["inplace-on-leaf"],
+)
+def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
+    """A tensor that the backward pass needs is changed in place.
+
+    ## Why it matters
+    Many operations save a tensor for their gradient: `relu`, `sigmoid` and `exp` their result, a layer its input, a
+    product its factors. If that tensor changes before the backward pass, the pass raises "one of the variables needed
+    for gradient computation has been modified by an inplace operation", far from the line at fault.
+
+    ## Example
+    ```python
+    layer, x = nn.Linear(4, 4), torch.rand(8, 4)
+    out = torch.relu(layer(x))
+    out += x
+    out.sum().backward()
+    ```
+
+    ## Instead
+    ```python
+    layer, x = nn.Linear(4, 4), torch.rand(8, 4)
+    out = torch.relu(layer(x))
+    out = out + x
+    out.sum().backward()
+    ```
+
+    ## Fix
+    Writes the out-of-place form. Other names for the tensor then keep its old values. Before an item assignment, take a
+    `.clone()` yourself.
+
+    ## When to ignore
+    It is a warning in a Module's `forward`, where the backward pass is out of sight. Ignore that if the Module is never
+    trained.
+    """
+    change = leaves.change_at(step) or _activation(step)
+    if change is None or leaves.is_python_value(change) or not _may_be_differentiated(step.function):
+        return
+    for where in [Ref(step)] if roles.is_on_forward_path(step.function) else callers.contexts(Ref(step))[:2]:
+        if not timeline.may_run(where) or timeline.is_failure_expected(where):
+            continue
+        for saver in saved.savers(change, where):
+            if need := _needed_by(saver, where):
+                yield _finding(change, saver, *need)
+                return
+
+
+def _activation(step: Value) -> Change | None:
+    is_possible = isinstance(step, Call) and len(step.args) == 1 and isinstance(step.args[0], Name)
+    is_named = is_possible and (
+        "inplace" in getattr(step, "keywords", ()) or step.function.module.mentioning("inplace")
+    )
+    return saved.activation_change(Ref(step)) if is_named else None
+
+
+def _may_be_differentiated(function: Function) -> bool:
+    if function.name == "__init__":
+        return False
+    return (
+        bool(function.module.mentioning("backward"))
+        or function.name == "training_step"
+        or roles.is_on_forward_path(function)
+    )
+
+
+def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:
+    """The backward pass or the `return` that reaches the saver after the change, and whether that is sure to fail."""
+    node = (saver.node,)
+    for found in passes.passes_around(change):
+        if timeline.runs_before(change, found.ref) and (way := passes.reached(found).get(node)):
+            return found.ref, way is Certainty.CERTAIN
+    function = change.value.function
+    if not (function.name == "training_step" or roles.is_on_forward_path(function)) or _is_mode_tested(change.value):
+        return None
+    for step in function.body.returns:
+        is_reached = step.value and timeline.runs_before(change, change.at(step)) and not _is_mode_tested(step)
+        if is_reached and step.value and history.history(change.at(step.value)).get(node):
+            return change.at(step), False
+    return None
+
+
+def _is_mode_tested(value: Value) -> bool:
+    """The branch may be for inference only."""
+    tests = (each for guard in value.guards() for each in guard.test.walk())
+    return any(getattr(each, "name", "") in ("training", "requires_grad", "is_grad_enabled") for each in tests)
+
+
+def _finding(change: Change, saver: Saver, need: Ref, is_sure: bool) -> Finding:
+    step = change.step
+    return Finding(
+        step.statement if isinstance(step, Store) else step,
+        f"{quote(change.target)} is changed in place after {quote(saver.node)} has saved it, so backward raises",
+        [Related(saver.node, "Saved for backward here"), Related(need, "Needs the old values")],
+        [unsafe("out-of-place", "Compute a new tensor instead", _out_of_place(change))],
+        None if is_sure and saver.is_certain else Severity.WARNING,
+    )
+
+
+def _out_of_place(change: Change) -> Changes:
+    step, target = change
+    if isinstance(step, Call) and "inplace" in step.keywords:
+        return None if step.is_discarded else expressions.remove_argument(step, step.keywords["inplace"])
+    is_variable = isinstance(target, Name | Attr) and isinstance(target, Read) and any(target.definitions)
+    if not is_variable or isinstance(step, Store):
+        return None
+    if isinstance(step, Op):
+        operand = step.operands[1]
+        text = expressions.operand_text(operand) if isinstance(operand, Op | Choice) else operand.text
+        place = target.place._replace(start=target.place.end, end=step.place.end)
+        return expressions.replace(place, f" = {target.text} {step.operator} {text}")
+    return _with_twins(step, target) if step.name in MUTATORS else None
+
+
+def _with_twins(first: Call, target: Value) -> Changes:
+    """`x.mul_(a).add_(b)` to `x = x.mul(a).add(b)`."""
+    chain = [first]
+    while isinstance(use := chain[-1].parent, Attr) and isinstance(use.parent, Call) and use.name in MUTATORS:
+        chain.append(use.parent)
+    twins = [MUTATORS[each.name] for each in chain]
+    if None in twins or not chain[-1].is_discarded:
+        return None
+    renamed = (expressions.rename(each, twin) for each, twin in zip(chain, twins, strict=True) if twin)
+    return [
+        *(expressions.insert_before(chain[-1], f"{target.text} = ") or ()),
+        *(each for part in renamed for each in part or ()),
+    ]

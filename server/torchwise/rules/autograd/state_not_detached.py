@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.fixes import statements
+from torchwise.fixes.fix import Changes, unsafe
+from torchwise.flow import kinds, layers, sources
+from torchwise.flow.autograd import passes, recurrence, timeline
+from torchwise.flow.autograd.passes import Pass
+from torchwise.flow.autograd.recurrence import State
+from torchwise.flow.inquiry import Ref
+from torchwise.flow.training import nesting
+from torchwise.flow.values import Call, Collection, Part
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+
+@rule(Severity.ERROR, on={"backward", "manual_backward"}, fixes=["detach"])
+def state_not_detached(call: Call) -> Iterator[Finding]:
+    """A tensor carries its graph from one backward pass into the next.
+
+    ## Why it matters
+    A recurrent state that is kept for the next batch still points into the last batch's graph. The next backward pass
+    follows it there and raises "Trying to backward through the graph a second time". `retain_graph=True` is no cure:
+    the step has changed the weights since, which is another error.
+
+    ## Example
+    ```python
+    rnn, hidden = nn.GRU(4, 8), None
+    for batch in batches:
+        output, hidden = rnn(batch, hidden)
+        output.mean().backward()
+    ```
+
+    ## Instead
+    ```python
+    rnn, hidden = nn.GRU(4, 8), None
+    for batch in batches:
+        output, hidden = rnn(batch, hidden)
+        output.mean().backward()
+        hidden = hidden.detach()
+    ```
+
+    ## Fix
+    Detaches the state once the backward pass has run, both parts of it for an LSTM. Its values carry over, and its
+    gradient stops at the start of the batch.
+
+    ## When to ignore
+    It is a warning where the model's code is out of sight. Ignore that if the model detaches the state itself.
+    """
+    for found in passes.in_contexts(call):
+        if states := recurrence.carried_states(found):
+            yield _finding(found, states)
+            return
+
+
+def _finding(found: Pass, states: list[State]) -> Finding:
+    read, left = states[0].read, states[0].left
+    is_here = read.value.function.module is found.call.function.module
+    names = " and ".join(dict.fromkeys(quote(each.read) for each in states))
+    subject = f"{names} still hold" if " and " in names else f"{names} still holds"
+    cure = "detach or reset it for each turn" + ("; `retain_graph` only changes the error" if found.retains else "")
+    return Finding(
+        read if is_here else found.call,
+        f"{subject} the graph of the previous turn, so the next {quote(found.call)} raises; {cure}",
+        [
+            Related(left, "Kept for the next turn here"),
+            Related(found.ref, "This pass runs into the previous turn"),
+            Related(read, "Read again here"),
+        ],
+        [unsafe("detach", f"Detach {names} after the backward pass", _detach(found, states))],
+        None if all(each.is_certain for each in states) else Severity.WARNING,
+    )
+
+
+def _detach(found: Pass, states: list[State]) -> Changes:
+    """After the pass, since the state may be None at first, and the loss may be computed from it."""
+    lines = [_detaching(each) for each in {each.read.value.text: each for each in states}.values()]
+    last = max((each.left for each in states), key=lambda each: each.value.order)
+    site = nesting.site_beside(found.ref, last)
+    if site is None or None in lines or any(each.left.frame is not last.frame for each in states):
+        return None
+    is_followed = any(
+        states[0].loop in nesting.loops_around(each.ref) and timeline.is_before(found.ref, each.ref)
+        for each in passes.passes_around(found.ref)
+    )
+    anchor = max(site.value, last.value, key=lambda each: each.order)
+    if is_followed or not set(last.value.guards()) <= set(anchor.guards()):
+        return None
+    return statements.insert_below(anchor.statement, "\n".join(filter(None, lines)))
+
+
+def _detaching(state: State) -> str | None:
+    name = state.read.value.text
+    if kinds.is_tensor(state.left):
+        return f"{name} = {name}.detach()"
+    made = sources.sources(state.left)
+    return f"{name} = tuple(part.detach() for part in {name})" if made and all(map(_is_tensor_tuple, made)) else None
+
+
+def _is_tensor_tuple(source: Ref) -> bool:
+    value = source.value
+    if isinstance(value, Collection):
+        return value.form == "tuple" and all(kinds.is_tensor(source.at(item)) for item in value.items)
+    layer = layers.called_layer(source.at(value.base) if isinstance(value, Part) else source)
+    return layer is not None and layer.name == ("torch.nn.LSTM" if isinstance(value, Part) else "torch.nn.LSTMCell")

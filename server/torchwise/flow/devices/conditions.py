@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchwise.flow import constants
-from torchwise.flow.definitions import Function
+from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Ref, current, remembered
 from torchwise.flow.modules import Module, is_test_file
 from torchwise.flow.names import callee_name, qualified_name
@@ -15,7 +15,7 @@ from torchwise.flow.values import Attr, Call, Const, Name, Read, Value, With
 _DEVICE_WORD = re.compile(r"cuda|gpu|cpu|device|accel|proxy|(?<![a-z])(?:mps|xla|tpu|dev)(?![a-z])", re.IGNORECASE)
 _GPU_FLAG = re.compile(r"(?!no|not|disable)\w*(?:cuda|gpu)\w*$|is_available$", re.IGNORECASE)
 _DEFAULT_SETTERS = ("set_default_device", "set_default_tensor_type")
-_GPU_WORDS = ("cuda", "device", "to", "mps", "gpu", "Trainer", "Accelerator", "Fabric", "DataParallel")
+_GPU_WORDS = ("cuda", "device", "mps", "gpu", "Trainer", "Accelerator", "Fabric", "DataParallel")
 _MAX_SETTER_FILES = 6
 
 
@@ -45,14 +45,23 @@ def default_may_differ(maker: Ref) -> bool:
     return _project_sets_default(current().home)
 
 
-def is_cpu_program(module: Module) -> bool:
-    """The file trains a model, and never speaks of a device."""
-    return bool(module.mentioning("backward")) and not any(map(module.mentioning, _GPU_WORDS))
+def is_cpu_program(cls: Class) -> bool:
+    """The class's file never speaks of a device, and it trains a model, or runs this one and is not imported."""
+    module = cls.module
+    if _spells(module, "to") or any(map(module.mentioning, _GPU_WORDS)):
+        return False
+    if _spells(module, "backward"):
+        return True
+    is_run = any(
+        root.is_module_level or root.name == "main" for root in module.mentioning(cls.name) if _builds(root, cls)
+    )
+    return is_run and all(path == module.path for path in current().program.files_mentioning(cls.name))
 
 
 def may_use_gpu(function: Function) -> bool:
     """A cheap test: its file speaks of a device."""
-    return any(map(function.module.mentioning, ("cuda", "device", "to")))
+    module = function.module
+    return bool(module.mentioning("cuda") or module.mentioning("device")) or _spells(module, "to")
 
 
 def call_sites(ref: Ref) -> Iterator[Value]:
@@ -94,3 +103,13 @@ def _asks_for_cpu(call: Call) -> bool:
     argument = next(iter(call.arguments), None)
     name = argument.value if isinstance(argument, Const) else qualified_name(argument) if argument else None
     return isinstance(name, str) and (name == "cpu" or (name.startswith("torch.") and "cuda" not in name))
+
+
+def _spells(module: Module, method: str) -> bool:
+    """Unlike a mention, this is not satisfied by prose."""
+    roots = module.mentioning(method)
+    return any(root.mentions(method) and f".{method}(" in unit.text for root in roots for unit in root.units)
+
+
+def _builds(function: Function, cls: Class) -> bool:
+    return any(call.name == cls.name for call in function.body.calls)

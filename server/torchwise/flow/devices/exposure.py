@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from torchwise.flow import attributes, classes, roles
+from torchwise.flow import attributes, callers, classes, roles
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import conditions
+from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.devices.device import Device, Devices, Where, has_cpu
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.values import Attr, Call, Param
@@ -12,10 +13,17 @@ from torchwise.flow.values import Attr, Call, Param
 _SETUP_WORDS = ("init", "reset", "build", "load", "setup")
 
 
-def exposed(found: Devices, *, trusts_numpy: bool = True) -> Device | None:
+def exposed_in(clash: Clash) -> Device | None:
+    """Like `exposed`, unless the other operand shows signs of being on the CPU too."""
+    found, maker = clash.elsewhere, clash.cpu.origin
+    is_alike = any(
+        each.is_cpu and each.origin and maker and each.origin.value is maker.value for each in resolved(found)
+    )
+    return None if is_alike or any(map(_is_read_as_array, found)) else exposed(found)
+
+
+def exposed(found: Devices) -> Device | None:
     """A device that one of `found` resolves to, if it is a named one or that of a Module at work."""
-    if trusts_numpy and any(map(_is_read_as_array, found)):
-        return None
     passed = resolved(found)
     reached = [each for each in passed if each.where is Where.NAMED or is_module_bound(each)]
     if not reached and not has_cpu(passed):
@@ -29,7 +37,7 @@ def is_module_bound(device: Device) -> bool:
         return False
     function = device.subject.value.function
     cls = roles.module_class(function)
-    if cls is None or conditions.is_cpu_program(function.module):
+    if cls is None or conditions.is_cpu_program(cls):
         return False
     return roles.is_on_forward_path(function) or not any(word in function.name for word in _SETUP_WORDS)
 
@@ -48,7 +56,9 @@ def _is_generic_helper(device: Device) -> bool:
     if device.subject is None or device.where is not Where.FOLLOWS:
         return False
     function = device.subject.value.function
-    return function.owner is None and bool(function.module.mentioning("device")) and not function.mentions("numpy")
+    if function.owner or function.mentions("numpy") or not function.module.mentioning("device"):
+        return False
+    return not any(each.call and is_data_code(each.call.function) for each in callers.callers(function).frames)
 
 
 def _is_read_as_array(device: Device) -> bool:

@@ -83,6 +83,8 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
         return options[0][1]
     options = [option for option in options if not constants.is_dead(option[0])] or options
     found = union(option[1] for option in options)
+    if isinstance(ref.value, Item | Element) and has_cpu(found) and not all_cpu(found):
+        return UNKNOWN  # we cannot tell which entry is read
     if has_cpu(found) and any(_supersedes(each, ref) for each, held in options if held and not all_cpu(held)):
         return without_cpu(found)
     return found
@@ -96,8 +98,6 @@ def is_open(ref: Ref) -> bool:
 def _supersedes(option: Ref, joined: Ref) -> bool:
     """This alternative is the one that a machine with a GPU takes, or it replaces the others by moved copies."""
     value, read = option.value, joined.value
-    if isinstance(read, Item | Element):
-        return True  # we cannot tell which entry is read
     if isinstance(read, Choice):
         return (read.test is not None and conditions.is_device_test(read.test)) or _names_gpu(value)
     if conditions.is_under_device_test(value):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
-from torchwise.flow import arrays, attributes, containers, kinds, roles, sources
+from torchwise.flow import arrays, attributes, containers, graph, kinds, roles, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import Device, Gpu, Where, clashes, exposure, placement
 from torchwise.flow.devices.device import has_cpu
@@ -38,7 +38,7 @@ def numpy_on_cuda(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Adds `.cpu()`, which returns a CPU tensor itself. A tensor that requires grad needs `.detach()` too.
+    Adds `.cpu()`, which returns a CPU tensor itself, and `.detach()` if the tensor is known to have a graph.
 
     ## When to ignore
     When the device is always the CPU.
@@ -79,7 +79,7 @@ def _device(tensor: Ref) -> Device | None:
     found = placement.devices(tensor)
     if has_cpu(found) or any(each.where is Where.UNKNOWN for each in found):
         return None
-    device = exposure.exposed(found, trusts_numpy=False)
+    device = exposure.exposed(found)
     if device and device.subject and device.where is Where.FOLLOWS:
         return device if _expects_gpu(device.subject.value.function) else None
     return device
@@ -98,4 +98,5 @@ def _add_cpu(call: Call, tensor: Value) -> Fix | None:
     """In a list, the tensors may be needed on the GPU by something else."""
     if tensor.statement is not call.statement or isinstance(tensor, Element):
         return None
-    return safe("cpu", "Copy it to the CPU first", expressions.append(tensor, ".cpu()"))
+    suffix = ".detach().cpu()" if graph.is_attached(Ref(tensor)) else ".cpu()"
+    return safe("cpu", "Copy it to the CPU first", expressions.append(tensor, suffix))

@@ -47,7 +47,7 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
     if clashes.is_moved_at_once(call) or roles.is_test(function) or exposure.is_data_code(function):
         return
     for clash in clashes.clashes_of_made(call):
-        if clashes.blame(clash) is clashes.Cause.FACTORY and (reached := exposure.exposed(clash.elsewhere)):
+        if clashes.blame(clash) is clashes.Cause.FACTORY and (reached := exposure.exposed_in(clash)):
             moved = reached.origin if reached.where is Where.NAMED else None
             yield Finding(
                 call,

@@ -65,7 +65,7 @@ def unregistered_tensor(store: Store) -> Iterator[Finding]:
     for maker in dict.fromkeys(each.value for each in made if each):
         for clash in clashes.clashes_of_made(maker):
             is_ours = clash.cpu.held_by is not None and clash.cpu.held_by.value is store
-            if is_ours and exposure.exposed(clash.elsewhere):
+            if is_ours and exposure.exposed_in(clash):
                 if not _is_moved_by_hand(cls, target.name):
                     yield _finding(store, target, clash, cls)
                 return

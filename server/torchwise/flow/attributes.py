@@ -52,7 +52,10 @@ def attribute_of(subject: tuple[Ref, str]) -> Sequence[Ref]:
     if not steps and not is_constructed:
         steps = assignments(classes.subclasses(cls)[:_MAX_SUBCLASSES], name)
     found = [Ref(_held(step), _frame_of(step.function, instance) if is_constructed else None) for step in steps]
-    declared = [Ref(each) for each in classes.class_attribute(lineage, name)]
+    is_hidden = not isinstance(call := instance.value, Call) or call.has_unpacking
+    # A field's default says nothing of an object whose arguments we cannot see.
+    is_default = is_hidden and _is_record(cls) and name in record_fields(instance, cls)
+    declared = [] if is_default else [Ref(each) for each in classes.class_attribute(lineage, name)]
     return [*(sources.live(found) or _field(instance, name, cls) or declared), *outside_stores(instance, name)]
 
 
@@ -145,6 +148,10 @@ def _registered_name(call: Call) -> object:
     else:
         return None
     return name.value if isinstance(name, Const) else None
+
+
+def _is_record(cls: Class) -> bool:
+    return cls.scope.is_decorated("dataclass") or "typing.NamedTuple" in classes.library_bases(cls)
 
 
 def _field(instance: Ref, name: str, cls: Class | None) -> Sequence[Ref]:

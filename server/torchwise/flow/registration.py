@@ -13,7 +13,7 @@ from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Store, Value
-from torchwise.spec.kinds import Kind
+from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.modules import CONTAINER_METHODS
 
 _MAX_SUBCLASSES = 8
@@ -189,9 +189,29 @@ def _is_borrowed(entries: Sequence[Entry]) -> bool:
 
 
 def _is_looked_after(member: Ref) -> bool:
-    """It is registered elsewhere, or may be, or is frozen on purpose."""
+    """It is registered elsewhere, or may be, or is frozen or trained by hand."""
     found = activations.module_uses(member)
-    return any(map(_registers, found.passages)) or any(_may_register(use) or _freezes(use) for use in found.uses)
+    if any(map(_registers, found.passages)) or any(_may_register(use) or _freezes(use) for use in found.uses):
+        return True
+    return _has_own_optimizer(member) or any(map(_is_optimised, found.uses))
+
+
+def _has_own_optimizer(member: Ref) -> bool:
+    made = (call for frame in attributes.construction(member) for call in frame.function.body.calls)
+    return any(kind_made_by(callee_name(call)) is Kind.OPTIMIZER for call in made)
+
+
+def _is_optimised(use: uses.Use) -> bool:
+    """The member, or its `parameters()`, is handed to an optimizer by hand."""
+    call = use.method_call
+    is_listing = call is not None and call.name == "parameters" and not use.wrapping
+    takers = uses.follow(use.ref.at(call), _same_items).uses if call and is_listing else [use]
+    return any(each.passed_to and kind_made_by(callee_name(each.passed_to)) is Kind.OPTIMIZER for each in takers)
+
+
+def _same_items(use: uses.Use) -> Iterator[Ref]:
+    if isinstance(use.consumer, Op) or callee_name(use.consumer) in ("list", "itertools.chain"):
+        yield use.ref.at(use.consumer)
 
 
 def _registers(use: uses.Use) -> bool:

@@ -12,6 +12,8 @@ from torchwise.flow.values import Attr, Value, With
 from torchwise.spec.names import FRAMEWORKS, is_framework_class
 
 _LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
+#: PyTorch Geometric's `propagate` calls these.
+_GRAPH_HOOKS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 
 
 def module_class(function: Function) -> Class | None:
@@ -31,7 +33,9 @@ def is_on_forward_path(function: Function) -> bool:
 @remembered(on_cycle=())
 def forward_path(cls: Class) -> Sequence[Function]:
     lineage = classes.lineage(cls)
-    found = [function for each in lineage if (function := classes.method([each], "forward"))]
+    is_graph_layer = any(base.endswith("MessagePassing") for base in classes.library_bases(cls))
+    names = ("forward", *_GRAPH_HOOKS) if is_graph_layer else ("forward",)
+    found = [function for each in lineage for name in names if (function := classes.method([each], name))]
     for function in found:
         for inner in function.with_nested():
             for read in inner.body.values:

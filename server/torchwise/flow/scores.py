@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import activations, attributes, calls, classes, layers, objects, sources
+from torchwise.flow import activations, attributes, calls, classes, kinds, layers, objects, sources
 from torchwise.flow.derived import call_of, element_of
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
-from torchwise.spec.losses import HEADS, KEEP_SCALE, SCALES, Scale
+from torchwise.spec.kinds import Kind
+from torchwise.spec.losses import HEADS, KEEP_SCALE, SCALES, Scale, is_linear_graph_layer
 from torchwise.spec.names import returns_one_tensor
 from torchwise.spec.operations import TENSOR_METHODS
 
@@ -124,6 +125,8 @@ def _made(ref: Ref) -> Sequence[Score] | None:
         return _operator(ref, value)
     if not isinstance(value, Call):
         return None
+    if callee_name(value) == "torch.nn.parallel.data_parallel" and len(value.args) > 1:
+        return scores(call_of(ref.at(value.args[0]), ref.at(value.args[1]), ref))
     if found := applied(ref):
         return _joined(_result(ref, each) for each in found)
     return _joined(_classifier(ref, each) for each in layers.called_objects(ref)) or None
@@ -147,13 +150,21 @@ def _result(ref: Ref, step: Applied) -> Sequence[Score] | None:
 
 
 def _operator(ref: Ref, op: Op) -> Sequence[Score] | None:
-    if op.operator != "+" or len(op.operands) != 2:
+    if op.operator not in ("+", "*", "/") or len(op.operands) != 2:
         return None
-    first, second = op.operands
-    if isinstance(second, Const) and isinstance(second.value, float) and abs(second.value) <= _OFFSET:
-        return scores(ref.at(first))
-    are_logits = all(scale(ref.at(operand)) is Scale.LOGITS for operand in op.operands)
-    return scores(ref.at(first)) if are_logits else None
+    first, second = map(ref.at, op.operands)
+    if op.operator != "+":
+        return scores(first) if scale(first) is Scale.LOGITS and kinds.kind(second) is Kind.NUMBER else None
+    offset = second.value.value if isinstance(second.value, Const) else None
+    if isinstance(offset, float) and abs(offset) <= _OFFSET:
+        return scores(first)
+    pairs = ((second, first), (first, second))
+    return next((scores(one) for one, other in pairs if scale(one) is Scale.LOGITS and not _may_normalise(other)), None)
+
+
+def _may_normalise(term: Ref) -> bool:
+    parts = (part for each in sources.local_sources(term) for part in each.value.walk())
+    return any(isinstance(part, Call) and part.name in ("log", "logsumexp") for part in parts)
 
 
 def _classifier(ref: Ref, model: Ref) -> Sequence[Score] | None:
@@ -166,6 +177,8 @@ def _classifier(ref: Ref, model: Ref) -> Sequence[Score] | None:
         inherited = [base for base in classes.library_bases(cls) if _last(base) in SCALES and base.startswith("torch.")]
         is_plain = inherited and not calls.callees(ref)
         return [Score(SCALES[_last(inherited[0])], ref, model, _last(inherited[0]))] if is_plain else None
+    if is_linear_graph_layer(callee_name(model)):
+        return [Score(Scale.LOGITS, ref, model, _last(callee_name(model)))]
     if not returns_one_tensor(callee_name(model)):
         return None
     heads = [store for name in HEADS for store in attributes.outside_stores(model, name)]

@@ -84,3 +84,10 @@ KEEP_SCALE = KEEP_ELEMENTS.union(_MIXING_TEXT.split())
 
 #: The attribute under which torchvision's and timm's classifiers keep their last layers.
 HEADS = ("fc", "classifier", "head", "heads")
+
+_GRAPH_LAYERS = ("GCNConv", "SAGEConv", "GATConv", "GATv2Conv", "ChebConv", "GraphConv", "RGCNConv", "SGConv", "Linear")
+
+
+def is_linear_graph_layer(dotted: str) -> bool:
+    """One of PyTorch Geometric's layers that end in no activation."""
+    return dotted.startswith("torch_geometric.nn.") and dotted.rpartition(".")[2] in _GRAPH_LAYERS

@@ -63,7 +63,9 @@ def _loss_classes(call: Call) -> list[Value]:
         return []
     found = [each.value for each in sources.trail(call.func) if qualified_name(each) in LOSS_FUNCTIONS]
     if name:
-        stored = [each for each in found if isinstance(each, Name | Attr) and isinstance(each.parent, Definition)]
+        stored: list[Value] = [
+            each for each in found if isinstance(each, Name | Attr) and isinstance(each.parent, Definition)
+        ]
         return stored[-1:] or [call.func]
     ends = [each.value for each in sources.sources(Ref(call.func))]
     return ends if all(each in found for each in ends) else []

@@ -6,6 +6,7 @@ from torchwise.fixes import expressions
 from torchwise.fixes.activations import joined, take_logarithm
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow import losses, scores
+from torchwise.flow.definitions import Function
 from torchwise.flow.losses import LossCall
 from torchwise.flow.values import Call
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -13,7 +14,7 @@ from torchwise.spec.losses import Loss, Scale
 
 
 @rule(Severity.WARNING, fixes=["replace-softmax", "add-log-softmax"])
-def nll_without_log(call: Call) -> Iterator[Finding]:
+def nll_without_log(subject: Call | Function) -> Iterator[Finding]:
     """`NLLLoss` gets probabilities or logits instead of log-probabilities.
 
     ## Why it matters
@@ -38,6 +39,22 @@ def nll_without_log(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When you use the loss only to pick and negate one score per row.
     """
+    return _in_model(subject) if isinstance(subject, Function) else _at_loss(subject)
+
+
+def _in_model(forward: Function) -> Iterator[Finding]:
+    for found in losses.misfed_elsewhere(forward, Loss.NLL):
+        origin = next(each.origin for each in found.scores if each.step.value.function is forward)
+        if origin.value.function.module is forward.module:
+            yield Finding(
+                origin,
+                f"The result of {quote(origin)} goes into a loss that expects log-probabilities",
+                [Related(found.call, "The loss")],
+                [unsafe("replace-softmax", "Use log-softmax", take_logarithm(found))],
+            )
+
+
+def _at_loss(call: Call) -> Iterator[Finding]:
     if group := losses.misfed(call, Loss.NLL, Scale.PROBABILITIES):
         message = f"{quote(group[0].input)} holds probabilities, but the loss takes no logarithm of them"
         fix = unsafe("replace-softmax", "Use log-softmax", take_logarithm(group[0]))

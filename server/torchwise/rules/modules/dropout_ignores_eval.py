@@ -10,7 +10,7 @@ from torchwise.flow.definitions import Function
 from torchwise.flow.fresh_layers import fresh_layer
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Choice, Const, Definition, Name, Param, Read, Store, Value
+from torchwise.flow.values import Attr, Call, Choice, Const, Definition, Name, Op, Param, Read, Store, Value
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _F = "torch.nn.functional."
@@ -92,7 +92,7 @@ def _may_tell_mode(test: Value) -> bool:
 
 
 def _compared_with_text(test: Value) -> Value | None:
-    operands = getattr(test, "operands", ())
+    operands = test.operands if isinstance(test, Op) else []
     is_flag = len(operands) == 2 and isinstance(operands[1], Const) and isinstance(operands[1].value, str | bool)
     return operands[0] if is_flag else None
 

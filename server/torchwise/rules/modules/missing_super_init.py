@@ -156,10 +156,8 @@ def _insert(function: Function, cls: Class) -> Fix | None:
     elif not any(base in _TAKE_NO_ARGUMENTS for base in classes.library_bases(cls)):
         return None
     first = _first_statement(function)
-    make = unsafe if inherited else safe
-    return make(
-        "insert", "Call `super().__init__()` first", first and statements.insert_above(first, "super().__init__()")
-    )
+    inserted = statements.insert_above(first, "super().__init__()") if first else None
+    return (unsafe if inherited else safe)("insert", "Call `super().__init__()` first", inserted)
 
 
 def _move(call: Call, function: Function) -> Fix | None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import enum
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchwise.flow import calls, constants, kinds, objects, sources
-from torchwise.flow.inquiry import Ref, as_ref, fact
+from torchwise.flow.inquiry import Ref, as_ref, fact, remembered
+from torchwise.flow.modules import Module
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
-from torchwise.flow.values import Attr, Call, Const, Delete, Loop, Op, Read, Store, Value
+from torchwise.flow.values import Attr, Call, Const, Delete, Loop, Name, Op, Read, Store, Value
 from torchwise.spec.kinds import Kind
 from torchwise.spec.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, CLIPPING_NAMES, is_scheduler_maker
 
@@ -51,7 +53,8 @@ def event(subject: Value | Ref) -> Event | None:
     ref = as_ref(subject)
     value = ref.value
     if isinstance(value, Call):
-        return _call_event(ref) if value.name in _NAMES else None
+        is_renamed = isinstance(value.func, Name) and value.name in _renamed(value.function.module)
+        return _call_event(ref) if is_renamed or value.name in _NAMES else None
     if isinstance(value, Store | Delete) and is_gradient(value.target):
         written = value.value if isinstance(value, Store) else None
         if isinstance(written, Op) and written.in_place and written.operator != "*":
@@ -105,6 +108,11 @@ def is_enabled(scaler: Ref) -> bool | None:
         setting = call.keywords.get("enabled")
         verdicts.add(constants.truth(made.at(setting)) if setting else True)
     return verdicts.pop() if len(verdicts) == 1 else None
+
+
+@remembered(on_cycle=())
+def _renamed(module: Module) -> Sequence[str]:
+    return [alias for alias, original in module.renames.items() if original in _NAMES]
 
 
 @fact(on_cycle=None)
@@ -217,9 +225,11 @@ def _kind_by_role(receiver: Ref, call: Call) -> Kind:
     if "sched" in name.lower():
         return Kind.SCHEDULER if others or call.loops() else Kind.UNKNOWN
     start = max((each.order for each in backwards if each.order < call.order), default=None)
+    if _OPTIMIZER_WORD.search(name):
+        return Kind.OPTIMIZER
     if start is None:
         return Kind.UNKNOWN
     end = min((each.order for each in backwards if each.order > call.order), default=len(body.values))
     is_alone = not any(start < each.order < end for each in others)
     is_foreign = any(isinstance(each.value, Call) and callee_name(each) for each in objects.objects(receiver))
-    return Kind.OPTIMIZER if _OPTIMIZER_WORD.search(name) or (is_alone and not is_foreign) else Kind.UNKNOWN
+    return Kind.OPTIMIZER if is_alone and not is_foreign else Kind.UNKNOWN

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchwise.flow import attributes, containers, kinds, objects, sources
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Part, Read
+from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Read, Value
 from torchwise.spec.kinds import Kind
 
 _POURS_ARGUMENTS = frozenset({"list", "tuple", "set", "iter", "sorted", "itertools.chain"})
@@ -121,10 +121,19 @@ def _are_disjoint(first: Ref, second: Ref) -> bool:
 def _is_built_from(whole: Ref, part: Ref) -> bool:
     for made in objects.objects(whole):
         call = made.value.base if isinstance(made.value, Part) else made.value
-        given = (each for argument in getattr(call, "arguments", ()) for each in argument.walk())
-        if any(isinstance(each, Name | Attr) and objects.is_part_of(part, made.at(each)) for each in given):
+        given = (each for argument in getattr(call, "arguments", ()) for each in _mentioned(argument))
+        if any(objects.is_part_of(part, made.at(each)) for each in given):
             return True
     return False
+
+
+def _mentioned(value: Value) -> Iterator[Value]:
+    """`self.net` for `self.net.parameters()`, but not `self`."""
+    if isinstance(value, Read):
+        yield value
+        return
+    parts = [value.receiver, *value.arguments] if isinstance(value, Call) else value.children()
+    yield from (each for part in parts if part for each in _mentioned(part))
 
 
 def _listed(source: Ref) -> Weights:

@@ -39,7 +39,7 @@ def turns(step: Value) -> Iterator[tuple[Event, Watch]]:
 def repeat_without(reset: Action, step: Event, start: Ref, watch: Watch) -> Repeat | None:
     """The earlier step from which `start` is reached with no `reset`, if that is certain to happen."""
     word, resets = _RESETS[reset]
-    reached = watch.last(start, Action.STEP, *resets)
+    reached = watch.last(start, Action.STEP, *resets, first_turn=watch.loop is None)
     events, is_presumed = reached.events, False
     if reached.is_open and watch.loop is None and not reached.of(Action.STEP):
         holder = step.subject if reset is Action.CLEAR else step.scaler

@@ -61,7 +61,7 @@ def optimizer_recreated_in_loop(call: Call) -> Iterator[Finding]:
             state = "momentum" if call.name == "SGD" else "running averages"
             yield Finding(
                 call,
-                f"{quote(call.func)} is built again on every turn for the same weights, and loses its {state} each time",
+                f"{quote(call.func)} is rebuilt on every turn for the same weights, and loses its {state} each time",
                 related=[Related(_header(loops[0]), "This loop repeats it")],
             )
             return

@@ -45,7 +45,8 @@ def scaler_bypassed(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When you unscale the gradients and check them for overflow yourself.
     """
-    if call.arguments or not call.function.module.mentioning("scale") or roles.is_test(call.function):
+    may_scale = any(map(call.function.module.mentioning, ("scale", "scaler", "GradScaler")))
+    if call.arguments or not may_scale or roles.is_test(call.function):
         return
     found = event(call)
     if found is None or found.action is not Action.STEP:

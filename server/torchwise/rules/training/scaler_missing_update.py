@@ -59,7 +59,7 @@ def scaler_missing_update(call: Call) -> Iterator[Finding]:
         is_certain = is_enabled(step.scaler) and not (repeat.is_presumed or repeat.skipped or is_caught)
         yield Finding(
             call,
-            f"{quote(call)} runs again with no `update()` in between, which raises RuntimeError while the scaler is enabled",
+            f"{quote(call)} runs again before any `update()`, so an enabled scaler raises RuntimeError",
             related=[
                 Related(repeat.earlier.at, "The optimizer has stepped here already"),
                 Related(repeat.skipped.at if repeat.skipped else None, "This update is skipped on some turns"),

@@ -79,12 +79,11 @@ def _judge(schedule: Event) -> Finding | None:
         if all(schedules.counts_batches(each, inner[0]) for each in lengths):
             message = f"{quote(schedule.subject)} is sized in batches but stepped once an epoch, so it barely advances"
             return Finding(schedule.at, message, related)
-    elif len(loops) > 1 and loops[0] in inner and schedules.runs_over_batches(loops[0]):
-        if all(_is_sized_in_epochs(*pair, loops[0], loops[1]) for pair in zip(made, lengths, strict=True)):
-            message = (
-                f"{quote(schedule.subject)} is sized in epochs but stepped on every batch, so it ends far too early"
-            )
-            return Finding(schedule.at, message, related)
+    if len(loops) < 2 or loops[0] not in inner or not schedules.runs_over_batches(loops[0]):
+        return None
+    if all(_is_sized_in_epochs(*pair, loops[0], loops[1]) for pair in zip(made, lengths, strict=True)):
+        message = f"{quote(schedule.subject)} is sized in epochs but stepped on every batch, so it ends far too early"
+        return Finding(schedule.at, message, related)
     return None
 
 

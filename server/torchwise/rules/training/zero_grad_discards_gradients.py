@@ -47,15 +47,16 @@ def zero_grad_discards_gradients(call: Call) -> Iterator[Finding]:
     """
     if not event(call) or roles.is_test(call.function) or any(isinstance(each, Handler) for each in call.blocks()):
         return
-    for ref in nesting.activations(call, lambda each: _steps_beside(each) or len(nesting.sites(each)) > 1):
+    for ref in nesting.activations(call, _is_decided):
         clearing = event(ref)
         if clearing and (finding := _judge(clearing)):
             yield finding
             return
 
 
-def _steps_beside(ref: Ref) -> bool:
-    return bool(ref.value.loops() or events_beside(ref, Action.STEP))
+def _is_decided(ref: Ref) -> bool:
+    """Without a loop, the caller may be the one that accumulates."""
+    return bool(ref.value.loops()) or len(nesting.sites(ref)) > 1
 
 
 def _judge(clearing: Event) -> Finding | None:

@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from torchwise.flow import calls, classes, constants, objects
+from torchwise.flow import calls, classes, objects, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Frame, Ref, current, remembered
 from torchwise.flow.modules import Module, is_test_file
 from torchwise.flow.names import resolve
-from torchwise.flow.values import Attr, Call, Name, Unparsed
+from torchwise.flow.values import Attr, Binding, Call, Name, Unparsed
 from torchwise.text.words import definition_word
 
 MAX_CALL_SITES = 8
 MAX_CALLER_FILES = 16
-MAX_CHAIN_LENGTH = 3
 
 #: Python and torch call these under other names.
 _CALLED_IMPLICITLY = frozenset({"forward", "backward", "<lambda>"})
@@ -56,26 +55,17 @@ def contexts(ref: Ref) -> list[Ref]:
     return [Ref(ref.value, frame) for frame in callers(ref.value.function).frames] or [ref]
 
 
-def full_contexts(ref: Ref) -> list[Ref]:
-    """Like `contexts`, but each frame also knows its caller's callers, as far as they are known."""
-    if ref.frame:
-        return [ref]
-    return [Ref(ref.value, frame) for frame in _chains((ref.value.function, MAX_CHAIN_LENGTH))] or [ref]
-
-
-@remembered(on_cycle=())
-def _chains(subject: tuple[Function, int]) -> Sequence[Frame]:
-    function, length = subject
-    found: list[Frame] = []
-    for frame in callers(function).frames if length else ():
-        assert frame.call is not None
-        if len(found) >= MAX_CALL_SITES:
-            break
-        sites = [Ref(frame.call, outer) for outer in _chains((frame.call.function, length - 1))]
-        live = [site for site in sites if not constants.is_dead(site)]
-        entered = [each for site in live for each in calls.callees(site) if each.function is function]
-        found += entered or ([frame] if live or not sites else [])
-    return found[:MAX_CALL_SITES]
+def importing_reads(binding: Binding) -> list[Name | Attr]:
+    """The reads of a global in the files that import it, and of a class's attribute through the class's name."""
+    scope, name = binding.function, binding.name
+    if not (scope.is_module_level or scope.body_of):
+        return []
+    program, own = current().program, scope.module
+    paths = _also_mentioning(program.files_mentioning(name), [own.stem])[:MAX_CALLER_FILES]
+    others = [module for path in paths if path != own.path and (module := program.module(path))]
+    roots = (root for module in ([own] if scope.body_of else []) + others for root in module.mentioning(name))
+    reads = (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(name))
+    return [read for read in reads if Ref(binding) in sources.trail(read, into_callers=False)]
 
 
 class _Search:

@@ -6,11 +6,12 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import attributes, callers, calls, classes, constants, objects, paths, sources
+from torchwise.flow import attributes, calls, classes, constants, objects, paths, sources
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.mode_layers import is_picked_from_torchvision
 from torchwise.flow.names import callee_name, resolve
+from torchwise.flow.training import nesting
 from torchwise.flow.values import (
     Attr,
     Call,
@@ -57,7 +58,7 @@ def mode_of(ref: Ref) -> ModuleMode:
     value = ref.value
     if isinstance(value, Call) and is_switch(value) and not calls.callees(ref):
         return ModuleMode(_mode_set_by(ref, value), ref)
-    found = [each for context in callers.full_contexts(ref) for each in last_settings(context)]
+    found = [each for context in contexts(ref) for each in last_settings(context)]
     modes = {each.mode for each in found}
     if len(modes) == 1:
         return max(found, key=lambda each: each.is_explicit)
@@ -67,13 +68,19 @@ def mode_of(ref: Ref) -> ModuleMode:
 @fact(on_cycle=(_UNKNOWN,))
 def last_settings(module: Ref) -> Sequence[ModuleMode]:
     """What last set the mode, on each path to the expression. One without an origin stands for unseen paths."""
-    if any(_has_switching_decorator(function) for function in _running(module)):
+    if any(_has_switching_decorator(site.value.function) for site in nesting.sites(module)):
         return (ModuleMode(Mode.UNKNOWN, module),)
     found = paths.look_back(_next_step(module), lambda step: bool(settings_by((step, module))))
     settings = [each for hit in found.hits for each in settings_by((hit, module))]
     if found.reaches_unseen or found.reaches_end or not settings:
         settings += (not settings and _lifelong_settings(module)) or (_UNKNOWN,)
     return list(dict.fromkeys(settings))
+
+
+def contexts(ref: Ref) -> list[Ref]:
+    """The value under each chain of known callers that can reach it."""
+    found = nesting.activations(ref, lambda _: False)
+    return [each for each in found if not (each.frame and any(map(constants.is_dead, nesting.sites(each))))]
 
 
 def _next_step(ref: Ref) -> Ref:
@@ -225,19 +232,7 @@ def _hides_switch(frame: Frame, module: Ref) -> bool:
     if not (function.body.is_generator and _mentions_switch(function) and call):
         return False
     block = call.parent
-    return not isinstance(block, With) or any(block.holds(each) for each in _sites(module))
-
-
-def _sites(ref: Ref) -> Iterator[Value]:
-    yield ref.value
-    frame = ref.frame
-    while frame and frame.call:
-        yield frame.call
-        frame = frame.caller
-
-
-def _running(ref: Ref) -> Iterator[Function]:
-    return (site.function for site in _sites(ref))
+    return not isinstance(block, With) or any(block.holds(each.value) for each in nesting.sites(module))
 
 
 def _has_switching_decorator(function: Function) -> bool:

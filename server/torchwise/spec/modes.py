@@ -82,3 +82,7 @@ def starts_in_eval_mode(dotted: str) -> bool:
 def starts_in_train_mode(dotted: str) -> bool:
     is_torch = dotted.startswith(("torch.nn.", "torchvision.models."))
     return is_torch or builds_by_name(dotted) or mode_dependent_layers(dotted) is not None
+
+
+def is_always_pretrained(dotted: str) -> bool:
+    return dotted.endswith(".from_pretrained") or dotted.startswith("pytorch_fid.")

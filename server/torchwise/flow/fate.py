@@ -113,6 +113,8 @@ def _results(use: Use, found: Fate) -> Sequence[Ref]:
         results = _cut(consumer, found) if is_index else (consumer,)
     elif isinstance(value, Op) and value.operator in spec.DIFFERENTIABLE_OPERATORS:
         results = (consumer,)
+    elif isinstance(value, Op) and value.operator in ("is", "is not"):
+        results = ()
     elif isinstance(value, With):
         results = [consumer.at(each) for each in value.contents()[:1] if each.statement is value.statement]
     else:

@@ -6,17 +6,19 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import libcst as cst
+
 from torchwise.flow import callers, calls, constants, kinds, layers, modes, objects, paths, roles, sources, trainable
 from torchwise.flow.definitions import Function
 from torchwise.flow.fate import Fate, escapes_attached, fate, is_differentiation
-from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
-from torchwise.flow.graph import State, called_module, graph, is_attached
+from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode, switch
+from torchwise.flow.graph import State, called_module, graph, is_attached, model_call_of
 from torchwise.flow.inference.budget import attempt
 from torchwise.flow.inference.interior import Interior, interior
 from torchwise.flow.inquiry import Ref, remembered
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.trainable import Weights
-from torchwise.flow.training import ownership
+from torchwise.flow.training import nesting, ownership
 from torchwise.flow.values import Attr, Call, Const, Name, Param, Read, Return, Value
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -74,9 +76,8 @@ def _may_run_model(call: Call) -> bool:
 
 
 def _idle_pass(call: Call) -> IdlePass | None:
-    if (switch := local_grad_mode(call)) and (
-        switch.mode is not Mode.ON or callee_name(switch.origin or call) == "torch.enable_grad"
-    ):
+    chosen = local_grad_mode(call)
+    if chosen and (chosen.mode is not Mode.ON or callee_name(chosen.origin or call) == "torch.enable_grad"):
         return None
     idle = None
     for model_call in _passes_of(call):
@@ -117,6 +118,8 @@ def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
 def _switches_inside(model_call: Ref) -> bool:
     words = ("no_grad", "inference_mode", "set_grad_enabled")
     forwards = [frame.function for frame in calls.callees(model_call)]
+    if any(switch(decorator) for each in forwards for decorator in each.body.decorators):
+        return True
     return any(each.mentions(word) for each in forwards for word in words) and not is_attached(model_call)
 
 
@@ -126,10 +129,37 @@ def _judged(call: Call, model_call: Ref) -> IdlePass | None:
         return IdlePass(call, model_call, Purpose.TARGET, found) if _is_target(model_call, found) else None
     if not all(map(_has_visible_callers, found.escapes)) and not (call.loops() and found.unseen):
         return None
-    switch = _switch_to_eval(call, model_call)
-    if switch and _is_evaluation(call, model_call, found):
-        return IdlePass(call, model_call, Purpose.EVALUATION, found, switch)
+    if _is_only_checked(found) or _is_left_to_callers(call, found):
+        return None
+    evaluating = _switch_to_eval(call, model_call)
+    if evaluating and _is_evaluation(call, model_call, found):
+        return IdlePass(call, model_call, Purpose.EVALUATION, found, evaluating)
     return IdlePass(call, model_call, Purpose.PREDICTION, found) if _is_prediction(call, model_call, found) else None
+
+
+def _readings(found: Fate) -> list[Ref]:
+    """Where the output's values are read, other than inside a later model."""
+    return [each for each in found.cuts if model_call_of(each) == each]
+
+
+def _is_only_checked(found: Fate) -> bool:
+    """A smoke test, or the check of an export, runs once on a made-up input."""
+    readings = _readings(found)
+    return bool(readings) and not found.unseen and all(map(_is_check, readings))
+
+
+def _is_check(reading: Ref) -> bool:
+    statement = reading.value.statement
+    names = (each.name for each in statement.values if isinstance(each, Call))
+    return isinstance(statement.node, cst.Assert) or any("allclose" in name or "assert" in name for name in names)
+
+
+def _is_left_to_callers(call: Call, found: Fate) -> bool:
+    """A Module's method that returns its output as it is, such as `encode`, is there for training too."""
+    function = call.function
+    if function.owner is None or function.mentions("eval") or roles.module_class(function) is None:
+        return False
+    return not any(nesting.sites(each)[-1].value.function is function for each in _readings(found))
 
 
 def _has_visible_callers(escape: Ref) -> bool:
@@ -142,17 +172,24 @@ def _is_evaluation(call: Call, model_call: Ref, found: Fate) -> bool:
         return False
     if (found.unseen or found.escapes) and _is_among_training(call):
         return False
-    return bool(found.cuts or found.unseen or call.loops() or _is_volatile(model_call))
+    return bool(_readings(found) or found.unseen or call.loops() or _is_volatile(model_call))
 
 
 def _is_prediction(call: Call, model_call: Ref, found: Fate) -> bool:
-    if found.escapes or not found.cuts or not all(map(called_module, found.unseen)):
+    if found.escapes or not _readings(found) or not all(map(called_module, found.unseen)):
         return False
-    if call.function.is_module_level and not (call.loops() or _is_volatile(model_call)):
+    if not (_may_repeat(call) or _is_volatile(model_call)):
         return False
     if _is_among_training(call) and not call.function.mentions("backward"):
         return False
     return not (any(map(_is_detached_for_loss, found.cuts)) and _is_trained_nearby(model_call))
+
+
+def _may_repeat(call: Call) -> bool:
+    """It stands in a loop, or in a function that is written for any input."""
+    if call.loops() or call.function.body.params:
+        return True
+    return any(frame.call and frame.call.loops() for frame in callers.callers(call.function).frames)
 
 
 def _is_among_training(call: Call) -> bool:
@@ -186,8 +223,8 @@ def _switch_to_eval(call: Call, model_call: Ref) -> Ref | None:
     module = called_module(model_call)
     assert module is not None
     for site in dict.fromkeys([model_call, Ref(call)]):
-        if switch := _last_switch(site):
-            return switch if _turns_to_eval(switch) else None
+        if last := _last_switch(site):
+            return last if _turns_to_eval(last) else None
     mode = modes.mode_of(module)
     return mode.origin if mode.mode is modes.Mode.EVAL and mode.is_explicit else None
 
@@ -204,11 +241,11 @@ def _last_switch(site: Ref) -> Ref | None:
     return None
 
 
-def _turns_to_eval(switch: Ref) -> bool:
-    call = switch.value
+def _turns_to_eval(step: Ref) -> bool:
+    call = step.value
     assert isinstance(call, Call)
     flag = call.argument(0, "mode")
-    return constants.truth(switch.at(flag)) is False if flag else call.name == "eval"
+    return constants.truth(step.at(flag)) is False if flag else call.name == "eval"
 
 
 def _is_target(model_call: Ref, found: Fate) -> bool:

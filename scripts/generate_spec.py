@@ -29,7 +29,7 @@ def main() -> None:
     (SPEC / "operations.tsv").write_text("\n".join([header, *operations, ""]))
     (SPEC / "layers.tsv").write_text("\n".join([header, *layers, ""]))
     torch.set_warn_always(True)
-    deprecations = deprecation_lines(_observe_all(public_callables(), warnings_of))
+    deprecations = deprecation_lines(observe_all(public_callables(), warnings_of))
     (SPEC / "deprecations.tsv").write_text("\n".join([header, *deprecations, ""]))
 
 
@@ -57,7 +57,7 @@ def public_callables() -> dict[str, Callable[..., Any]]:
 
 def operation_rows() -> dict[str, Row]:
     callables = public_callables()
-    observed = _observe_all(callables, observe)
+    observed = observe_all(callables, observe)
     rows = {}
     for name in callables:
         declared, seen = _from_schema(name), observed.get(name)
@@ -80,7 +80,7 @@ def layer_rows() -> Iterator[tuple[str, Row]]:
             yield f"torch.nn.{name}", {**(seen or {}), "loss": is_loss, "observed": seen is not None}
 
 
-def _observe_all(callables: dict[str, Callable[..., Any]], probe: Callable[..., T]) -> dict[str, T]:
+def observe_all(callables: dict[str, Callable[..., Any]], probe: Callable[..., T]) -> dict[str, T]:
     """Observes in a child process, since nonsense arguments crash a few native functions."""
     context = multiprocessing.get_context("fork")
     pending, observed = list(callables), {}

@@ -18,7 +18,7 @@ Arguments = tuple[Any, ...]
 def observe(function: Callable[..., Any], *, is_method: bool) -> Row | None:
     """The behaviour of `function` on the first arguments that it accepts, or None if it accepts none."""
     for make in _patterns(is_method=is_method):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -74,7 +74,7 @@ def _observe_forward(module: torch.nn.Module) -> Row:
     for count in (1, 2, 3):
         for shape in shapes:
             for dtype in (torch.float32, torch.long):
-                torch.manual_seed(0)
+                torch.default_generator.manual_seed(0)
                 inputs = [(torch.rand(shape) * 3 - 1).to(dtype).abs() if dtype is torch.long else torch.randn(shape)]
                 try:
                     trained = module.train()(*inputs * count)

@@ -162,10 +162,10 @@ def _name_weights(use: RetiredUse, call: Call) -> Fix | None:
         return None
     if not is_named:
         return safe(
-            "weights", f"Use `{new}=`", expressions.replace(expressions.with_parentheses(argument), f"{new}={text}")
+            "arguments", f"Use `{new}=`", expressions.replace(expressions.with_parentheses(argument), f"{new}={text}")
         )
     make = safe if isinstance(argument, Const) else unsafe  # a variable may hold new-style weights
-    return make("weights", f"Use `{new}=`", _rekeyed(call, old, new), expressions.replace(argument, text))
+    return make("arguments", f"Use `{new}=`", _rekeyed(call, old, new), expressions.replace(argument, text))
 
 
 def _drop_argument(use: RetiredUse, call: Call) -> Fix | None:

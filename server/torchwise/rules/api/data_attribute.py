@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
-from torchwise.flow import kinds, objects, views
+from torchwise.flow import kinds, objects, roles, views
+from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.uses import Use
-from torchwise.flow.values import Attr, Call, Const, Item, Op, Store, Value
+from torchwise.flow.uses import Use, Uses
+from torchwise.flow.values import Attr, Call, Const, Item, Op
 from torchwise.flow.versions import is_version_guarded
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.operations import Result
@@ -47,19 +48,27 @@ def data_attribute(read: Attr) -> Iterator[Finding]:
     ## When to ignore
     When you hide a change from autograd on purpose. Writes through `.data` are never reported.
     """
-    if views.is_assigned(read) or objects.is_self(read.base) or _reads_metadata(read) or _replaces_data(read):
+    reads = [each for each in read.statement.values if isinstance(each, Attr) and each.name == "data"]
+    if _edits_data(read) or roles.is_test(read.function):
         return
-    if not kinds.is_tensor(read.base):
+    found = {each: uses for each in reads if (uses := _read_only_uses(each))}
+    if read is not next(iter(found), None) or is_version_guarded(read):
         return
-    found = views.storage_uses(read)
-    if any(map(views.is_write, found.uses)) or is_version_guarded(read):
-        return
-    make = safe if not found.escapes and all(map(_only_reads, found.uses)) else unsafe
+    is_read_out = all(not each.escapes and all(map(_only_reads, each.uses)) for each in found.values())
+    renames = (expressions.rename(each, "detach()") for each in found)
     yield Finding(
         read,
         f"{quote(read)} hides in-place changes from autograd; `.detach()` gives the same values and keeps the check",
-        fixes=[make("detach", "Use `.detach()`", expressions.rename(read, "detach()"))],
+        fixes=[(safe if is_read_out else unsafe)("detach", "Use `.detach()`", *renames)],
     )
+
+
+def _read_only_uses(read: Attr) -> Uses | None:
+    """The uses of a tensor's `.data`, if its values are read and none of them writes."""
+    if views.is_assigned(read) or objects.is_self(read.base) or _reads_metadata(read):
+        return None
+    found = views.storage_uses(read) if kinds.is_tensor(read.base) else None
+    return None if found is None or any(map(views.is_write, found.uses)) else found
 
 
 def _reads_metadata(read: Attr) -> bool:
@@ -69,12 +78,25 @@ def _reads_metadata(read: Attr) -> bool:
     return isinstance(use, Attr) and use.name in _METADATA
 
 
-def _replaces_data(read: Attr) -> bool:
-    """The statement writes through `.data`, as in `w.data = w.data.half()` or `w.data.copy_(v.data)`."""
-    values = read.statement.values
-    written: list[Value] = [each.target for each in values if isinstance(each, Store)]
-    written += [each.func for each in values if isinstance(each, Call) and each.name.endswith("_")]
-    return any(isinstance(each, Attr) and each.name == "data" for target in written for each in target.walk())
+def _edits_data(read: Attr) -> bool:
+    """Code that writes through `.data`, as in `w.data.copy_(v.data)`, goes around autograd on purpose.
+
+    That speaks for the whole of a function, unless it also runs a backward pass.
+    """
+    function = read.function
+    is_surgery = not function.is_module_level and not function.mentions("backward")
+    reads = function.body.reads_of("data")
+    return any(
+        isinstance(each, Attr) and (is_surgery or each.statement is read.statement) and _is_written(each)
+        for each in reads
+    )
+
+
+def _is_written(read: Attr | Item) -> bool:
+    use = read.parent
+    if isinstance(use, Item) and use.base is read:
+        return _is_written(use)
+    return views.is_assigned(read) or (use is not None and views.is_write(Use(Ref(read), use)))
 
 
 def _only_reads(use: Use) -> bool:

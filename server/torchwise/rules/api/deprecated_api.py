@@ -14,7 +14,7 @@ from torchwise.spec.deprecations import CHANGES, trigger_words
     Severity.HINT,
     on={change.last_name for change in CHANGES},
     needs=trigger_words(CHANGES),
-    fixes=["replace", "arguments", "unwrap", "weights"],
+    fixes=["replace", "arguments", "unwrap"],
 )
 def deprecated_api(read: Name | Attr) -> Iterator[Finding]:
     """A function, class or argument of torch or torchvision is deprecated in the version that you use.

@@ -54,7 +54,7 @@ def create_then_move(factory: Call) -> Iterator[Finding]:
     device = move.argument(0, "device")
     if (move.name == "to" and not _is_device(device)) or _is_cpu(device):
         return
-    if name in _RANDOM and roles.is_test(factory.function):
+    if roles.is_test(factory.function):
         return
     target = quote(device) if device and move.name == "to" else "the GPU"
     yield Finding(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from torchwise.flow import constants, containers, sources
+from torchwise.flow import constants, containers, kinds, sources
 from torchwise.flow.autograd import nodes, timeline
 from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.inquiry import Ref, remembered
@@ -172,14 +172,10 @@ def _written_into(ref: Ref, read: Name) -> list[Ref]:
         if step is None or step.order > read.order or not set(step.guards()) <= set(read.guards()):
             continue
         if isinstance(use, Item) and isinstance(step, Store) and step.target is use:
-            found += [step.value] if _is_tensor_made_here(ref) else []
+            found += [step.value] if kinds.is_tensor(ref) else []
         elif isinstance(step, Call) and step.func is use and step.name in MUTATORS:
             found += step.args
     return [ref.at(each) for each in found]
-
-
-def _is_tensor_made_here(ref: Ref) -> bool:
-    return all(nodes.operation(each) for each in sources.local_sources(ref))
 
 
 def _has_one_place(ref: Ref, value: Item | Part | Element) -> bool:

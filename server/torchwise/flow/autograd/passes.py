@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from torchwise.flow.values import Attr, Block, Call, Collection, Const, Definiti
 #: The last names of the calls that run a pass.
 NAMES = frozenset({"backward", "manual_backward", "grad"})
 
+_WORDS = sorted(NAMES)
+_CALL = re.compile(r"(?:backward|\bgrad)\s*\(")
 _MAX_CONTEXTS = 3
 
 
@@ -81,7 +84,17 @@ def passes_around(ref: Ref) -> list[Pass]:
 
 def earlier_passes(later: Pass) -> list[Pass]:
     """Those that run before it whenever both can run. Nearest first."""
-    return [each for each in reversed(passes_around(later.ref)) if timeline.runs_before(each.ref, later.ref)]
+    around = passes_around(later.ref) if may_follow_another(later) else []
+    return [each for each in reversed(around) if timeline.runs_before(each.ref, later.ref)]
+
+
+def may_follow_another(found: Pass) -> bool:
+    """A cheap test that spares most training loops the search through their helpers."""
+    if found.ref.frame and len(callers.callers(found.call.function).frames) > 1:
+        return True
+    modules = dict.fromkeys(site.value.function.module for site in nesting.sites(found.ref))
+    roots = dict.fromkeys(root for module in modules for word in _WORDS for root in module.mentioning(word))
+    return sum(len(_CALL.findall(unit.text)) for root in roots for unit in root.units) > 1
 
 
 def reached(found: Pass, loop: Ref | None = None) -> History:

@@ -11,11 +11,12 @@ from torchwise.flow.autograd.history import History
 from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.autograd.passes import Pass, Shared
 from torchwise.flow.derived import is_derived
-from torchwise.flow.inquiry import Ref, current
+from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import events, nesting, ownership
 from torchwise.flow.training.events import Action, Event
 from torchwise.flow.values import Call
+from torchwise.flow.versions import torch_version
 from torchwise.spec.saving import Saves
 
 #: Before this, torch's optimizers wrote through `.data`.
@@ -31,9 +32,9 @@ class Stale(NamedTuple):
 
 
 def stale_weights(found: Pass) -> Stale | None:
-    steps = steps_around(found.ref)
-    if not steps or current().program.torch_version < _NOTICED_SINCE:
+    if torch_version() < _NOTICED_SINCE or not (found.retains or passes.may_follow_another(found)):
         return None
+    steps = steps_around(found.ref)
     return next(_in_one_turn(found, steps), None) or next(_on_later_turns(found, steps), None)
 
 
@@ -94,7 +95,7 @@ def _saves_weight(node: Ref) -> bool:
         return False
     if not nodes.is_recorded(node) or not nodes.has_trained_weight(node):
         return False
-    return not saved & Saves.WEIGHT or any(map(graph.requires_grad, nodes.arguments(node)[:1]))
+    return not saved & Saves.WEIGHT or any(map(graph.requires_grad, nodes.arguments(node)))
 
 
 def _is_held(node: Ref, holders: Sequence[Ref]) -> bool:

@@ -67,7 +67,7 @@ def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
 
 
 def _activation(step: Value) -> Change | None:
-    is_possible = isinstance(step, Call) and len(step.args) == 1 and isinstance(step.args[0], Name)
+    is_possible = isinstance(step, Call) and len(step.args) == 1 and isinstance(step.args[0], Name | Call)
     is_named = is_possible and (
         "inplace" in getattr(step, "keywords", ()) or step.function.module.mentioning("inplace")
     )

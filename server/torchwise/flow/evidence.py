@@ -34,6 +34,7 @@ _ARRAY_LIKE = {*(f"{name}()" for name in _ARRAY_METHODS.split()), "shape", "ndim
 _MODULE_ONLY = {"parameters()", "named_parameters()", "modules()", "named_modules()", "register_forward_hook()"}
 _MODULE_LIKE = {"<called>", "train()", "state_dict()", "load_state_dict()", "to()", "cuda()", "zero_grad()"}
 _TAKE_A_TENSOR = frozenset({"eq", "ne", "masked_fill", "masked_fill_", "masked_select", "mm", "bmm", "matmul", "mul"})
+_NUMERIC_OPERATORS = frozenset({"-", "/", "@", "**", "*", "+", "<", "<=", ">", ">=", "~", "&"})
 _JOINS = frozenset({"torch.cat", "torch.concat", "torch.stack", "torch.hstack", "torch.vstack"})
 _NOT_ONLY_TENSORS = frozenset(
     {"tensor", "as_tensor", "asarray", "from_numpy", "cat", "concat", "concatenate", "stack", "hstack", "vstack"}
@@ -156,18 +157,26 @@ def _signs(value: Value) -> Iterator[str]:
             yield "<tensor>"
     elif isinstance(use, Call) and use.func is value:
         yield "<called>"
-    elif isinstance(use, Op) and use.operator in ("-", "/", "@", "**", "*", "+"):
+    elif _is_computed_with(value):
         yield "<arithmetic>"
     elif isinstance(use, Item) and use.base is value and isinstance(use.index, Collection):
         yield "<indices>"
-    elif (isinstance(use, Item) and use.base is value and isinstance(getattr(use.index, "value", None), str)) or (
-        isinstance(use, Element) and isinstance(use.parent, Call) and use.parent.keywords.get("**") is use
-    ):
+    elif _is_read_by_key(value):
         yield "<mapping>"
-    elif (isinstance(use, Op) and (use.operator in ("<", "<=", ">", ">=", "~", "&") or _is_elementwise_test(use))) or (
-        isinstance(use, Call) and use.name in _TAKE_A_TENSOR and use.args[:1] == [value] and use.receiver
-    ):
-        yield "<arithmetic>"
+
+
+def _is_computed_with(value: Value) -> bool:
+    use = value.parent
+    if isinstance(use, Op):
+        return use.operator in _NUMERIC_OPERATORS or _is_elementwise_test(use)
+    return isinstance(use, Call) and use.name in _TAKE_A_TENSOR and use.receiver is not None and use.args[:1] == [value]
+
+
+def _is_read_by_key(value: Value) -> bool:
+    use = value.parent
+    if isinstance(use, Item):
+        return use.base is value and isinstance(use.index, Const) and isinstance(use.index.value, str)
+    return isinstance(use, Element) and isinstance(use.parent, Call) and use.parent.keywords.get("**") is use
 
 
 def _is_elementwise_test(op: Op) -> bool:

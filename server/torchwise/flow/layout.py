@@ -10,7 +10,7 @@ from torchwise.flow.containers import is_slice
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.operands import Applied, applied
 from torchwise.flow.reshaping import Shape
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Op, Part
+from torchwise.flow.values import Attr, Call, Const, Item, Op, Part
 from torchwise.spec import shapes as table
 from torchwise.spec.kinds import Kind
 
@@ -70,16 +70,12 @@ def _made(ref: Ref) -> Layout | None:
         sizes = shapes.shape(ref.at(value.base)) or (None, None)
         return _permuted(ref, ref.at(value.base), list(range(len(sizes)))[::-1], is_rank_exact=True)
     if isinstance(value, Item) and is_slice(value.index) and (whole := layout(ref.at(value.base))):
-        return whole._replace(sizes=(None, *whole.sizes[1:]), is_certain=False) if _may_be_long(ref, value) else None
-    held = (
-        [each for field in batches.fields(ref) for each in batches.collated(field)]
-        if isinstance(value, Element | Part | Item)
-        else []
-    )
+        return whole._replace(sizes=(None, *whole.sizes[1:]), is_certain=False) if _may_be_long(value) else None
+    held = [each for field in batches.fields(ref) for each in batches.collated(field)]
     return layout(held[0]) if len(held) == 1 else None
 
 
-def _may_be_long(ref: Ref, item: Item) -> bool:
+def _may_be_long(item: Item) -> bool:
     bounds = [each.value for each in item.index.children() if isinstance(each, Const)]
     return len(item.index.children()) == 1 and not any(bound in (1, -1) for bound in bounds)
 
@@ -149,21 +145,7 @@ def _may_be_reordered(ref: Ref) -> bool:
 
 def _may_have_unit_size(ref: Ref, known: Shape | None) -> bool:
     """Something on its way makes a dimension of size 1, and we have lost track of which."""
-    for each in _ancestors(ref) if known is None or 1 not in known else ():
-        value = each.value
-        layer = layers.called_layer(each) if isinstance(value, Call) else None
-        if isinstance(value, Call) and (
-            value.name == "unsqueeze"
-            or "keepdim" in value.keywords
-            or "adaptive" in value.name
-            or (layer and "Adaptive" in layer.name)
-        ):
-            return True
-        if isinstance(value, Item):
-            indices = value.index.items if isinstance(value.index, Collection) else [value.index]
-            if any(isinstance(index, Const) and index.value is None for index in indices):
-                return True
-    return False
+    return (known is None or 1 not in known) and any(map(shapes.makes_unit_size, _ancestors(ref)))
 
 
 def _is_linear(source: Ref) -> bool:
@@ -171,23 +153,18 @@ def _is_linear(source: Ref) -> bool:
     return layer is not None and layer.name in ("torch.nn.Linear", "torch.nn.Embedding")
 
 
+@fact(on_cycle=False)
 def _is_contiguous(ref: Ref) -> bool:
-    for source in sources.local_sources(ref):
-        step = applied(source)
-        if step and step.subject and step.name in ("view", "reshape", "float", "to", "cuda"):
-            is_dense = (
-                _is_contiguous(step.subject)
-                if step.subject.value.order < source.value.order and not source.value.loops()
-                else False
-            )
-        else:
-            is_product = isinstance(source.value, Op) and source.value.operator == "@"
-            is_dense = (
-                is_product or _is_linear(source) or bool(step and step.name in _MAKE_CONTIGUOUS | {"cat", "stack"})
-            )
-        if not is_dense:
-            return False
-    return True
+    return all(map(_is_made_contiguous, sources.local_sources(ref)))
+
+
+def _is_made_contiguous(source: Ref) -> bool:
+    step = applied(source)
+    if step is None:
+        return _is_linear(source) or (isinstance(source.value, Op) and source.value.operator == "@")
+    if step.subject and step.name in ("view", "reshape", "float", "to", "cuda"):
+        return _is_contiguous(step.subject)
+    return step.name in _MAKE_CONTIGUOUS
 
 
 @fact(on_cycle=0)

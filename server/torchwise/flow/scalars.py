@@ -76,7 +76,7 @@ def _several_made(ref: Ref) -> Ref | None:
     if found := next(filter(None, map(several_elements, _kept_inputs(ref))), None):
         return found
     sizes = shapes.shape(ref) or ()
-    if any(size and size > 1 for size in sizes):
+    if 0 not in sizes and any(size and size > 1 for size in sizes):
         return ref
     layer = layers.called_layer(ref) if isinstance(value, Call) else None
     if layer and layer.name == "torch.nn.Linear":

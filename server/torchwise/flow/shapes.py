@@ -48,6 +48,19 @@ def is_reshaped_in_place(value: Value) -> bool:
     return isinstance(value, Definition) and any(map(_reshapes, value.reads))
 
 
+def makes_unit_size(source: Ref) -> bool:
+    """It gives its result a dimension of size 1, as `unsqueeze` and `x[None]` do, or usually does."""
+    value = source.value
+    if isinstance(value, Item):
+        indices = value.index.items if isinstance(value.index, Collection) else [value.index]
+        return any(isinstance(index, Const) and index.value is None for index in indices)
+    if not isinstance(value, Call):
+        return False
+    layer = layers.called_layer(source)
+    is_pooling = "adaptive" in (layer.name if layer else value.name).lower()
+    return is_pooling or value.name == "unsqueeze" or "keepdim" in value.keywords
+
+
 def loss_reduces(ref: Ref) -> bool | None:
     """For the call of a loss function, or the construction of a loss: whether it gives a single number."""
     call = ref.value
@@ -162,13 +175,23 @@ def _indexed(whole: Shape, indices: Sequence[Ref]) -> Shape | None:
         elif not rest or (isinstance(value, Const) and isinstance(value.value, bool)):
             return None
         elif is_slice(value):
-            size = rest.pop(0)
-            kept.append(None if value.children() else size)
+            kept.append(_sliced(rest.pop(0), index))
         elif kinds.kind(index) is Kind.NUMBER:
             rest.pop(0)
         else:
             return None
     return (*kept, *rest)
+
+
+def _sliced(size: int | None, index: Ref) -> int | None:
+    node, written = cst.ensure_type(index.value.node, cst.Slice), iter(index.value.children())
+    bounds = [next(written) if part else None for part in (node.lower, node.upper, node.step)]
+    start, stop, stride = numbers = [integer(index.at(each)) if each else None for each in bounds]
+    if numbers.count(None) > bounds.count(None) or stride == 0:
+        return None
+    if size is not None:
+        return len(range(size)[start:stop:stride])
+    return 1 if (start, stop) in ((None, 1), (0, 1), (-1, None)) else None
 
 
 def _operation(step: Applied) -> Shape | None:

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe
-from torchwise.flow import calls, dtypes, kinds, layers, objects, purity, sources
+from torchwise.flow import calls, classes, dtypes, kinds, layers, objects, purity, roles, sources
 from torchwise.flow.inquiry import Ref, current
 from torchwise.flow.modules import Module
 from torchwise.flow.names import callee_name, resolve
-from torchwise.flow.values import Attr, Call, Name, Value
+from torchwise.flow.values import Attr, Call, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.dtypes import NEEDS_OWN_DTYPE, Dtype
 from torchwise.spec.kinds import Kind
 
 _DEFAULT_SETTERS = ("set_default_dtype", "set_default_tensor_type")
-_SOURCES_OF_DOUBLES = ("numpy", "from_numpy", "sklearn", "float64", "double", "DoubleTensor")
+_CONVERTERS = ("from_numpy", "tensor", "as_tensor", "float64", "double", "DoubleTensor")
 
 
 @rule(Severity.ERROR, fixes=["float"])
@@ -60,13 +60,24 @@ def float64_input(call: Call) -> Iterator[Finding]:
 
 
 def _may_call_model(call: Call) -> bool:
+    """A Module's own calls are left to the finding where it is called, unless they make the tensor themselves."""
     func, function = call.func, call.function
-    is_object = isinstance(func, Name | Call) or (
-        isinstance(func, Attr) and (func.name == "forward" or objects.is_self(func.base))
-    )
-    if not (call.args and is_object) or function.name == "forward" or resolve(func) is not None:
+    if not call.args or (isinstance(func, Attr) and func.name != "forward" and not objects.is_self(func.base)):
         return False
-    return any(map(function.module.mentioning, (*_SOURCES_OF_DOUBLES, "DataLoader")))
+    if resolve(func) is not None or _is_method(call):
+        return False
+    if not any(map(function.module.mentioning, (*_CONVERTERS, "DataLoader"))):
+        return False
+    return any(map(function.mentions, _CONVERTERS)) or not roles.module_class(function)
+
+
+def _is_method(call: Call) -> bool:
+    owner = call.function.owner
+    return (
+        owner is not None
+        and call.receiver is not None
+        and classes.method(classes.lineage(owner), call.name) is not None
+    )
 
 
 def _refusing_layer(ref: Ref, argument: Value, home: Module) -> Ref | None:

@@ -105,19 +105,5 @@ def _widens(step: Applied) -> bool | None:
             return any(grown) or (None if grown else False)
     if after is not None and set(after) <= {1, -1}:
         return False
-    is_meant = (
-        (after is not None and -1 in after) or 1 in (before or ()) or before == () or _has_new_dimension(step.subject)
-    )
-    return None if is_meant else False
-
-
-def _has_new_dimension(ref: Ref) -> bool:
-    for source in sources.local_sources(ref):
-        value = source.value
-        if isinstance(value, Call) and (value.name == "unsqueeze" or "keepdim" in value.keywords):
-            return True
-        if isinstance(value, Item) and any(
-            isinstance(each, Const) and each.value is None for each in value.index.walk()
-        ):
-            return True
-    return False
+    is_meant = -1 in (after or ()) or before == () or 1 in (before or ())
+    return None if is_meant or any(map(shapes.makes_unit_size, sources.local_sources(step.subject))) else False

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import kinds, purity, scalars, sources
+from torchwise.flow import kinds, objects, purity, scalars, sources
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import resolve
-from torchwise.flow.values import Attr, Call, Param, Store, Value
+from torchwise.flow.names import callee_name, is_defined_in_project, resolve
+from torchwise.flow.values import Attr, Call, Const, Op, Param, Part, Read, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.operations import TENSOR_METHODS
 
 #: These leave one number as it is.
 _NEEDLESS = frozenset({"detach", "cpu", "item", "numpy", "clone", "data", "tolist"})
 #: No object that `.item()` can take out of a NumPy array has these.
 _TORCH_ONLY = frozenset({"detach", "cpu", "cuda", "backward", "item", "numpy", "requires_grad_", "unsqueeze"})
 _MEMBERS = _NEEDLESS | _TORCH_ONLY | {"to", "float", "long", "mean", "sum", "sqrt", "exp", "log", "abs", "round"}
+_MAX_LOOK = 4
 
 
 @rule(Severity.ERROR, on=_MEMBERS, fixes=["remove-call", "remove-item"])
@@ -43,7 +45,8 @@ def method_on_python_scalar(member: Attr) -> Iterator[Finding]:
     ## When to ignore
     There is no reason to: the line raises whenever it runs.
     """
-    if resolve(member) or isinstance(member.parent, Store) or not _may_be_number(member.base):
+    is_written = isinstance(member.parent, Store) and member.parent.target is member
+    if is_written or not _may_be_number(member.base) or resolve(member) or objects.is_self(member.base):
         return
     origin = scalars.extraction(Ref(member.base))
     if origin is None or purity.is_tried(member) or _is_conditional(member, origin):
@@ -60,12 +63,23 @@ def method_on_python_scalar(member: Attr) -> Iterator[Finding]:
     )
 
 
-def _may_be_number(value: Value) -> bool:
-    """Spares the search of callers for the many methods that are called on parameters."""
-    found = [each.value for each in sources.local_sources(value)]
-    if any(isinstance(each, Param) for each in found):
-        return bool(value.function.module.mentioning("item")) and len(found) == 1 and value.function.name != "forward"
-    return not any(isinstance(each, Call) and each.name not in ("item", "float", "int") for each in found)
+def _may_be_number(value: Value, depth: int = 0) -> bool:
+    """A look at the function's own text, which rules out most of the many calls of these methods."""
+    if depth > _MAX_LOOK:
+        return True
+    if isinstance(value, Op):
+        return all(_may_be_number(each, depth + 1) for each in value.operands)
+    if isinstance(value, Read) and None not in value.definitions:
+        return all(each and _may_be_number(each.value, depth + 1) for each in value.definitions)
+    if isinstance(value, Part):
+        return _may_be_number(value.base, depth + 1)
+    if isinstance(value, Call):
+        if value.name in ("item", "size", "numel") or callee_name(value) in ("float", "int", "len"):
+            return True
+        return value.name not in TENSOR_METHODS and is_defined_in_project(value.name)
+    return isinstance(value, Const) or (
+        value.function.name != "forward" and bool(value.function.module.mentioning("item"))
+    )
 
 
 def _is_conditional(member: Attr, origin: Ref) -> bool:

@@ -205,5 +205,5 @@ def _runs_only_torch(ref: Ref, call: Call) -> bool:
         return True
     if call.name == "scale" and call.receiver:
         return kinds.kind(ref.at(call.receiver)) is Kind.SCALER
-    called = layers.called_objects(ref)
-    return bool(called) and all(spec.only_reads(callee_name(each) or qualified_name(each)) for each in called)
+    names = [callee_name(each) or qualified_name(each) for each in layers.called_objects(ref)]
+    return bool(names) and all("." in name and name != "torch.load" and spec.only_reads(name) for name in names)

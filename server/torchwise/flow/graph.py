@@ -70,6 +70,8 @@ def graph(ref: Ref) -> Graph:
     ):
         return _NONE
     found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
+    if found.state is State.ATTACHED and isinstance(value, Item | Part | Element) and _may_be_other_entry(ref):
+        return _UNKNOWN
     if found.state is not State.UNKNOWN:
         return found
     if isinstance(value, Call) and calls.callees(ref) and _is_model_call(ref):
@@ -119,6 +121,18 @@ def _highest(options: Iterable[Graph]) -> Graph:
         if best.state is State.ATTACHED and best.is_certain:
             break
     return best
+
+
+def _may_be_other_entry(ref: Ref) -> bool:
+    """It comes from a dict of mixed entries, under a key that we do not know or that a loop may have overwritten."""
+    value = ref.value
+    is_any_key = isinstance(value, Item) and not isinstance(value.index, Const)
+    for each in sources.upstream(ref):
+        holder = each.value.parent
+        is_rewritten = isinstance(holder, Store) and isinstance(holder.target, Item) and holder.path is None
+        if (is_rewritten or (is_any_key and getattr(holder, "form", "") == "dict")) and not is_attached(each):
+            return True
+    return False
 
 
 def _arriving(ref: Ref, earlier: Ref) -> Graph:

@@ -13,6 +13,7 @@ from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.values import Attr, Binding, Call, Definition, Element, Item, Param, Part, Store, Value
 from torchwise.spec.autograd import makes_model_without_gradients
 from torchwise.spec.names import MODULE_WRAPPERS, RETURN_THEIR_MODULE, makes_module
+from torchwise.spec.operations import LAYERS
 
 _FLAGS = ("requires_grad", "requires_grad_")
 _MEMBERS = frozenset({"parameters", "named_parameters", "children", "modules", "named_children", "named_modules"})
@@ -94,7 +95,7 @@ def _made_with(source: Ref) -> Weights:
         return Weights.UNKNOWN
     if name in (layers.SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ModuleDict"):
         parts = layers.stages(source) if name == layers.SEQUENTIAL else [e.value for e in containers.entries(source)]
-        return max(map(_built_weights, parts), default=Weights.UNKNOWN)
+        return max([*map(_built_weights, parts), *_borrowed_weights(source)], default=Weights.UNKNOWN)
     if layer := layers.layer_of(source):
         return Weights.TRAINABLE if layer.has_weights else Weights.NONE
     if name == "torch.nn.Parameter":
@@ -108,6 +109,24 @@ def _made_with(source: Ref) -> Weights:
     return Weights.TRAINABLE if makes_module(name) else Weights.UNKNOWN
 
 
+def _borrowed_weights(container: Ref) -> Iterator[Weights]:
+    """`nn.Sequential(*list(resnet.children())[:-1])` takes over the layers of another model."""
+    given = (
+        each
+        for value in container.value.walk()
+        if isinstance(value, Element)
+        for each in _listings(container.at(value.base))
+    )
+    yield from (min(weights(each), Weights.LIKELY) for each in given)
+
+
+def _listings(ref: Ref) -> Iterator[Ref]:
+    for source in sources.local_sources(ref):
+        for call in source.value.walk():
+            if isinstance(call, Call) and call.name == "children" and call.receiver:
+                yield source.at(call.receiver)
+
+
 @fact(on_cycle=Weights.NONE)
 def _built_weights(ref: Ref) -> Weights:
     """For a value that need not be a Module at all."""
@@ -119,10 +138,12 @@ def _built_weights(ref: Ref) -> Weights:
 @remembered(on_cycle=Weights.NONE)
 def _class_weights(cls: Class) -> Weights:
     """By what the constructors of its lineage build, and the functions that they call."""
-    if any(map(makes_module, classes.library_bases(cls))):
-        return Weights.LIKELY
+    bases = classes.library_bases(cls)
+    if any(base in LAYERS and LAYERS[base].has_weights for base in bases):
+        return Weights.TRAINABLE
     constructors = [function for each in classes.lineage(cls) if (function := classes.method([each], "__init__"))]
-    return max(map(_weights_built_in, constructors), default=Weights.UNKNOWN)
+    inherited = Weights.LIKELY if any(map(makes_module, bases)) else Weights.UNKNOWN
+    return max([inherited, *map(_weights_built_in, constructors)])
 
 
 @remembered(on_cycle=Weights.UNKNOWN)

@@ -57,7 +57,9 @@ def regions(passes: Sequence[IdlePass]) -> list[Region]:
             region = region._replace(passes=[*found.pop().passes, *region.passes])
         if found and _can_join(found[-1], region, passes):
             earlier = found.pop()
-            region = Region(earlier.first, region.last, [*earlier.passes, *region.passes], max(earlier.risk, region.risk))
+            region = Region(
+                earlier.first, region.last, [*earlier.passes, *region.passes], max(earlier.risk, region.risk)
+            )
         found.append(region)
     return [region._replace(risk=max(region.risk, _risk_of_passes(region.passes))) for region in found]
 
@@ -131,7 +133,11 @@ def _is_known_call(call: Call) -> bool:
     if call.receiver and not objects.is_self(call.receiver):
         harmless = _CONTAINER_METHODS | RETURN_THEIR_MODULE | spec.REPORTING_METHODS | spec.SAMPLES_WITHOUT_GRAPH
         made = [callee_name(each) for each in sources.local_sources(call.receiver)]
-        return call.name in harmless or call.name in TENSOR_METHODS or all(map(spec.only_reads, made))
+        return (
+            call.name in harmless
+            or call.name in TENSOR_METHODS
+            or all("." in each and spec.only_reads(each) for each in made)
+        )
     return layers.called_layer(call) is not None
 
 
@@ -218,11 +224,15 @@ def _is_all_in_sight(idle: IdlePass) -> bool:
         return False
     module = called_module(idle.model_call)
     made = objects.prototypes(module) if module else ()
-    is_seen = bool(made) and all(objects.class_of(each) or kind_made_by(callee_name(each)) is Kind.MODULE for each in made)
+    is_seen = bool(made) and all(
+        objects.class_of(each) or kind_made_by(callee_name(each)) is Kind.MODULE for each in made
+    )
     return is_seen and not _shares_autocast(idle.call)
 
 
 def _shares_autocast(call: Call) -> bool:
     """Autocast keeps the weights that it has cast. Cast without a graph, they may give a later pass none either."""
     blocks = (each for each in call.blocks() if isinstance(each, With))
-    return call.function.mentions("backward") and any(getattr(each.context, "name", "") == "autocast" for each in blocks)
+    return call.function.mentions("backward") and any(
+        getattr(each.context, "name", "") == "autocast" for each in blocks
+    )

@@ -9,10 +9,11 @@ from torchwise.flow import containers, objects, sources
 from torchwise.flow.derived import call_of, element_of, part_of
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
-from torchwise.flow.values import Attr, Call, Collection, Element, Name, Op, Value
+from torchwise.flow.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Read, Store, Value
 from torchwise.spec.operations import LAYERS, TENSOR_METHODS, Layer
 
 SEQUENTIAL = "torch.nn.Sequential"
+_ADDERS = ("add_module", "append", "insert", "extend")
 _MAX_JOINS = 12
 
 
@@ -135,12 +136,20 @@ def _listed(ref: Ref, depth: int = 0) -> list[_Stage]:
 
 
 def _added(sequential: Ref) -> Iterator[_Stage]:
-    """What `add_module`, `append` and their kin put into a Sequential after its construction."""
-    for call in _method_calls(sequential):
-        if call.name in ("add_module", "append", "insert", "extend") and call.arguments:
-            added = sequential.at(call.arguments[-1])
-            is_certain = call.name != "extend" and _is_certain(call, sequential.value)
-            yield _Stage(element_of(added) if call.name == "extend" else added, is_certain)
+    """What `add_module`, `append`, an assignment to an index and their kin put into a Sequential afterwards."""
+    for read in _reads(sequential):
+        taker = read.parent
+        step = taker.parent if taker else None
+        if isinstance(taker, Item) and isinstance(step, Store) and step.target is taker:
+            yield _Stage(_beside(sequential, step.value), False)
+        elif isinstance(taker, Attr) and isinstance(step, Call) and taker.name in _ADDERS and step.arguments:
+            added = _beside(sequential, step.arguments[-1])
+            is_certain = step.name != "extend" and _is_certain(step, sequential.value)
+            yield _Stage(element_of(added) if step.name == "extend" else added, is_certain)
+
+
+def _beside(container: Ref, value: Value) -> Ref:
+    return container.at(value) if value.function is container.value.function else Ref(value)
 
 
 def _is_certain(step: Value, container: Value) -> bool:
@@ -149,10 +158,19 @@ def _is_certain(step: Value, container: Value) -> bool:
 
 
 def _is_shortened(container: Ref) -> bool:
-    return any(call.name in ("pop", "remove", "reverse") for call in _method_calls(container))
+    takers = (read.parent for read in _reads(container))
+    return any(isinstance(each, Attr) and each.name in ("pop", "remove", "reverse") for each in takers)
 
 
-def _method_calls(container: Ref) -> Iterator[Call]:
-    for read in getattr(container.value.parent, "reads", ()):
-        if isinstance(read.parent, Attr) and isinstance(call := read.parent.parent, Call) and call.func is read.parent:
-            yield call
+def _reads(container: Ref) -> list[Read]:
+    """Of the name or attribute that a new container is assigned to."""
+    holder = container.value.parent
+    if not isinstance(holder, Definition):
+        return []
+    target, owner = getattr(holder, "target", None), holder.function.owner
+    if not (owner and isinstance(target, Attr) and objects.is_self(target.base)):
+        return holder.reads
+    # Only a method that names an adder can change it, so the others stay unparsed.
+    changers = (each for each in owner.methods if each is not holder.function and any(map(each.mentions, _ADDERS)))
+    others = (read for each in changers if each.mentions(target.name) for read in each.body.reads_of(target.name))
+    return [*holder.reads, *(read for read in others if read.path == holder.path)]

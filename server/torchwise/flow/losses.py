@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.flow import activations, classes, layers, objects, roles, scores, uses
-from torchwise.flow.definitions import Function
+from torchwise.flow.definitions import Class, Function
 from torchwise.flow.derived import is_derived
 from torchwise.flow.inquiry import Ref, current, fact, remembered
 from torchwise.flow.modules import is_test_file
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.scores import Score
-from torchwise.flow.values import Attr, Branch, Call, Collection, Item, Value
+from torchwise.flow.values import Attr, Branch, Call, Collection, Const, Item, Opaque, Param, Store, Value
 from torchwise.spec.losses import KEEP_ELEMENTS, LOSSES, SIGMOIDS, SOFTMAXES, Loss, Scale
 
 _MAX_FILES = 8
@@ -49,13 +49,14 @@ def misfed(call: Call, loss: Loss, scale: Scale) -> list[LossCall]:
 def misfed_elsewhere(forward: Function, loss: Loss) -> list[LossCall]:
     """The calls of `loss` in other files that get probabilities which this `forward` makes."""
     owner = forward.owner
-    if forward.name != "forward" or owner is None or not _returns_probabilities(forward):
+    if forward.name != "forward" or owner is None or not _names_activation(owner):
         return []
     program = current().program
     words = [name.rpartition(".")[2] for name, each in LOSSES.items() if each is loss]
     with_loss = {path for word in words for path in program.files_mentioning(word)}
     paths = [path for path in program.files_mentioning(owner.name) if path in with_loss and not is_test_file(path)]
-    for module in (program.module(path) for path in paths[:_MAX_FILES] if path != forward.module.path):
+    paths = [path for path in paths if path != forward.module.path][:_MAX_FILES]
+    for module in map(program.module, paths if paths and _returns_probabilities(forward) else ()):
         for inner in (inner for root in (module.roots if module else ()) for inner in root.with_nested()):
             for call in inner.body.calls:
                 found = _given(call, loss, Scale.PROBABILITIES)
@@ -77,6 +78,8 @@ def only_feeds(score: Score, loss: Loss) -> bool:
 @remembered(on_cycle=())
 def _loss_calls(call: Call) -> Sequence[LossCall]:
     if len(call.arguments) < 2 or not (len(call.arguments) == 2 or callee_name(call) in LOSSES):
+        return ()
+    if any(isinstance(each, Const | Collection | Opaque) for each in call.arguments[:2]):
         return ()
     called = Ref(call)
     if callee_name(call) not in LOSSES and not any(map(_loss_made_by, layers.called_objects(called))):
@@ -128,15 +131,38 @@ def _given(call: Call, loss: Loss, scale: Scale) -> LossCall | None:
         # A condition around the loss may well pick it to suit the model.
         is_picked = any(isinstance(block, Branch) for block in call.blocks())
         for each in (found.scores, *(() if is_picked else scores.scores_by_model(found.input))):
-            if each and all(score.scale is scale for score in each):
+            if each and all(score.scale is scale for score in each) and not any(map(_may_be_replaced, each)):
                 return found._replace(scores=each)
     return None
 
 
+def _may_be_replaced(score: Score) -> bool:
+    """A subclass overrides a method on the way, or a helper gives the model another layer."""
+    frame = score.step.frame
+    while frame:
+        function, model = frame.function, frame.receiver
+        if model and isinstance(model.value, Param) and (cls := objects.class_of(model)):
+            if any(classes.method([child], function.name) for child in classes.subclasses(cls)):
+                return True
+        elif model and isinstance(model.value, Call):
+            for read in (use.consumer for use in activations.module_uses(model).uses):
+                is_assigned = isinstance(read.parent, Store) and read.parent.target is read
+                if (
+                    is_assigned
+                    and isinstance(read, Attr)
+                    and not objects.is_self(read.base)
+                    and function.mentions(read.name)
+                ):
+                    return True
+        frame = frame.caller
+    return False
+
+
+def _names_activation(cls: Class) -> bool:
+    return any(method.mentions(word) for method in cls.methods for word in sorted(SOFTMAXES | SIGMOIDS))
+
+
 def _returns_probabilities(forward: Function) -> bool:
-    assert forward.owner
-    if not any(method.mentions(word) for method in forward.owner.methods for word in sorted(SOFTMAXES | SIGMOIDS)):
-        return False
     returned = [step.value for step in forward.body.returns if step.value]
     parts = [part for each in returned for part in (each.items if isinstance(each, Collection) else [each])]
     return any(scores.scale(part) is Scale.PROBABILITIES for part in parts)

@@ -12,7 +12,7 @@ from torchwise.flow.derived import element_of
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Store, Value
+from torchwise.flow.values import Attr, Call, Choice, Collection, Const, Element, Item, Name, Op, Store, Value
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.modules import CONTAINER_METHODS
 
@@ -20,6 +20,7 @@ _MAX_SUBCLASSES = 8
 _MAX_MEMBERS = 6
 _WEIGHT_NAMES = frozenset({"weight", "parameters", "named_parameters", "reset_parameters"})
 _REGISTERING_CALLS = attributes.REGISTERS | {"setattr", "__setattr__", "__init__"}
+_INSPECTING = frozenset({"len", "isinstance", "hasattr", "getattr", "type", "id", "str", "repr", "print"})
 #: A class that overrides one of these to visit the container keeps its own books.
 _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "_apply", "to")
 
@@ -33,7 +34,7 @@ class Unregistered(NamedTuple):
     #: Every object in them, and those that have weights or a mode and are registered nowhere else.
     held: Sequence[Ref]
     lost: Sequence[Ref]
-    #: The other reads of the attribute.
+    #: The reads of the attribute.
     reads: Sequence[Value]
 
 
@@ -48,13 +49,18 @@ def unregistered(store: Store) -> Unregistered | None:
     if not _is_module(target.base, owner):
         return None
     found = [each for each in sources.sources(value) if members.is_plain_container(each)]
-    if not found or any(_is_attribute(each.value) for each in sources.trail(value)):
+    # A container that is read from an attribute is reported there.
+    if not found or any(isinstance(each.value, Attr) for each in sources.trail(value)):
         return None
-    reads = list(attributes.self_reads(_family(owner), target.name)) if owner else store.reads
+    if all(_is_fixed_data(each.value) for each in found):
+        return None
     entries = [*(entry for each in found for entry in members.entries(each)), *_late_entries(value)]
     held, inner = members.leaves(entry.value for entry in entries)
     stateful = [each for each in held if _has_state(each) or _shows_weights(each)]
-    if not stateful or _is_deliberate(owner, found, reads) or _is_borrowed(entries):
+    if not stateful or _is_borrowed(entries):
+        return None
+    reads: Sequence[Value] = list(attributes.self_reads(_family(owner), target.name)) if owner else store.reads
+    if _is_deliberate(found, reads):
         return None
     lost = [each for each in stateful[:_MAX_MEMBERS] if not _is_looked_after(each)]
     return Unregistered(found, entries, inner, held, lost, reads) if lost else None
@@ -91,17 +97,19 @@ def _shows_weights(member: Ref) -> bool:
     if callee_name(member).startswith("torch.") or not kinds.kinds(member) <= {Kind.MODULE, Kind.UNKNOWN}:
         return False
     takers = (use.consumer for use in activations.module_uses(member).uses if not use.wrapping)
-    return any(isinstance(each, Attr) and each.name in _WEIGHT_NAMES for each in takers) and bool(
-        activations.calls_of(member)
-    )
+    reads_weights = any(isinstance(each, Attr) and each.name in _WEIGHT_NAMES for each in takers)
+    return reads_weights and bool(activations.calls_of(member))
 
 
-def _is_attribute(value: Value) -> bool:
-    """A container that is read from an attribute is reported there."""
-    return isinstance(value, Attr)
+def _is_fixed_data(value: Value) -> bool:
+    """A tuple or list of sizes, names and the like."""
+    items = value.items if isinstance(value, Collection) and not value.keys else ()
+    return bool(items) and all(isinstance(each, Const) and each.value is not None for each in items)
 
 
 def _is_written_out(value: Value) -> bool:
+    if isinstance(value, Choice):
+        return any(map(_is_written_out, value.options))
     written = [each.value for each in value.definitions if each] if isinstance(value, Name) else [value]
     return any(
         isinstance(each, Collection)
@@ -168,7 +176,7 @@ def _inner_container(use: uses.Use) -> Iterator[Ref]:
         yield use.ref.at(taker)
 
 
-def _is_deliberate(owner: Class | None, found: Sequence[Ref], reads: Sequence[Value]) -> bool:
+def _is_deliberate(found: Sequence[Ref], reads: Sequence[Value]) -> bool:
     if any(read.function.name in _BOOKKEEPING and read.function.owner for read in reads):
         return True
     # `self.teacher = [teacher]`, read as `self.teacher[0]`, is the usual way to keep a Module from being registered.
@@ -189,29 +197,29 @@ def _is_borrowed(entries: Sequence[Entry]) -> bool:
 
 
 def _is_looked_after(member: Ref) -> bool:
-    """It is registered elsewhere, or may be, or is frozen or trained by hand."""
-    found = activations.module_uses(member)
-    if any(map(_registers, found.passages)) or any(_may_register(use) or _freezes(use) for use in found.uses):
-        return True
-    return _has_own_optimizer(member) or any(map(_is_optimised, found.uses))
-
-
-def _has_own_optimizer(member: Ref) -> bool:
+    """It, or its `parameters()`, is or may be registered elsewhere, or is frozen or trained by hand."""
+    own = activations.module_uses(member)
+    listings = [use.ref.at(call) for use in own.uses if (call := use.method_call) and call.name == "parameters"]
+    for found in (own, *(uses.follow(each, _same_items) for each in listings)):
+        if any(map(_registers, found.passages)):
+            return True
+        if any(_may_register(use) or _freezes(use) or _is_optimised(use) for use in found.uses):
+            return True
     made = (call for frame in attributes.construction(member) for call in frame.function.body.calls)
-    return any(kind_made_by(callee_name(call)) is Kind.OPTIMIZER for call in made)
-
-
-def _is_optimised(use: uses.Use) -> bool:
-    """The member, or its `parameters()`, is handed to an optimizer by hand."""
-    call = use.method_call
-    is_listing = call is not None and call.name == "parameters" and not use.wrapping
-    takers = uses.follow(use.ref.at(call), _same_items).uses if call and is_listing else [use]
-    return any(each.passed_to and kind_made_by(callee_name(each.passed_to)) is Kind.OPTIMIZER for each in takers)
+    return any(map(_makes_optimizer, made))
 
 
 def _same_items(use: uses.Use) -> Iterator[Ref]:
-    if isinstance(use.consumer, Op) or callee_name(use.consumer) in ("list", "itertools.chain"):
+    if isinstance(use.consumer, Op | Element) or callee_name(use.consumer) in ("list", "itertools.chain"):
         yield use.ref.at(use.consumer)
+
+
+def _is_optimised(use: uses.Use) -> bool:
+    return use.passed_to is not None and _makes_optimizer(use.passed_to)
+
+
+def _makes_optimizer(call: Call) -> bool:
+    return kind_made_by(callee_name(call)) is Kind.OPTIMIZER
 
 
 def _registers(use: uses.Use) -> bool:
@@ -219,6 +227,8 @@ def _registers(use: uses.Use) -> bool:
     if isinstance(step, Store):
         target = step.target
         return not use.wrapping if isinstance(target, Attr) else _is_registering(use.ref.at(target.base))
+    if isinstance(step, Op):
+        return step.in_place and _is_registering(use.ref.at(step.operands[0]))
     if isinstance(step, Call):
         holder = step.receiver if step.name in ("append", "extend", "insert", "update") else None
         return callee_name(step) in CONTAINER_METHODS or (holder is not None and _is_registering(use.ref.at(holder)))
@@ -226,6 +236,8 @@ def _registers(use: uses.Use) -> bool:
 
 
 def _is_registering(container: Ref) -> bool:
+    if isinstance(container.value, Attr) and container.value.name in ("_modules", "_parameters"):
+        return True
     return any(kinds.is_module(each) for each in objects.objects(container))
 
 
@@ -238,19 +250,21 @@ def _may_register(use: uses.Use) -> bool:
         return not all(map(members.is_plain_container, sources.sources(use.ref.at(call.receiver))))
     if call.name in _REGISTERING_CALLS or name in CONTAINER_METHODS or name == "torch.nn.Sequential":
         return True
-    is_known = name.startswith(("torch.", "copy.")) or (name and "." not in name)
-    return (not is_known and not call.is_discarded and isinstance(call.parent, Store)) or _is_own_method(call)
+    if name.startswith(("torch.", "copy.")) or name in _INSPECTING or any(_same_items(use)):
+        return False
+    return (not call.is_discarded or _is_own_method(call)) and not roles.is_on_forward_path(call.function)
 
 
 def _is_own_method(call: Call) -> bool:
     """Such as the `extend` that a subclass of ModuleList inherits."""
-    is_own = call.receiver is not None and objects.is_self(call.receiver)
-    return is_own and call.is_discarded and not roles.is_on_forward_path(call.function)
+    return call.receiver is not None and objects.is_self(call.receiver)
 
 
 def _freezes(use: uses.Use) -> bool:
-    call = use.method_call
-    if call is None or use.wrapping:
+    """`layer.requires_grad_(False)` or `parameter.requires_grad = False`."""
+    read = use.consumer
+    if use.wrapping or not (isinstance(read, Attr) and read.name in ("requires_grad", "requires_grad_")):
         return False
-    is_false = any(isinstance(each, Const) and each.value is False for each in call.arguments)
-    return call.name == "requires_grad_" and is_false
+    step = read.parent
+    given = step.arguments if isinstance(step, Call) else [step.value] if isinstance(step, Store) else []
+    return any(isinstance(each, Const) and each.value is False for each in given) and read.function.name == "__init__"

@@ -50,7 +50,13 @@ def layer_in_forward(call: Call) -> Iterator[Finding]:
     When you want a new random projection each time. For a normalisation without weights, use its function, such as
     `F.layer_norm`. If the input size is known only at run time, use `nn.LazyLinear`.
     """
-    if call.function.is_module_level or call.function.name == "__init__" or not _builds_fresh_weights(Ref(call)):
+    is_stage = call.parent is not None and callee_name(call.parent) == SEQUENTIAL
+    if (
+        call.function.is_module_level
+        or call.function.name == "__init__"
+        or is_stage
+        or not _builds_fresh_weights(Ref(call))
+    ):
         return
     fresh = fresh_layer(call)
     if fresh is None or roles.is_test(call.function) or not all(map(_leaves_weights_fresh, fresh.touched)):
@@ -73,9 +79,9 @@ def _builds_fresh_weights(ref: Ref) -> bool:
         return (
             has_weights and "_weight" not in getattr(call, "keywords", ()) and members.content(ref) is Content.WEIGHTS
         )
-    if not (isinstance(call, Call) and isinstance(resolve(call.func), Class)):
+    if not (isinstance(call, Call) and isinstance(cls := resolve(call.func), Class)):
         return False
-    if not activations.runs_with_forward(call.function) or members.content(ref) is not Content.WEIGHTS:
+    if not members.builds_weights(cls) or not activations.runs_with_forward(call.function):
         return False
     builders = [frame.function for frame in attributes.construction(ref)]
     is_fixed = any(each.mentions(word) for each in builders for word in (*_SETTING_WORDS, "weight"))

@@ -10,7 +10,7 @@ from torchwise.flow import activations, kinds, members, objects, roles
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Branch, Call, Collection, Const, Element, Name, Op, Store, Value
+from torchwise.flow.values import Attr, Call, Collection, Const, Element, Name, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import CONTAINER_METHODS
 
@@ -25,12 +25,12 @@ def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
 
     ## Example
     ```python
-    tower = nn.Sequential(*[nn.Linear(64, 64), nn.ReLU()] * 4)
+    tower = nn.ModuleList([nn.Linear(64, 64)] * 4)
     ```
 
     ## Instead
     ```python
-    tower = nn.Sequential(*[layer for _ in range(4) for layer in [nn.Linear(64, 64), nn.ReLU()]])
+    tower = nn.ModuleList([nn.Linear(64, 64) for _ in range(4)])
     ```
 
     ## Fix
@@ -56,19 +56,21 @@ def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
 def _repetition(subject: Op | Collection) -> tuple[Collection | None, Value | None]:
     """The repeated items and, for `items * count`, the count."""
     if isinstance(subject, Collection):
-        item = subject.items[0] if isinstance(subject.node, cst.ListComp | cst.GeneratorExp) else None
-        loops = item.loops() if isinstance(item, Name) else []
-        is_fixed = (
-            loops
-            and isinstance(item, Name)
-            and not any(each and each.statement is item.statement for each in item.definitions)
-        )
-        return subject if is_fixed and loops[0].iterable and callee_name(loops[0].iterable) == "range" else None, None
+        return subject if _repeats_one_name(subject) else None, None
     if subject.operator == "*" and not subject.in_place:
         for listed, count in (subject.operands, subject.operands[::-1]):
             if isinstance(listed, Collection) and listed.form in ("list", "tuple") and listed.items:
                 return listed, count
     return None, None
+
+
+def _repeats_one_name(listed: Collection) -> bool:
+    """`[layer for _ in range(n)]`."""
+    if not (isinstance(listed.node, cst.ListComp | cst.GeneratorExp) and isinstance(item := listed.items[0], Name)):
+        return False
+    counter = item.loops()[0].iterable
+    is_target = any(each and each.statement is item.statement for each in item.definitions)
+    return not is_target and counter is not None and callee_name(counter) == "range"
 
 
 def _is_condition(count: Value | None) -> bool:
@@ -79,21 +81,12 @@ def _is_condition(count: Value | None) -> bool:
 
 def _is_one_alternative(subject: Value) -> bool:
     """An option chooses between this and layers that are built one by one."""
-    for guard in subject.guards():
-        others = (each for each in subject.function.body.values if isinstance(each, Branch) and each.test is guard.test)
-        for other in (each for each in others if each is not guard):
-            later = (
-                other.contents() or subject.function.body.values[other.order :] if _leaves(guard) else other.contents()
-            )
-            if any(
-                isinstance(each, Call) and each.loops() != subject.loops() and kinds.is_module(each) for each in later
-            ):
-                return True
+    tests = [guard.test for guard in subject.guards()]
+    for call in subject.function.body.calls if tests else ():
+        others = [guard for guard in call.guards() if guard.test in tests and guard not in subject.guards()]
+        if others and call.loops() != subject.loops() and kinds.is_module(call):
+            return True
     return False
-
-
-def _leaves(branch: Branch) -> bool:
-    return any(branch.holds(step) for step in branch.function.body.returns)
 
 
 def _becomes_layers(subject: Value) -> bool:
@@ -120,7 +113,6 @@ def _comprehension(subject: Value, listed: Collection, count: Value) -> Fix | No
     if used & {"_", "layer"} or subject.function.body_of:
         return None
     turns = f"for _ in range({count.text})"
-    text = (
-        f"[{listed.items[0].text} {turns}]" if len(listed.items) == 1 else f"[layer {turns} for layer in {listed.text}]"
-    )
+    is_single = len(listed.items) == 1
+    text = f"[{listed.items[0].text} {turns}]" if is_single else f"[layer {turns} for layer in {listed.text}]"
     return unsafe("comprehension", "Build each layer separately", expressions.replace(subject, text))

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.registration import convert, registering_class
-from torchwise.flow import containers, members, registration, roles
+from torchwise.flow import containers, members, registration, roles, sources
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
 from torchwise.flow.registration import Unregistered
-from torchwise.flow.values import Attr, Call, Collection, Op, Store, Value
+from torchwise.flow.values import Attr, Call, Collection, Const, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import CONTAINER_METHODS
 
@@ -58,7 +58,8 @@ def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
     found = registration.unregistered(subject)
     if found is None or roles.is_test(subject.function):
         return
-    form = "dict" if containers.is_mapping(found.containers[0]) else "list"
+    first = found.containers[0]
+    form = "dict" if containers.is_mapping(first) else getattr(first.value, "form", "list")
     damage = _DAMAGE.get(max(map(members.content, found.lost)), "the weights in it are not trained, moved or saved")
     related = [Related(each, "Not registered") for each in found.lost[:3]]
     related += [Related(each, f"The {form} is made here") for each in found.containers[:2]]
@@ -87,7 +88,13 @@ def _register(store: Store, found: Unregistered) -> Fix | None:
     is_filled_later = store.value is not found.containers[0].value and any(
         entry.where.function is store.function and entry.where.order > store.order for entry in found.entries
     )
-    if is_early or is_filled_later or len({containers.is_mapping(each) for each in found.containers}) > 1:
+    is_optional = any(isinstance(each.value, Const) for each in sources.sources(store.value))
+    if (
+        is_early
+        or is_filled_later
+        or is_optional
+        or len({containers.is_mapping(each) for each in found.containers}) > 1
+    ):
         return None
     return _conversion(store.value, found.containers[0], (found.held, found.inner), found.reads)
 

@@ -23,7 +23,7 @@ _STARTS_CUDA = re.compile(
 _STARTS_A_PROCESS = ("subprocess", "multiprocessing", "spawn", "Process", "Pool", "system", "ray", "joblib", "execv")
 
 
-@rule(Severity.WARNING, needs=_VARIABLES, fixes=["environ", "magic", "move"])
+@rule(Severity.WARNING, needs=_VARIABLES, fixes=["environ", "move"])
 def ineffective_cuda_env(step: Binding | Store | Call | Name) -> Iterator[Finding]:
     """A CUDA setting is made in a way, or at a time, that CUDA never sees.
 
@@ -96,7 +96,7 @@ def _shell_line(mask: Name) -> Iterator[Finding]:
         yield Finding(
             place,
             f"`{line}` sets the variable in a shell that exits at once; the notebook's CUDA never sees it",
-            fixes=[unsafe("magic", f"Write `{magic}`", expressions.replace(place, magic))],
+            fixes=[unsafe("environ", f"Write `{magic}`", expressions.replace(place, magic))],
         )
 
 

@@ -105,7 +105,11 @@ def _judged(run: Pass, site: Ref) -> _Fault | None:
         return None
     if roles.module_class(site.value.function) and not _is_set_by_own_class(setting):
         return None  # whoever calls the method chooses the mode, and is told there
-    is_meant = _is_training_batch(site) or _is_sampled_repeatedly(site) or _shows_generated_images(site)
+    is_meant = (
+        (_is_training_batch(site) and not _is_in_other_phase(site))
+        or _is_sampled_repeatedly(site)
+        or _shows_generated_images(site)
+    )
     return _Fault(run, setting, layer) if _has_learned(run, known) and not is_meant else None
 
 

@@ -140,6 +140,8 @@ def _damage(snapshot: _Snapshot) -> tuple[Value | None, Value] | None:
     """The step that changes the weights, and the later use that counts on the old ones."""
     keeper = snapshot.keeper
     followed = uses.follow(snapshot.value, _tensors_in)
+    if any(_replaces_entry(use.consumer) for use in followed.uses if not use.wrapping):
+        return None
     is_chosen = _is_record(keeper) or _is_called_on_record(keeper)
     is_history = bool(keeper.loops()) and (isinstance(keeper, Call) or _is_stored_by_key(keeper))
     relying = [use.consumer for use in followed.uses if _relies_on_copy(use, snapshot, is_chosen or is_history)]
@@ -155,6 +157,11 @@ def _damage(snapshot: _Snapshot) -> tuple[Value | None, Value] | None:
     if is_chosen and is_kept_by_object and elsewhere and not _is_replaced_each_turn(snapshot):
         return None, elsewhere[0]  # a record is kept in order to go on training
     return None
+
+
+def _replaces_entry(use: Value) -> bool:
+    """`weights[key] = weights[key].clone()`, or a write through the live view."""
+    return isinstance(use, Item) and isinstance(use.parent, Store) and use.parent.target is use
 
 
 def _is_called_on_record(keeper: Value) -> bool:

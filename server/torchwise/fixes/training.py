@@ -28,6 +28,15 @@ def insert_clearing(step: Event, backward: Event) -> Changes:
     )
 
 
+def drop_gradient(update: Value, weight: Value) -> Changes:
+    """After an update that is written by hand, unless the gradient is read again."""
+    later = (read for read in update.function.body.reads_of("grad") if read.order > update.order)
+    is_read_later = any(
+        getattr(read.children()[0], "path", None) == getattr(weight, "path", "") for read in later if read.children()
+    )
+    return None if is_read_later else statements.insert_below(update.statement, f"{weight.text}.grad = None")
+
+
 def clearing_text(optimizer: Ref) -> str:
     return f"{operand_text(optimizer.value)}.zero_grad()"
 

@@ -88,6 +88,13 @@ def trains(loop: Loop | Ref) -> bool:
     return any(action(step) in (Action.BACKWARD, Action.STEP) for step in nesting.steps_in(as_ref(loop)))
 
 
+def closure_of(step: Event) -> Ref | None:
+    """The function that a step is given to run, unless that is known to be None."""
+    call = step.at.value
+    given = call.argument(0, "closure") if isinstance(call, Call) and call.name == "step" and not step.scaler else None
+    return step.at.at(given) if given and constants.truth(step.at.at(given)) is not False else None
+
+
 def is_gradient(value: Value) -> bool:
     """`p.grad`, `p.grad.data`, `p.grad.detach()` or `p.grad[...]`."""
     while not (isinstance(value, Attr) and value.name in ("grad", "_grad")):

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from torchwise.flow import kinds, objects, paths, sources
+from torchwise.flow import attributes, classes, kinds, objects, paths, sources
+from torchwise.flow.definitions import Class
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
@@ -102,16 +103,34 @@ class Watch(NamedTuple):
             return True
         if not call.is_discarded:
             return False
-        if any(objects.is_self(each) for each in (*given, call.receiver) if each):
-            return not watched or any(map(is_held_by_self, watched))
+        if any(map(objects.is_self, given)) or (call.receiver and objects.is_self(call.receiver)):
+            return _gets_holder(call, given, watched)
         is_function = call.receiver is None or bool(callee_name(call))
-        return is_function and not paths.helpers_called(ref) and any(kinds.is_module(ref.at(each)) for each in given)
+        return is_function and not paths.helpers_called(ref) and any(self._is_model(ref.at(each)) for each in given)
+
+    def _is_model(self, ref: Ref) -> bool:
+        is_unknown = self.optimizer is None or not ownership.weights_of(self.optimizer).is_complete
+        return kinds.is_module(ref) and (is_unknown or bool(ownership.covers(ref, self.optimizer)))
 
 
-def is_held_by_self(ref: Ref) -> bool:
-    """It is, or stands for, something like `self.optimizer` or `self.policy.optimizers[0]`."""
+@fact(on_cycle=None)
+def holding_class(ref: Ref) -> Class | None:
+    """For something like `self.optimizer` or `self.policy.optimizers[0]`, or a name for one: the class of `self`."""
     reads = (each.value for each in sources.trail(ref, into_callers=False) if isinstance(each.value, Attr))
-    return any(objects.is_self(part) for read in reads for part in read.walk())
+    held = next((read for read in reads if any(map(objects.is_self, read.walk()))), None)
+    return attributes.enclosing_class(held.function) if held else None
+
+
+def _gets_holder(call: Call, given: list[Value], watched: list[Ref]) -> bool:
+    """The call gets `self`, which holds a watched object. Calling a layer or a stored function hands over nothing."""
+    owner = attributes.enclosing_class(call.function)
+    if owner is None:
+        return False
+    lineage = classes.lineage(owner)
+    if not any(map(objects.is_self, given)) and attributes.assignments(lineage, call.name):
+        return False
+    holders = filter(None, map(holding_class, watched))
+    return not watched or any(each in lineage or owner in classes.lineage(each) for each in holders)
 
 
 @fact(on_cycle=frozenset[str]())

@@ -71,7 +71,7 @@ def covers(holder: Ref | None, optimizer: Ref | None) -> bool | None:
         return None
     if all(objects.is_part_of(each, holder) for each in owned.holders):
         return True
-    return False if all(_are_disjoint(each, holder) for each in owned.holders) else None
+    return False if all(are_disjoint(each, holder) for each in owned.holders) else None
 
 
 def updates(optimizer: Ref | None, parameters: Ref | None) -> bool | None:
@@ -83,7 +83,7 @@ def updates(optimizer: Ref | None, parameters: Ref | None) -> bool | None:
     if any(overlap(*pair) for pair in pairs):
         return True
     is_known = pairs and ours.is_complete and theirs.is_complete
-    return False if is_known and all(_are_disjoint(*pair) for pair in pairs) else None
+    return False if is_known and all(are_disjoint(*pair) for pair in pairs) else None
 
 
 def are_separate(first: Ref, second: Ref) -> bool:
@@ -112,7 +112,8 @@ def _are_named_apart(first: Ref, second: Ref) -> bool:
     return are_attributes and attributes.enclosing_class(ours.function) is attributes.enclosing_class(theirs.function)
 
 
-def _are_disjoint(first: Ref, second: Ref) -> bool:
+def are_disjoint(first: Ref, second: Ref) -> bool:
+    """Two Modules that are known to share no weights."""
     made = [objects.objects(first), objects.objects(second)]
     is_known = all(found and all(isinstance(each.value, Call) for each in found) for found in made)
     return is_known and not (overlap(first, second) or _is_built_from(first, second) or _is_built_from(second, first))

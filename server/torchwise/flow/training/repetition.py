@@ -12,7 +12,7 @@ from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside
-from torchwise.flow.training.order import Watch, is_held_by_self
+from torchwise.flow.training.order import Watch
 from torchwise.flow.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
 
 _RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
@@ -28,7 +28,7 @@ class Repeat(NamedTuple):
     is_presumed: bool = False
 
 
-def turns(step: Value) -> Iterator[tuple[Event, Watch]]:
+def turns(step: Value | Ref) -> Iterator[tuple[Event, Watch]]:
     """An event in each of its activations, watched within the nearest loop that repeats it for the same object."""
     for ref in nesting.activations(step, _repeating_loop):
         if found := event(ref):
@@ -97,10 +97,8 @@ def _is_skipped(reset: Event, step: Event, start: Ref) -> bool:
     if any(isinstance(block, Handler) and not block.holds(step.at.value) for block in reset.at.value.blocks()):
         return True
     guards = nesting.extra_guards(reset.at, step.at)
-    if any(map(nesting.is_periodic, nesting.guards_around(step.at))):
-        # Only a test of the same count is a matter of accumulation, and we do not compare counts.
-        return any(_gives_up_batch(guard, step) for guard in guards)
-    if nesting.extra_guards(step.at, start):
+    if any(map(nesting.is_periodic, nesting.guards_around(step.at))) or nesting.extra_guards(step.at, start):
+        # The step is occasional too, and we cannot tell whether the two conditions agree.
         return any(_gives_up_batch(guard, step) for guard in guards)
     return any(
         nesting.is_periodic(guard) or _gives_up_batch(guard, step) or _jumps(guard, reset, step) for guard in guards
@@ -139,15 +137,18 @@ def _is_called_repeatedly(step: Ref, holder: Ref) -> bool:
     if outermost.is_module_level or roles.is_test(outermost) or roles.is_framework_method(outermost):
         return False
     known = callers.callers(outermost)
-    if known.frames or known.has_broken_caller or outermost.name == "__init__":
+    owner = holding_class(holder)
+    # Callers are left only where the chain of calls grew too long to follow.
+    if (known.frames and not owner) or known.has_broken_caller or outermost.name == "__init__":
         return False
-    if is_held_by_self(holder):
-        owner = attributes.enclosing_class(outermost)
-        bases = classes.library_bases(owner) if owner else [classes.UNKNOWN_BASE]
-        if any(("." in base and not base.startswith(("torch.", "abc.", "typing."))) or base == "?" for base in bases):
-            return False
+    if owner and any(map(_may_drive_training, classes.library_bases(owner))):
+        return False
     made = objects.objects(holder)
     return bool(made) and all(_outlives(each.value, functions, bool(known.possible)) for each in made)
+
+
+def _may_drive_training(base: str) -> bool:
+    return base == classes.UNKNOWN_BASE or ("." in base and not base.startswith(("torch.", "abc.", "typing.")))
 
 
 def _outlives(source: Value, functions: list[Function], has_callers: bool) -> bool:
@@ -162,7 +163,8 @@ def _is_reset_elsewhere(step: Event, holder: Ref, reset: Action) -> bool:
     """Another function does it, without a step of its own, for the unseen loop to call."""
     word, resets = _RESETS[reset]
     own = [site.value.function for site in nesting.sites(step.at)]
-    suspects = [call.function for call in callers.callers(own[-1]).possible]
+    known = callers.callers(own[-1])
+    suspects = [call.function for call in (*known.possible, *(frame.call for frame in known.frames)) if call]
     suspects += [root for root in own[-1].module.mentioning(word) if not attributes.enclosing_class(root)]
     for owner in filter(None, map(attributes.enclosing_class, own)):
         suspects += attributes.methods_mentioning([*classes.lineage(owner), *classes.subclasses(owner)], word)

@@ -6,7 +6,7 @@ from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow import roles
 from torchwise.flow.training import clipping, nesting, ownership
-from torchwise.flow.training.events import Action, Event, event, events_beside
+from torchwise.flow.training.events import Action, Event, action, event, events_beside
 from torchwise.flow.training.order import Watch
 from torchwise.flow.values import Call
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -74,7 +74,7 @@ def _judge(clip: Event) -> Finding | None:
     if not before.events or clipping.is_measured(clip.at):
         return None
     is_certain = all(ownership.updates(each.subject, clip.subject) for each in before.events)
-    if is_certain or events_beside(clip.at, Action.BACKWARD):
+    if is_certain or any(action(each) is Action.BACKWARD for each in nesting.steps_of_function(clip.at)):
         return _finding(clip, before.events, "after the step", Related(before.events[0].at, "They are applied here"))
     return None
 

@@ -1,21 +1,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import objects, roles, sources
+from torchwise.flow import kinds, objects, roles, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting, ownership, repetition
-from torchwise.flow.training.events import Action, Event, action, events_beside
+from torchwise.flow.training import by_hand, nesting, ownership, repetition
+from torchwise.flow.training.events import Action, Event, action, closure_of, event, events_beside
 from torchwise.flow.training.order import Watch
-from torchwise.flow.values import Call, Defined
+from torchwise.flow.values import Call, Defined, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
-@rule(Severity.WARNING, on={"step", "optimizer_step"}, fixes=["insert"])
+@rule(Severity.WARNING, on={"step", "optimizer_step", "backward"}, fixes=["insert", "drop"])
 def missing_zero_grad(call: Call) -> Iterator[Finding]:
     """Backward and step repeat, and nothing clears the optimizer's gradients in between.
 
@@ -42,42 +44,105 @@ def missing_zero_grad(call: Call) -> Iterator[Finding]:
     Clearing at the top of the loop, before `backward()` or after `step()` gives the same weights.
 
     ## Fix
-    Inserts `zero_grad()` before the backward pass, or after the step where gradients are accumulated. It is unsafe
-    because it changes what the model learns.
+    Inserts `zero_grad()` before the backward pass, or after the step where gradients are accumulated. After an
+    update that is written by hand, it sets `.grad` to None. Both are unsafe, since they change what the model learns.
 
     ## When to ignore
     When the optimizer clears the gradients in its own `step`, or a hook does.
     """
-    if action(call) is not Action.STEP or roles.is_test(call.function):
+    found = event(call)
+    if found is None or roles.is_test(call.function):
         return
-    for step, watch in repetition.turns(call):
-        closure = call.argument(0, "closure") if call.name == "step" and not step.scaler else None
-        if finding := _in_closure(step, step.at.at(closure)) if closure else _between_steps(step, watch):
+    if found.action is Action.STEP:
+        yield from islice(_at_step(found.at, call), 1)
+    elif found.action is Action.BACKWARD and not events_beside(call, Action.STEP):
+        yield from _at_backward(call)
+
+
+def _at_step(start: Ref, subject: Call) -> Iterator[Finding]:
+    for step, watch in repetition.turns(start):
+        closure = closure_of(step)
+        if finding := _in_closure(step, closure) if closure else _between_steps(step, watch, subject):
             yield finding
+
+
+def _at_backward(call: Call) -> Iterator[Finding]:
+    """The step is taken by a helper in another file, or by hand."""
+    for step in Watch(None).next(Ref(call), Action.BACKWARD, Action.STEP).of(Action.STEP):
+        if step.at.value.function.module is not call.function.module and not closure_of(step):
+            yield from islice(_at_step(step.at, call), 1)
             return
+    if call.function.module.mentioning("grad"):
+        yield from islice(_by_hand(call), 1)
 
 
-def _between_steps(step: Event, watch: Watch) -> Finding | None:
-    before = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE)
-    backwards = before.only(Action.BACKWARD)
-    if not backwards or step.subject is None or any(_is_engine(each, step.subject) for each in backwards):
+def _between_steps(step: Event, watch: Watch, subject: Call) -> Finding | None:
+    backwards = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE).only(Action.BACKWARD)
+    if step.subject is None or any(_is_engine(each, step.subject) for each in backwards):
         return None
-    repeats = [repetition.repeat_without(Action.CLEAR, step, each.at, watch) for each in backwards]
-    if not all(repeats) or repeats[0] is None or _is_cleared_late(step, watch):
-        return None
-    backward, skipped = min(backwards, key=lambda each: each.at.value.order), repeats[0].skipped
-    is_here = backward.at.value.function is step.at.value.function
-    when = "on some turns" if skipped else "between calls" if repeats[0].is_presumed else "between steps"
+    for backward in sorted(backwards, key=lambda each: each.at.value.order):
+        for part, narrowed in _parts(step.subject, watch):
+            repeat = repetition.repeat_without(Action.CLEAR, step, backward.at, narrowed)
+            if repeat and not _is_cleared_late(step, narrowed):
+                place = _place(step, backward)
+                return (
+                    _finding(place, part, step, backward, repeat)
+                    if subject in (step.at.value, place) and place.function.module is subject.function.module
+                    else None
+                )
+    return None
+
+
+def _parts(optimizer: Ref, watch: Watch) -> Iterator[tuple[Ref, Watch]]:
+    """The optimizer, then each of its Modules where those are cleared one by one."""
+    yield optimizer, watch
+    cleared = [each.subject for each in events_beside(optimizer, Action.CLEAR)]
+    if cleared and all(each and kinds.is_module(each) for each in cleared):
+        for holder in filter(kinds.is_module, ownership.weights_of(optimizer).holders):
+            yield holder, watch._replace(accepts=partial(_may_concern, holder))
+
+
+def _may_concern(holder: Ref, found: Event) -> bool:
+    is_of_module = found.action is Action.CLEAR and found.subject and kinds.is_module(found.subject)
+    return not (is_of_module and found.subject and ownership.are_disjoint(found.subject, holder))
+
+
+def _place(step: Event, backward: Event) -> Value:
+    """The backward pass, if the step follows in its function or in a helper of that. Else the step."""
+    site = nesting.site_beside(step.at, backward.at)
+    is_written_here = site and backward.at.value.function is site.value.function
+    return backward.at.value if is_written_here else step.at.value
+
+
+def _finding(place: Value, part: Ref, step: Event, backward: Event, repeat: repetition.Repeat) -> Finding:
+    when = "on some turns" if repeat.skipped else "between calls" if repeat.is_presumed else "between steps"
     return Finding(
-        backward.at if is_here else step.at,
-        f"The gradients of {quote(step.subject)} are not cleared {when}, so its steps also apply earlier batches",
+        place,
+        f"The gradients of {quote(part)} are not cleared {when}, so a step also applies those of earlier batches",
         related=[
             Related(step.at, "The step leaves the gradients as they are"),
             Related(backward.at, "This adds to the old gradients"),
-            Related(skipped.at if skipped else None, "This clearing is skipped on some turns"),
+            Related(repeat.skipped.at if repeat.skipped else None, "This clearing is skipped on some turns"),
         ],
         fixes=[unsafe("insert", "Clear the gradients", training.insert_clearing(step, backward))],
     )
+
+
+def _by_hand(backward: Call) -> Iterator[Finding]:
+    earlier = (each.at.value for each in events_beside(backward, Action.BACKWARD))
+    if any(each.order < backward.order and each.loops() == backward.loops() for each in earlier):
+        return
+    for ref in nesting.activations(backward, lambda each: nesting.loops_around(each) or len(nesting.sites(each)) > 2):
+        loops = nesting.loops_around(ref)
+        if descents := by_hand.uncleared_descents(ref, loops[0]) if loops else []:
+            names = " and ".join(dict.fromkeys(quote(each.weight) for each in descents))
+            inserted = [training.drop_gradient(each.at.value, each.weight.value) for each in descents]
+            yield Finding(
+                backward,
+                f"The gradients of {names} are never cleared, so an update also applies those of earlier turns",
+                related=[Related(each.at, "The update leaves the gradient as it is") for each in descents],
+                fixes=[unsafe("drop", "Clear the gradients", *inserted)],
+            )
 
 
 def _is_engine(backward: Event, optimizer: Ref) -> bool:

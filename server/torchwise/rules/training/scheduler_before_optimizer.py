@@ -101,8 +101,8 @@ def _later_step(schedule: Event) -> Event | None:
 
 def _precedes(earlier: Event, made: Sequence[Ref]) -> bool:
     """Code that we cannot see got the optimizer before the scheduler was made, or in order to make it."""
-    return earlier.action is Action.UNSEEN and all(
-        each == earlier.at or nesting.runs_before(earlier.at, each) for each in made
+    return earlier.action is Action.UNSEEN and (
+        earlier.at in made or all(nesting.runs_before(earlier.at, each) for each in made)
     )
 
 

@@ -76,9 +76,10 @@ def _judge(schedule: Event) -> Finding | None:
     inner = [_innermost_loop(each) for each in steps]
     related = [Related(lengths[0], "The schedule is sized here")]
     if loops[0] not in inner and inner[0] and not _is_stepped_in(inner[0], schedule.subject):
-        if all(schedules.counts_batches(each, inner[0]) for each in lengths):
-            message = f"{quote(schedule.subject)} is sized in batches but stepped once an epoch, so it barely advances"
-            return Finding(schedule.at, message, related)
+        if not all(schedules.counts_batches(each, inner[0]) for each in lengths):
+            return None
+        message = f"{quote(schedule.subject)} is sized in batches but stepped once an epoch, so it barely advances"
+        return Finding(schedule.at, message, related)
     if len(loops) < 2 or loops[0] not in inner or not schedules.runs_over_batches(loops[0]):
         return None
     if all(_is_sized_in_epochs(*pair, loops[0], loops[1]) for pair in zip(made, lengths, strict=True)):

@@ -7,7 +7,7 @@ from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow import constants, kinds, roles
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.training import nesting, ownership
-from torchwise.flow.training.events import Action, Event, event, events_beside
+from torchwise.flow.training.events import Action, Event, closure_of, event, events_beside
 from torchwise.flow.training.order import Watch
 from torchwise.flow.values import Call, Handler
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -97,7 +97,7 @@ def _emptied(clearing: Event, step: Event, watch: Watch) -> Event | None:
     before = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE, Action.CLEAR, first_turn=True)
     if before.only(Action.CLEAR) != [clearing] or nesting.extra_guards(clearing.at, step.at):
         return None
-    if isinstance(step.at.value, Call) and step.at.value.arguments and not step.scaler:
+    if closure_of(step):
         return None  # the closure runs a backward pass of its own
     if watch.next(clearing.at, Action.BACKWARD, Action.STEP).of(Action.BACKWARD) and not _is_guarded_apart(
         clearing, step

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import attributes, calls, classes, constants, containers, layers, objects, sources, uses
+from torchwise.flow import attributes, calls, classes, constants, containers, kinds, layers, objects, sources, uses
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Ref, current, fact, remembered
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
@@ -304,7 +304,7 @@ def _may_flag(call: Call, depth: int) -> bool:
 
 def _is_module_itself(ref: Ref) -> bool:
     """`model.requires_grad = False` sets a plain attribute."""
-    return any(objects.class_of(each) or layers.layer_of(each) for each in sources.local_sources(ref))
+    return kinds.is_module(ref)
 
 
 def _flagging(step: Ref, setting: Value | None) -> _Flagging:

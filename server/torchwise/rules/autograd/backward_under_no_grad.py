@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import callers, constants, cuts, roles, sources
+from torchwise.flow import constants, cuts, roles, sources
 from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.graph import State, graph
 from torchwise.flow.inquiry import Ref
@@ -45,7 +45,7 @@ def backward_under_no_grad(call: Call) -> Iterator[Finding]:
         return
     if not _is_unrecorded(Ref(loss)) and grad_mode(loss).mode is not Mode.MIXED:
         return
-    for context in callers.full_contexts(Ref(loss)):
+    for context in nesting.activations(loss, lambda _: False):
         origin = graph(context).origin
         if origin and _is_unrecorded(context) and _runs_whenever(context, origin):
             yield Finding(

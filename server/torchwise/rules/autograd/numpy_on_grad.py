@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
-from torchwise.flow import arrays, callers, constants, cuts, kinds, roles, sources
+from torchwise.flow import arrays, constants, cuts, kinds, roles, sources
 from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.graph import State, graph, model_call_of, requires_grad
@@ -83,7 +83,7 @@ def _is_detached_sometimes(ref: Ref) -> bool:
 
 
 def _failing_context(given: Ref) -> Ref | None:
-    for context in callers.full_contexts(given):
+    for context in nesting.activations(given, lambda _: False):
         is_live = not any(map(constants.is_dead, nesting.sites(context)))
         if is_live and grad_mode(context).mode is Mode.ON and requires_grad(context):
             return context

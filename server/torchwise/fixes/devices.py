@@ -13,6 +13,7 @@ from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, outer_definitions
 from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Param, Read, Value
 from torchwise.spec.devices import FACTORIES
+from torchwise.spec.kinds import Kind
 
 
 def make_on(maker: Call, device: str) -> Changes:
@@ -54,7 +55,17 @@ def input_device(where: Value, preferred: Iterable[Ref | None] = ()) -> str | No
     if roles.module_class(function) or not wanted:
         usable += params
     reads = (read for each in usable if isinstance(each.parent, Definition) for read in each.parent.reads)
-    return tensor_device(reads, where)
+    return tensor_device(reads, where) or _operand_device(wanted, where)
+
+
+def _operand_device(followed: Iterable[Value], where: Value) -> str | None:
+    """An argument that the other operand is computed from is a tensor, unless something shows otherwise."""
+    for param in followed:
+        if isinstance(param, Param) and isinstance(binding := param.parent, Definition) and not param.is_receiver:
+            is_plain = param.function is where.function and not param.default and kinds.kind(binding) is Kind.UNKNOWN
+            if is_plain and any(is_in_scope(read, where) and len(read.definitions) == 1 for read in binding.reads):
+                return f"{param.name}.device" if meetings.is_tensor_input(param) else None
+    return None
 
 
 def tensor_device(reads: Iterable[Read], where: Value) -> str | None:

@@ -25,6 +25,7 @@ CPU_CONSTRUCTORS = frozenset(
     {f"torch.{kind}Tensor" for kind in ("", "Float", "Double", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")}
     | {"torch.from_numpy"}
 )
+IMAGE_READERS = _names("torchvision.transforms.functional.to_tensor torchvision.io.read_image")
 MAKER_WORDS = frozenset(name.rpartition(".")[2] for name in FACTORIES | CPU_CONSTRUCTORS)
 
 #: A 0-dim CPU tensor may stand beside tensors on any device.

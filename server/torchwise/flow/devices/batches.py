@@ -5,15 +5,22 @@ from __future__ import annotations
 from torchwise.flow import classes, containers, kinds, objects, sources
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.devices import conditions, placement, targets
-from torchwise.flow.devices.device import UNKNOWN, Devices, Where, all_cpu, on_cpu
+from torchwise.flow.devices.device import UNKNOWN, Devices, Where, all_cpu, off_cpu, on_cpu
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, resolve
-from torchwise.flow.values import Attr, Binding, Call, Const, Element, Item, Part, Value
+from torchwise.flow.values import Attr, Binding, Call, Const, Element, Item, Part, Read, Value
 from torchwise.spec.kinds import Kind
 
-_LOADER = "torch.utils.data.DataLoader"
+_LOADERS = ("torch.utils.data.DataLoader", "torch_geometric.loader.DataLoader", "torch_geometric.data.DataLoader")
 _SPLITS = ("torch.utils.data.random_split", "torch.utils.data.Subset", "torch.utils.data.ConcatDataset")
-_HOST_LIBRARIES = ("torchvision.datasets.", "torchaudio.datasets.", "torchtext.", "datasets.")
+_HOST_LIBRARIES = (
+    "torchvision.datasets.",
+    "torchaudio.datasets.",
+    "torchtext.",
+    "datasets.",
+    "torch_geometric.datasets.",
+    "ogb.",
+)
 _PLACING_WORDS = ("cuda", "device", "to")
 
 
@@ -23,7 +30,8 @@ def of_batch(ref: Ref) -> Devices:
     if isinstance(value, Item) and not isinstance(value.index, Const):
         return ()
     if isinstance(value, Element):
-        return _of_loader(ref, ref.at(value.base)) if kinds.kind(ref.at(value.base)) is Kind.LOADER else ()
+        loader = ref.at(value.base)
+        return _of_loader(ref, loader) if _is_loader(loader) else ()
     assert isinstance(value, Item | Part)
     if ref not in sources.upstream(ref):
         return ()
@@ -36,6 +44,30 @@ def of_batch(ref: Ref) -> Devices:
     if isinstance(value, Part) and not any(each.where is Where.NAMED for each in found) and _has_moved_sibling(value):
         return (on_cpu(ref, is_default=True)[0]._replace(is_presumed=True),)
     return ()
+
+
+def of_field(found: Devices) -> Devices:
+    """For `graph.x`, where the graph batch is on `found`. A field may as well be a number."""
+    known = found if all(each.origin and _is_batch(each.origin) for each in found) and all_cpu(found) else ()
+    known = known or tuple(each._replace(is_presumed=True) for each in off_cpu(found) if each.where is Where.NAMED)
+    return tuple(each._replace(may_be_scalar=True) for each in known) or UNKNOWN
+
+
+def is_host_transform(transform: Ref) -> bool:
+    """It is torchvision's `ToTensor`, or a `Compose` of torchvision's transforms with one among them."""
+    found = objects.objects(transform)
+    names = [callee_name(value) for each in found for value in each.value.walk() if isinstance(value, Call)]
+    is_closed = all(name.startswith("torchvision.transforms.") and not name.endswith("Lambda") for name in names)
+    is_converted = any(name.endswith(".ToTensor") for name in names)
+    return len(found) == 1 and is_closed and is_converted and not _may_place(transform)
+
+
+def _is_loader(iterable: Ref) -> bool:
+    kind = kinds.kind(iterable)
+    if kind is Kind.LOADER:
+        return True
+    may_be = kind in (Kind.UNKNOWN, Kind.OTHER) and iterable.value.function.module.mentioning("torch_geometric")
+    return bool(may_be) and any(callee_name(each) in _LOADERS for each in objects.objects(iterable))
 
 
 def _is_batch(origin: Ref) -> bool:
@@ -52,7 +84,7 @@ def _of_loader(batch: Ref, loader: Ref) -> Devices:
 
 def _loads_on_host(maker: Ref) -> bool:
     call = maker.value
-    if not isinstance(call, Call) or callee_name(call) != _LOADER:
+    if not isinstance(call, Call) or callee_name(call) not in _LOADERS:
         return False
     if isinstance(pinned := call.keywords.get("pin_memory"), Const) and pinned.value:
         return True
@@ -72,6 +104,10 @@ def _is_host_data(dataset: Ref) -> bool:
 
 def _is_host_source(source: Ref) -> bool:
     call = source.value.base if isinstance(source.value, Part | Item) else source.value
+    if isinstance(source.value, Item) and isinstance(call, Read):
+        return _is_host_data(source.at(call))
+    if isinstance(call, Call) and call.name == "shuffle" and call.receiver:
+        return _is_host_data(source.at(call.receiver))
     if not isinstance(call, Call):
         return all_cpu(placement.devices(source))
     name = callee_name(call)
@@ -92,6 +128,8 @@ def _may_place(argument: Ref) -> bool:
     for source in sources.local_sources(argument):
         for value in source.value.walk():
             code = resolve(value)
+            if isinstance(value, Call) and value.name == "ToDevice":
+                return True
             if isinstance(code, Function) and code.name == "<lambda>":
                 if any(map(targets.is_move, code.body.calls)):
                     return True

@@ -86,6 +86,9 @@ def operands_of(ref: Ref, call: Call) -> list[Ref]:
     name = callee_name(call)
     if operation in table.JOINS and name in OPERATIONS and call.arguments:
         return _joined(ref.at(call.arguments[0]))
+    if name == "torch.autograd.grad":
+        pair = call.argument(0, "outputs"), call.argument(2, "grad_outputs")
+        return [each for given in pair if given and all(pair) for each in _spread(ref.at(given))]
     if name:
         is_known = name in OPERATIONS and (operation in table.POINTWISE or operation in table.STRICT)
         if not (is_known or table.is_strict_outside_table(name)):
@@ -101,13 +104,14 @@ def operands_of(ref: Ref, call: Call) -> list[Ref]:
 
 def is_tensor_on(operand: Ref, found: Devices) -> bool:
     """An argument may as well be a number, so following one does not show that a value has a device."""
-    if any(each.where is Where.NAMED for each in found) or (kind := kinds.kind(operand)) is Kind.TENSOR:
+    is_moved = any(each.where is Where.NAMED and not each.is_presumed for each in found)
+    if is_moved or (kind := kinds.kind(operand)) is Kind.TENSOR:
         return True
     subjects = (each.subject.value for each in found if each.subject and not each.is_presumed)
-    return kind is Kind.UNKNOWN and any(map(_is_tensor_input, subjects))
+    return kind is Kind.UNKNOWN and any(map(is_tensor_input, subjects))
 
 
-def _is_tensor_input(subject: Value) -> bool:
+def is_tensor_input(subject: Value) -> bool:
     """A Module's weights, the first argument of its `forward`, or an argument whose shape the Module reads."""
     if not isinstance(subject, Param) or not isinstance(binding := subject.parent, Binding):
         return False

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow.devices import clashes, placement, targets
+from torchwise.flow import objects, roles
+from torchwise.flow.definitions import Function
+from torchwise.flow.devices import clashes, conditions, placement, targets
 from torchwise.flow.devices.clashes import Cause, Clash
 from torchwise.flow.devices.device import Device, Devices, Where, all_cpu, has_cpu
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.values import Call, Name, Op, Value
+from torchwise.flow.inquiry import Ref, fact, remembered
+from torchwise.flow.values import Attr, Call, Name, Op, Value
 
 
 @fact(on_cycle=None)
@@ -21,6 +23,20 @@ def mismatch(ref: Ref) -> Clash | None:
         for clash in (*_left_here(meeting, local), *_left_by_callers(meeting, local), *_on_two_gpus(meeting, local)):
             return clash
     return None
+
+
+@remembered(on_cycle=False)
+def is_worth_searching(function: Function) -> bool:
+    """A Module's own methods follow their inputs, so only a move in them can cause a mismatch."""
+    if not conditions.may_use_gpu(function):
+        return False
+    return roles.module_class(function) is None or any(map(_names_device, function.body.calls))
+
+
+def _names_device(call: Call) -> bool:
+    given = call.argument(0 if call.name == "to" else None, "device")
+    is_own = isinstance(given, Attr) and (given.name == "dtype" or not objects.is_self(given.base))
+    return call.name in ("cpu", "cuda") or (call.name == "to" and given is not None and not is_own)
 
 
 def is_repeated(value: Value, clash: Clash) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchwise.flow import attributes, classes, constants, kinds, objects, roles, sources, uses
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.devices import conditions, placement, targets
+from torchwise.flow.devices import conditions, meetings, placement, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cpu, named, off_cpu, on_cpu, union
 from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.names import callee_name
@@ -37,7 +37,10 @@ class History(NamedTuple):
 
 def at_read(ref: Ref, read: Read) -> Devices:
     """The devices of a name or attribute, after what its own function has done to it in place."""
-    if move := _last_move(ref, read):
+    move = _last_move(ref, read)
+    if layer := _layer_added_since(ref, read, move):
+        return on_cpu(layer, is_default=True)
+    if move:
         return _after_statement(ref, read, move)
     found = placement.as_assigned(ref, read)
     if has_cpu(found) and _may_be_refilled(read):
@@ -55,11 +58,20 @@ def of_new_module(ref: Ref) -> Devices:
         return _wrapped(ref, call, name)
     if any(_is_set_up(each.function) for each in conditions.call_sites(ref)):
         return UNKNOWN  # it goes where its Module goes, which `of_member` says where it is read
-    past = history(ref)
-    found = union(targets.destination(move) or () for move in past.moves)
-    if found:
+    return _after_history(ref) or _as_built(ref, call)
+
+
+def of_copied_module(ref: Ref, original: Ref) -> Devices:
+    found = _after_history(ref) or placement.devices(original)
+    return UNKNOWN if has_cpu(found) and _is_set_up(ref.value.function) else found
+
+
+def _after_history(module: Ref) -> Devices:
+    """Empty if nothing can have moved it."""
+    past = history(module)
+    if found := union(targets.destination(move) or () for move in past.moves):
         return found if all_cpu(found) or not has_cpu(found) else UNKNOWN
-    return UNKNOWN if past.is_shared or past.is_split else _as_built(ref, call)
+    return UNKNOWN if past.is_shared or past.is_split else ()
 
 
 def after_move(ref: Ref, receiver: Ref, found: Devices) -> Devices:
@@ -221,6 +233,30 @@ def _last_move(ref: Ref, read: Read) -> Call | None:
             if acts and targets.destination(ref.at(call)) is not None and not constants.is_dead(ref.at(call)):
                 return call
     return None
+
+
+def _layer_added_since(ref: Ref, read: Read, move: Call | None) -> Ref | None:
+    """For a call of `model`: a layer that `model.fc = nn.Linear(..)` put in after the model's last move."""
+    if not (isinstance(read, Name) and isinstance(read.parent, Call) and read.parent.func is read):
+        return None
+    since = max((each.order for each in (*read.definitions, move) if each), default=read.order)
+    for store in read.function.body.stores:
+        is_part = (store.path or "").startswith((f"{read.name}.", f"{read.name}["))
+        if is_part and since < store.order < read.order and not store.guards() and not _places(store.value):
+            layer = ref.at(store.value)
+            if callee_name(layer) and meetings.has_weights(layer) and not _may_move_after(ref, store):
+                return None if conditions.default_may_differ(layer) else layer
+    return None
+
+
+def _may_move_after(module: Ref, store: Store) -> bool:
+    if any(path.startswith(store.path or "") for path in _moves_by_path(store.function)):
+        return True
+    pasts = [history(each) for each in objects.objects(module)]
+    moved = (move.value for past in pasts for move in past.moves)
+    return any(past.is_shared for past in pasts) or any(
+        each.function is not store.function or each.order > store.order for each in moved
+    )
 
 
 def _after_statement(ref: Ref, read: Read, move: Call) -> Devices:

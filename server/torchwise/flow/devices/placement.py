@@ -29,12 +29,12 @@ from torchwise.flow.values import (
     Definition,
     Element,
     Item,
+    Name,
     Op,
     Param,
     Part,
     Read,
     Store,
-    Value,
 )
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import LAYER_TENSORS, TENSOR_ATTRIBUTES
@@ -98,22 +98,17 @@ def is_open(ref: Ref) -> bool:
 def _supersedes(option: Ref, joined: Ref) -> bool:
     """This alternative is the one that a machine with a GPU takes, or it replaces the others by moved copies."""
     value, read = option.value, joined.value
-    if isinstance(read, Choice):
-        return (read.test is not None and conditions.is_device_test(read.test)) or _names_gpu(value)
-    if conditions.is_under_device_test(value):
+    if isinstance(read, Choice) and read.test and conditions.is_device_test(read.test):
         return True
-    if not isinstance(value, Definition):
-        return bool(value.guards()) and _names_gpu(value)
-    if isinstance(value, Store) and value.function is not read.function:
+    if conditions.is_under_device_test(value) or (isinstance(value, Store) and value.function is not read.function):
         return True
-    source = value.value.base if isinstance(value.value, Part) else value.value
-    is_renewed = any(isinstance(each, Read) and each.path == value.path for each in source.walk())
-    is_carried = isinstance(read, Read) and value in read.carried
-    return not is_carried and (is_renewed or (bool(value.guards()) and _names_gpu(source)))
-
-
-def _names_gpu(value: Value) -> bool:
-    return any(isinstance(each, Attr) and each.name == "cuda" for each in value.walk())
+    if isinstance(read, Read) and value in read.carried:
+        return False
+    source = value.value if isinstance(value, Definition) else value
+    parts = list((source.base if isinstance(source, Part) else source).walk())
+    if value.guards() and any(isinstance(each, Attr) and each.name == "cuda" for each in parts):
+        return True
+    return any(isinstance(each, Read) and has_cpu(devices(option.at(each))) for each in parts)
 
 
 def _parameter(ref: Ref, param: Param) -> Devices:
@@ -148,7 +143,12 @@ def _attribute(ref: Ref, read: Attr) -> Devices:
         return moves.of_member(base, held)
     if not held and not is_own and kinds.is_module(base) and kinds.kind(ref) in (Kind.MODULE, Kind.UNKNOWN):
         return off_cpu(moves.of_output(base)) or UNKNOWN
-    return from_upstream(ref)
+    is_field = not (held or is_own) and isinstance(read.base, Name) and not _is_called(read)
+    return batches.of_field(devices(base)) if is_field and not kinds.is_tensor(base) else from_upstream(ref)
+
+
+def _is_called(read: Attr) -> bool:
+    return isinstance(read.parent, Call) and read.parent.func is read
 
 
 def _selection(ref: Ref, value: Item | Part | Element) -> Devices:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torchwise.flow import containers, kinds, layers, objects, roles, shapes, sources
-from torchwise.flow.devices import conditions, meetings, moves, placement, targets
+from torchwise.flow.devices import batches, conditions, meetings, moves, placement, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, union
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
@@ -90,6 +90,10 @@ def _library_call(ref: Ref, call: Call, name: str) -> Devices:
     first = next(iter(call.arguments), None)
     if row := OPERATIONS.get(name):
         return _operation(ref, call, row, first) if first else UNKNOWN
+    if name in table.IMAGE_READERS:
+        return on_cpu(ref, is_default=True)
+    if name == "copy.deepcopy" and first and kinds.is_module(ref):
+        return moves.of_copied_module(ref, ref.at(first))
     if table.is_strict_outside_table(name):
         return combined(meetings.operands_of(ref, call))
     if first and (table.hands_on_device(name) or name in ("list", "tuple", "torch.nn.utils.rnn.pack_padded_sequence")):
@@ -204,6 +208,8 @@ def _unseen_output(ref: Ref, call: Call) -> Devices:
     func = ref.at(call.func)
     if isinstance(call.func, Name) and (found := targets.legacy_type(func, ref)):
         return found
+    if batches.is_host_transform(func):
+        return on_cpu(ref, is_default=True)
     if not kinds.is_module(func):
         return UNKNOWN
     for each in (func, *map(ref.at, call.args[:1])):

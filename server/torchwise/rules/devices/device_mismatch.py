@@ -6,18 +6,19 @@ from torchwise.fixes import expressions
 from torchwise.fixes.devices import make_on, spell_device, spell_named
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import kinds
-from torchwise.flow.devices import Device, Gpu, clashes, conditions, mismatches
+from torchwise.flow.devices import Device, Gpu, clashes, mismatches
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.values import Call, Element, Item, Op, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.devices import MAKER_WORDS
 
 _SIGNS = {"to", "cuda", "cpu", "device", "backward", "eval", "no_grad", "inference_mode", "DataLoader", "from_numpy"}
 
 
 @rule(
     Severity.ERROR,
-    needs=_SIGNS,
+    needs=_SIGNS | MAKER_WORDS,
     fixes=["move-tensor", "move-module"],
     yields_to=[
         "discarded-result",
@@ -58,7 +59,7 @@ def device_mismatch(value: Call | Op | Item) -> Iterator[Finding]:
     When something that torchwise cannot see moves the data, such as a hook.
     """
     function = value.function
-    if not conditions.may_use_gpu(function) or (clash := mismatches.mismatch(value)) is None:
+    if not mismatches.is_worth_searching(function) or (clash := mismatches.mismatch(value)) is None:
         return
     if mismatches.is_repeated(value, clash):
         return

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, kinds, objects, sources
+from torchwise.flow import calls, constants, evidence, kinds, objects, sources
 from torchwise.flow.inquiry import Ref, as_ref, fact, remembered
 from torchwise.flow.modules import Module
 from torchwise.flow.names import callee_name
@@ -205,6 +205,8 @@ def _has_own_step(ref: Ref, optimizer: Ref) -> bool:
 
 def _stepped_kind(receiver: Ref, call: Call) -> Kind:
     kind = kinds.kind(receiver)
+    if kind is Kind.NONE:  # all that we see assigned is a placeholder
+        kind = evidence.shown_by_uses(receiver) or Kind.UNKNOWN
     if kind is not Kind.UNKNOWN:
         return kind
     if call.arguments:

@@ -93,7 +93,7 @@ def are_separate(first: Ref, second: Ref) -> bool:
     if _is_built_from(second, first) or any(owns(first, each) for each in weights_of(second).holders):
         return False
     made = [each.value for ref in (first, second) for each in objects.objects(ref)]
-    if all(isinstance(each, Call) for each in made):
+    if objects.objects(first) and objects.objects(second) and all(isinstance(each, Call) for each in made):
         return True
     is_picked = any(
         isinstance(each, Element) or (isinstance(each, Item) and not isinstance(each.index, Const)) for each in made

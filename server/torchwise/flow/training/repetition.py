@@ -12,7 +12,7 @@ from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside
-from torchwise.flow.training.order import Watch
+from torchwise.flow.training.order import Watch, holding_class
 from torchwise.flow.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
 
 _RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
@@ -144,7 +144,7 @@ def _is_called_repeatedly(step: Ref, holder: Ref) -> bool:
     if owner and any(map(_may_drive_training, classes.library_bases(owner))):
         return False
     made = objects.objects(holder)
-    return bool(made) and all(_outlives(each.value, functions, bool(known.possible)) for each in made)
+    return bool(made or owner) and all(_outlives(each.value, functions, bool(known.possible)) for each in made)
 
 
 def _may_drive_training(base: str) -> bool:

@@ -10,24 +10,34 @@ from torchwise.flow.definitions import Class, Function
 from torchwise.flow.derived import element_of
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import callee_name, qualified_name, resolve
-from torchwise.flow.values import Attr, Call, Element, Item, Name, Store, Value
+from torchwise.flow.values import Attr, Branch, Call, Element, Item, Name, Store, Value
 from torchwise.spec import modes as spec
 
 _HOLDERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "TransformerEncoder", "TransformerDecoder"})
+_KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
 _ADDERS = frozenset({"add_module", "append", "extend", "insert"})
 
 
 class ModeLayer(NamedTuple):
     #: "dropout", "batch norm" or the like.
     what: str
-    #: The call that builds or applies it.
-    origin: Value
+    #: The call that builds or applies it. None for a model whose layers we cannot see.
+    origin: Value | None
 
 
 @fact(on_cycle=None)
 def mode_layer(ref: Ref) -> ModeLayer | None:
     """One layer that makes a Module depend on its mode, in any of the objects that the value may be."""
     return _first(map(_in_object, objects.prototypes(ref)))
+
+
+def possible_mode_layer(ref: Ref) -> ModeLayer | None:
+    """Like `mode_layer`, but a model that is built out of our sight, as from a registry, may have any."""
+    if found := mode_layer(ref):
+        return found
+    made = objects.prototypes(ref)
+    is_unseen = all(not (objects.class_of(each) or callee_name(each).startswith(_KNOWN_LIBRARIES)) for each in made)
+    return ModeLayer(spec.EITHER, None) if made and is_unseen else None
 
 
 def _first(options: Iterable[ModeLayer | None]) -> ModeLayer | None:
@@ -64,7 +74,7 @@ def _in_library_call(ref: Ref, call: Call) -> ModeLayer | None:
     if rate := spec.dropout_rate(name):
         given = call.argument(rate.position, rate.keyword)
         drops = constants.truth(ref.at(given)) is not False if given else rate.is_on_by_default
-        return ModeLayer(spec.DROPOUT, call) if drops else None
+        return ModeLayer(spec.DROPOUT, call) if drops and not _is_single_recurrent_layer(ref, call, name) else None
     tracks = call.keywords.get("track_running_stats")
     if tracks:
         return ModeLayer("running statistics", call) if constants.truth(ref.at(tracks)) and name else None
@@ -78,6 +88,14 @@ def _in_library_call(ref: Ref, call: Call) -> ModeLayer | None:
         return ModeLayer(spec.EITHER, call)
     what = spec.mode_dependent_layers(name)
     return ModeLayer(what, call) if what and "norm_layer" not in call.keywords else None
+
+
+def _is_single_recurrent_layer(ref: Ref, call: Call, name: str) -> bool:
+    """A recurrent network applies dropout only between its layers."""
+    if name not in ("torch.nn.RNN", "torch.nn.LSTM", "torch.nn.GRU") or call.has_unpacking:
+        return False
+    depth = call.argument(2, "num_layers")
+    return depth is None or getattr(constants.constant(ref.at(depth)), "value", None) == 1
 
 
 def is_picked_from_torchvision(call: Call) -> bool:
@@ -121,9 +139,15 @@ def _built_in(frame: Frame) -> ModeLayer | None:
     # A library's layers are cheaper to judge than the project's, so they go first.
     for ref in sorted(made, key=lambda each: not callee_name(each)):
         found = _built_by(ref)
-        if found and not constants.is_dead(ref) and not _is_unused(ref.value):
+        if found and not _is_ruled_out(ref) and not _is_unused(ref.value):
             return found
     return None
+
+
+def _is_ruled_out(ref: Ref) -> bool:
+    """By an `if` around it. An `assert` that seems to fail only shows that a setting is changed elsewhere."""
+    branches = (block for block in ref.value.blocks() if isinstance(block, Branch))
+    return any(constants.truth(ref.at(each.test)) is (not each.taken) for each in branches)
 
 
 def _built_by(ref: Ref) -> ModeLayer | None:

@@ -9,7 +9,7 @@ from torchwise.flow import calls, classes, constants, kinds, objects, paths, rol
 from torchwise.flow.fate import fate, is_differentiation
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.inquiry import Frame, Ref, current, fact
-from torchwise.flow.mode_layers import mode_layer
+from torchwise.flow.mode_layers import possible_mode_layer
 from torchwise.flow.names import is_defined_in_project, resolve
 from torchwise.flow.training import events, nesting
 from torchwise.flow.training.events import Action
@@ -42,7 +42,11 @@ def is_outer_call(call: Value) -> bool:
 
 
 def depends_on_mode(call: Ref) -> bool:
-    return any(mode_layer(each.module) for each in passes(call))
+    """Whether a model that the call runs may. Which object a global is depends on the caller, so that one always may."""
+    return any(
+        possible_mode_layer(each.module) or (isinstance(read := each.module.value, Name) and not any(read.definitions))
+        for each in passes(call)
+    )
 
 
 def may_run_model(call: Call) -> bool:

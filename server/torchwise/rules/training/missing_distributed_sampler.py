@@ -102,7 +102,11 @@ def _is_whole(dataset: Ref) -> bool:
     elif not _WHOLE_DATASET.match(callee_name(call)):
         return False
     parts = passes.inputs(dataset)
-    return not any(_SHARDING.search(getattr(each.value, "name", "")) or _is_random(each) for each in parts)
+    return not any(_speaks_of_ranks(each) or _is_random(each) for each in parts)
+
+
+def _speaks_of_ranks(part: Ref) -> bool:
+    return _SHARDING.search(getattr(part.value, "name", None) or "") is not None
 
 
 def _is_random(part: Ref) -> bool:
@@ -133,7 +137,5 @@ def _is_seeded_per_rank(wrapper: Ref) -> bool:
         if call.name == "manual_seed" and call.args
     )
     return any(
-        isinstance(each.value, Op) or _SHARDING.search(getattr(each.value, "name", ""))
-        for call in seedings
-        for each in passes.inputs(Ref(call))
+        isinstance(each.value, Op) or _speaks_of_ranks(each) for call in seedings for each in passes.inputs(Ref(call))
     )

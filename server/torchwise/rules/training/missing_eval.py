@@ -7,10 +7,10 @@ import libcst as cst
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Changes, Fix, unsafe
-from torchwise.flow import constants, modes, passes, paths, roles, sources
+from torchwise.flow import constants, modes, objects, passes, paths, roles, sources
 from torchwise.flow.grad_mode import local_grad_mode
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.mode_layers import ModeLayer, mode_layer
+from torchwise.flow.mode_layers import ModeLayer, possible_mode_layer
 from torchwise.flow.modes import Mode, ModuleMode
 from torchwise.flow.names import callee_name
 from torchwise.flow.passes import Pass
@@ -73,10 +73,14 @@ def missing_eval(call: Call) -> Iterator[Finding]:
     cause = "Train mode is set here" if fault.setting.is_explicit else "A new Module starts in train mode"
     yield Finding(
         call,
-        f"{quote(model)} is evaluated in train mode, so its {fault.layer.what} acts as in training; call `eval()`",
+        f"{quote(model)} is evaluated in train mode, so {_layers(fault.layer)} acts as in training; call `eval()`",
         related=[Related(origin, cause), Related(fault.layer.origin, f"It has {fault.layer.what}")],
         fixes=[_fix(call, model, fault)],
     )
+
+
+def _layers(layer: ModeLayer) -> str:
+    return f"its {layer.what}" if layer.origin else f"any {layer.what} in it"
 
 
 @fact(on_cycle=None)
@@ -93,24 +97,30 @@ def _is_plainly_training(ref: Ref) -> bool:
 
 
 def _judged(run: Pass, site: Ref) -> _Fault | None:
-    layer = mode_layer(run.module)
+    layer = possible_mode_layer(run.module)
     if layer is None or not (_is_in_other_phase(site) or passes.is_evaluation(run.forward)):
         return None
-    settings = modes.last_settings(run.module)
+    settings = [each for each in modes.last_settings(run.module) if not _is_other_kind_of_model(each, run)]
     known = [each for each in settings if each.origin]
     if not known or any(each.mode is not Mode.TRAIN for each in known):
         return None
     setting = max(known, key=lambda each: each.is_explicit)
-    if len(known) < len(settings) and not setting.is_explicit:
+    if (len(known) < len(settings) or layer.origin is None) and not setting.is_explicit:
         return None
     if roles.module_class(site.value.function) and not _is_set_by_own_class(setting):
         return None  # whoever calls the method chooses the mode, and is told there
     is_meant = (
         (_is_training_batch(site) and not _is_in_other_phase(site))
-        or _is_sampled_repeatedly(site)
+        or (run.forward == site and _is_sampled_repeatedly(site))
         or _shows_generated_images(site)
     )
     return _Fault(run, setting, layer) if _has_learned(run, known) and not is_meant else None
+
+
+def _is_other_kind_of_model(setting: ModuleMode, run: Pass) -> bool:
+    """On this path the program gets its model in another way, such as `torch.load`, which excuses no other path."""
+    made = [each.value for each in objects.objects(run.module)]
+    return setting.mode is not Mode.TRAIN and setting.origin is not None and setting.origin.value in made
 
 
 def _is_set_by_own_class(setting: ModuleMode) -> bool:

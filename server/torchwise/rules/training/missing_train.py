@@ -10,7 +10,7 @@ from torchwise.flow.fate import fate
 from torchwise.flow.grad_mode import Mode as GradMode
 from torchwise.flow.grad_mode import grad_mode
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.mode_layers import ModeLayer, mode_layer
+from torchwise.flow.mode_layers import ModeLayer, possible_mode_layer
 from torchwise.flow.modes import Mode
 from torchwise.flow.names import callee_name
 from torchwise.flow.passes import Pass
@@ -84,7 +84,7 @@ def missing_train(call: Call) -> Iterator[Finding]:
     model = passes.model_of(call)
     yield Finding(
         call,
-        f"{quote(model)} is trained in eval mode, so its {fault.layer.what} acts as in evaluation; call `train()`",
+        f"{quote(model)} is trained in eval mode, so {'its' if fault.layer.origin else 'any'} {fault.layer.what} acts as in evaluation; call `train()`",
         related=[
             Related(fault.switch, "Eval mode is set here"),
             Related(fault.layer.origin, f"It has {fault.layer.what}"),
@@ -120,7 +120,7 @@ def _fault(ref: Ref) -> _Fault | None:
 
 
 def _judged(run: Pass, site: Ref) -> _Fault | None:
-    layer = mode_layer(run.module)
+    layer = possible_mode_layer(run.module)
     if layer is None or grad_mode(run.forward).mode is not GradMode.ON:
         return None
     settings = [each for each in modes.last_settings(run.module) if each.origin]
@@ -221,7 +221,7 @@ def _fix(call: Call, model: Value, fault: _Fault) -> Fix | None:
 
 def _has_frozen_part(call: Call, fault: _Fault) -> bool:
     """Some other `eval()` may concern a part of the model."""
-    files = dict.fromkeys(each.function.module for each in (call, fault.switch.value, fault.layer.origin))
+    files = dict.fromkeys(each.function.module for each in (call, fault.switch.value, fault.layer.origin) if each)
     scopes = (inner for file in files for root in file.mentioning("eval") for inner in root.with_nested())
     switches = (Ref(each) for scope in scopes for each in scope.body.calls if modes.is_switch(each))
     model = Ref(passes.model_of(call))

@@ -25,7 +25,7 @@ def _attached(*shape):
 
 def _arguments(name):
     if name in ("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"):
-        return _attached(), INDEX
+        return _attached(), INDEX.clone()
     if name in ("softmax", "log_softmax", "logsumexp", "pow", "clamp", "clip", "**"):
         return _attached(), 1
     special = {
@@ -71,7 +71,7 @@ def _first(result):
 def _change_is_noticed(result, changed):
     loss = _first(result).sum()
     with torch.no_grad():
-        changed.mul_(0.5)
+        changed.mul_(1)
     try:
         loss.backward()
     except RuntimeError as error:
@@ -86,7 +86,7 @@ def test_saves(name, function, saves):
     loss.backward()
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
-    for flag, position in ((Saves.INPUT, 0), (Saves.FACTORS | Saves.DIVISOR, 1)):
+    for flag, position in ((Saves.INPUT, 0), (Saves.FACTORS | Saves.DIVISOR | Saves.TARGET, 1)):
         if saves & flag:
             arguments = _arguments(name)
             assert _change_is_noticed(function(*arguments), arguments[position])

@@ -14,6 +14,7 @@ class Saves(enum.Flag):
     RESULT = enum.auto()
     FACTORS = enum.auto()  # each of two arguments, if the other one needs a gradient
     DIVISOR = enum.auto()
+    TARGET = enum.auto()  # the second argument of a loss
     WEIGHT = enum.auto()  # a layer's weight, if its input needs a gradient
     WEIGHT_ALWAYS = enum.auto()
     OTHER = enum.auto()  # tensors that the program cannot reach, or not on every device
@@ -27,12 +28,13 @@ def _table(*rows: tuple[Saves, str]) -> dict[str, Saves]:
 OPERATIONS = _table(
     (Saves.RESULT, "exp expm1 sqrt rsqrt reciprocal tan tanh sigmoid relu softmax log_softmax"),
     (Saves.INPUT, "log log1p log2 log10 sin cos abs square pow clamp clip erf var"),
-    (Saves.INPUT, "gelu silu elu leaky_relu softplus mse_loss smooth_l1_loss"),
+    (Saves.INPUT, "gelu silu elu leaky_relu softplus"),
+    (Saves.INPUT | Saves.TARGET, "mse_loss smooth_l1_loss binary_cross_entropy binary_cross_entropy_with_logits"),
+    (Saves.TARGET, "cross_entropy nll_loss"),
     (Saves.INPUT | Saves.RESULT, "norm std logsumexp"),
     (Saves.FACTORS, "mul multiply mm bmm dot"),
     (Saves.DIVISOR, "div divide"),
-    (Saves.OTHER, "matmul linear conv2d max_pool2d normalize cosine_similarity cross_entropy nll_loss kl_div"),
-    (Saves.OTHER, "l1_loss binary_cross_entropy binary_cross_entropy_with_logits"),
+    (Saves.OTHER, "matmul linear conv2d max_pool2d normalize cosine_similarity l1_loss kl_div"),
 )
 
 #: `@` saves its factors as `matmul` does: it may save copies, when it has to fold batch dimensions.
@@ -40,13 +42,14 @@ OPERATORS = _table((Saves.FACTORS, "*"), (Saves.DIVISOR, "/"), (Saves.INPUT, "**
 
 LAYERS = _table(
     (Saves.RESULT, "ReLU Sigmoid Tanh Softmax LogSoftmax"),
-    (Saves.INPUT, "GELU SiLU ELU LeakyReLU Softplus MaxPool2d MSELoss SmoothL1Loss"),
+    (Saves.INPUT, "GELU SiLU ELU LeakyReLU Softplus MaxPool2d"),
+    (Saves.INPUT | Saves.TARGET, "MSELoss SmoothL1Loss BCELoss BCEWithLogitsLoss"),
+    (Saves.TARGET, "CrossEntropyLoss NLLLoss"),
     (Saves.INPUT | Saves.WEIGHT, "Linear"),
     (Saves.INPUT | Saves.WEIGHT_ALWAYS, "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d"),
     (Saves.INPUT | Saves.WEIGHT_ALWAYS, "BatchNorm1d BatchNorm2d BatchNorm3d LayerNorm"),
     (Saves.OTHER | Saves.WEIGHT, "RNN GRU LSTM RNNCell GRUCell LSTMCell GroupNorm"),
-    (Saves.OTHER, "Embedding MultiheadAttention TransformerEncoderLayer"),
-    (Saves.OTHER, "L1Loss CrossEntropyLoss NLLLoss BCELoss BCEWithLogitsLoss KLDivLoss"),
+    (Saves.OTHER, "Embedding MultiheadAttention TransformerEncoderLayer L1Loss KLDivLoss"),
 )
 
 #: Tensor methods whose result is always on the storage of their receiver, and shares its version counter.

@@ -106,10 +106,10 @@ def _expand(ref: Ref, loop: Ref | None) -> tuple[History, nodes.Inputs]:
     value = ref.value
     itself = {(ref,): Certainty.CERTAIN}
     is_open = isinstance(value, Param) and not (ref.frame and ref.frame.call)
+    if isinstance(value, Read) and (_is_detached_in_place(value) or _is_assigned_unseen(value)):
+        return {}, nodes.Inputs()
     if is_open or (loop and is_carried(ref, loop)):
         return itself, nodes.Inputs()
-    if isinstance(value, Read) and _is_detached_in_place(value):
-        return {}, nodes.Inputs()
     options = _alternatives(ref)
     if ref in options:
         return itself, nodes.inputs(ref) if len(options) == 1 else nodes.Inputs()
@@ -161,6 +161,22 @@ def _is_detached_in_place(read: Read) -> bool:
         return False
     others = (each for definition in read.definitions if definition for each in definition.reads)
     return any(isinstance(each.parent, Attr) and each.parent.name == "detach_" for each in others)
+
+
+def _is_assigned_unseen(read: Read) -> bool:
+    """Another function may have put something else in its place, as a `global` or through a shared container."""
+    if isinstance(read, Item) and read.carried:
+        holders = (
+            each for definition in getattr(read.base, "definitions", ()) if definition for each in definition.reads
+        )
+        return not all(isinstance(each.parent, Item) and isinstance(each.parent.index, Const) for each in holders)
+    function = read.function
+    if not isinstance(read, Name) or not any(read.definitions):
+        return False
+    if function.is_module_level:
+        return bool(function.module.reassigners(read.name))
+    nested = function.with_nested() if function.mentions("nonlocal") else ()
+    return any(read.name in each.body.shared_names for each in nested if each is not function)
 
 
 def _written_into(ref: Ref, read: Name) -> list[Ref]:

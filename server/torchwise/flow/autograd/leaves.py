@@ -107,6 +107,8 @@ def leaf(source: Ref) -> Leaf | None:
     if owner is None or trainable.is_frozen(source) is not False or trainable.is_frozen(owner) is not False:
         return None
     made = objects.objects(owner)
+    if any(each.value.function.module.mentioning("detach_") for each in (source, *made)):
+        return None  # an older way to freeze
     is_seen = all(layers.layer_of(each) or objects.class_of(each) or _is_sequential(each) for each in made)
     return Leaf(source, is_certain=bool(made) and is_seen)
 

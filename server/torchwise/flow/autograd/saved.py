@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from torchwise.flow import constants, graph, layers, roles, sources, uses
@@ -12,7 +13,7 @@ from torchwise.flow.derived import is_derived
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Const, Definition, Item, Op, Param, Read
-from torchwise.spec.saving import Saves
+from torchwise.spec.saving import LAYERS, Saves
 
 _NORMALISERS = frozenset({"softmax", "log_softmax", "sigmoid", "Softmax", "LogSoftmax", "Sigmoid"})
 _REORDERING = ("transpose", "permute", "rearrange", "T", "mT")
@@ -35,6 +36,18 @@ def activation_change(ref: Ref) -> Change | None:
     return Change(call, call.args[0]) if makers and all(map(_is_in_place_activation, makers)) else None
 
 
+def overwritten_stages(sequential: Call) -> Iterator[tuple[Call, Call]]:
+    """Each layer of a Sequential that saves its result, with the next one if that works in place on it."""
+    has_weights = False
+    for stage, following in pairwise(sequential.args):
+        layer = layers.layer_of(Ref(stage))
+        has_weights |= layer is not None and layer.has_weights
+        keeps_result = LAYERS.get(callee_name(stage).removeprefix("torch.nn."), Saves.NOTHING) & Saves.RESULT
+        if has_weights and keeps_result and _is_in_place_activation(Ref(following)):
+            assert isinstance(stage, Call) and isinstance(following, Call)
+            yield stage, following
+
+
 def savers(change: Change, where: Ref) -> Iterator[Saver]:
     """The operations that hold on to the changed tensor, or to the tensor that it is a view of."""
     step = where.at(change.step)
@@ -48,10 +61,18 @@ def savers(change: Change, where: Ref) -> Iterator[Saver]:
 
 def _is_in_place_activation(maker: Ref) -> bool:
     call = maker.value
-    if not (isinstance(call, Call) and callee_name(call).startswith("torch.nn.")) or "dropout" in call.name.lower():
+    if not (isinstance(call, Call) and callee_name(call).startswith("torch.nn.")):
+        return False
+    if "dropout" in call.name.lower() and not _drops(maker, call):
         return False
     flag = call.argument(0 if call.name == "ReLU" else None, "inplace")
     return flag is not None and constants.truth(maker.at(flag)) is True
+
+
+def _drops(maker: Ref, dropout: Call) -> bool:
+    """At rate 0 it leaves its input alone."""
+    rate = dropout.argument(int(dropout.name.islower()), "p")
+    return rate is None or constants.truth(maker.at(rate)) is True
 
 
 def _same_storage(target: Ref, step: Ref) -> Iterator[Ref]:
@@ -98,7 +119,7 @@ def _saved_argument(node: Ref, tensor: Ref) -> Iterator[Saver]:
         return
     position = given.index(tensor)
     is_exact = not nodes.may_save_copies(node) and not _may_copy_input(inner, tensor)
-    if (saved & Saves.INPUT and position == 0) or (saved & Saves.DIVISOR and position == 1):
+    if (saved & Saves.INPUT and position == 0) or (saved & (Saves.DIVISOR | Saves.TARGET) and position == 1):
         yield from _recorded(inner, is_exact=is_exact)
     elif saved & (Saves.FACTORS | Saves.DIVISOR) and len(given) > 1 and nodes.is_recording(node):
         other = given[1 - position]

@@ -81,12 +81,19 @@ def _has_gradient(stale: Stale, step: Event) -> bool:
     node = stale.shared.node[0]
     layer = nodes.called_modules(node)[0]
     for earlier in passes.passes_around(step.at):
-        if earlier.fills_gradients and earlier.inputs is None and timeline.is_before(earlier.ref, step.at):
+        is_whole = earlier.fills_gradients and earlier.inputs is None
+        if is_whole and timeline.is_before(earlier.ref, step.at) and not _is_cleared_between(earlier.ref, step):
             for other, *_ in history.history(earlier.loss):
                 modules = nodes.called_modules(other) if nodes.saves(other) == nodes.saves(node) else []
                 if modules and objects.may_be_same(modules[0], layer):
                     return True
     return False
+
+
+def _is_cleared_between(start: Ref, step: Event) -> bool:
+    found = filter(None, map(events.event, timeline.calls_between(start, step.at)))
+    clearings = (each for each in found if each.action is Action.CLEAR)
+    return any(ownership.covers(each.subject, step.subject) is not False for each in clearings)
 
 
 def _saves_weight(node: Ref) -> bool:

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import callers, roles
+from torchwise.flow import callers, layers, roles
 from torchwise.flow.autograd import history, leaves, passes, saved, timeline
 from torchwise.flow.autograd.leaves import Change
 from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.autograd.saved import Saver
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Choice, Name, Op, Read, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.saving import MUTATORS
@@ -18,7 +19,7 @@ from torchwise.spec.saving import MUTATORS
 
 @rule(
     Severity.ERROR,
-    needs={"forward", "backward", "manual_backward", "training_step", "torch", "F", "self"},
+    needs={"forward", "backward", "manual_backward", "training_step", "torch", "F", "nn", "self"},
     fixes=["out-of-place"],
     yields_to=["inplace-on-leaf"],
 )
@@ -54,6 +55,8 @@ def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
     It is a warning in a Module's `forward`, where the backward pass is out of sight. Ignore that if the Module is never
     trained.
     """
+    if isinstance(step, Call) and step.name == "Sequential" and callee_name(step) == layers.SEQUENTIAL:
+        yield from (_stage_finding(*pair) for pair in saved.overwritten_stages(step))
     change = leaves.change_at(step) or _activation(step)
     if change is None or leaves.is_python_value(change) or not _may_be_differentiated(step.function):
         return
@@ -114,6 +117,17 @@ def _finding(change: Change, saver: Saver, need: Ref, is_sure: bool) -> Finding:
         [Related(saver.node, "Saved for backward here"), Related(need, "Needs the old values")],
         [unsafe("out-of-place", "Compute a new tensor instead", _out_of_place(change))],
         None if is_sure and saver.is_certain else Severity.WARNING,
+    )
+
+
+def _stage_finding(saver: Call, stage: Call) -> Finding:
+    flag = stage.keywords.get("inplace") or stage.args[0]
+    return Finding(
+        stage,
+        f"{quote(stage)} overwrites the result that {quote(saver)} has saved, so backward raises",
+        [Related(saver, "Saved for backward here")],
+        [unsafe("out-of-place", "Compute a new tensor instead", expressions.remove_argument(stage, flag))],
+        Severity.WARNING,
     )
 
 

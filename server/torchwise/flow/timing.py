@@ -15,10 +15,9 @@ from torchwise.flow.training import nesting
 from torchwise.flow.values import Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
 from torchwise.spec.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.operations import TENSOR_METHODS, Result
 
 _MAX_DEPTH = 3
-_COUNTERS = ("range", "tqdm.trange")
 _PLAIN = frozenset({Kind.NUMBER, Kind.STRING, Kind.NONE, Kind.DEVICE, Kind.DTYPE})
 
 
@@ -44,7 +43,7 @@ def measured_span(difference: Op) -> Span | None:
 
 
 def unfinished_work(span: Span) -> Ref | None:
-    """The last heavy work that the span queues on a GPU, if nothing can have waited for it by the end."""
+    """The last work that the span queues on a GPU, if nothing can have waited for it by the end."""
     steps = list(_steps(span.values, None, 0))
     for index in reversed(range(len(steps))):
         step = steps[index]
@@ -52,7 +51,9 @@ def unfinished_work(span: Span) -> Ref | None:
             return None
         if _is_heavy(step) and _runs_on_gpu(step):
             return None if _is_amortised(step, steps[:index]) else step
-    return None
+    # Nothing waits at all, so even light operations are what the span is there to measure.
+    light = next((step for step in reversed(steps) if _computes(step) and _runs_on_gpu(step)), None)
+    return None if light is None or _is_amortised(light, steps) else light
 
 
 def _clock_reading(value: Value) -> Call | None:
@@ -81,11 +82,15 @@ def _is_amortised(work: Ref, earlier: Sequence[Ref]) -> bool:
     ]
     if not loops:
         return False
-    counts_turns = all(
-        callee_name(getattr(earlier[index].value, "iterable", None) or work) in _COUNTERS for index in loops
-    )
     turn = earlier[loops[0] :]
-    return not counts_turns or len(loops) > 1 or any(map(_may_wait, turn))
+    return len(loops) > 1 or not _counts_turns(turn[0].value) or any(map(_may_wait, turn))
+
+
+def _counts_turns(loop: Value) -> bool:
+    turns = loop.iterable if isinstance(loop, Loop) else None
+    if isinstance(turns, Call) and callee_name(turns) == "tqdm.tqdm":
+        turns = turns.argument(0)
+    return turns is not None and callee_name(turns) in ("range", "tqdm.trange")
 
 
 def _is_heavy(ref: Ref) -> bool:
@@ -97,6 +102,13 @@ def _is_heavy(ref: Ref) -> bool:
     if kinds.operation(ref):
         return value.name in HEAVY_OPERATIONS or callee_name(value).startswith("torch.fft.")
     return _module_called(ref) is not None
+
+
+def _computes(ref: Ref) -> bool:
+    if isinstance(ref.value, Op):
+        return kinds.is_tensor(ref)
+    row = kinds.operation(ref)
+    return row is not None and row.result is Result.NEW and row.keeps_graph
 
 
 def _module_called(ref: Ref) -> Ref | None:

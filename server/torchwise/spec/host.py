@@ -11,7 +11,17 @@ WAITING_METHODS = frozenset(
 )
 
 NEVER_WAIT = frozenset(
-    {"range", "len", "enumerate", "zip", "isinstance", "tqdm.trange", "torch.cuda.is_available", "torch.no_grad"}
+    {
+        "range",
+        "len",
+        "enumerate",
+        "zip",
+        "isinstance",
+        "tqdm.tqdm",
+        "tqdm.trange",
+        "torch.cuda.is_available",
+        "torch.no_grad",
+    }
     | {
         "torch.inference_mode",
         "torch.set_grad_enabled",

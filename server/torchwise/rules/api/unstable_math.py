@@ -8,7 +8,7 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
 from torchwise.flow import kinds, roles, sources
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Const, Op, Read, Value
+from torchwise.flow.values import Attr, Call, Const, Op, Read, Value
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _FUNCTIONAL = "torch.nn.functional"
@@ -64,9 +64,17 @@ def unstable_math(call: Call) -> Iterator[Finding]:
     When the input is known to stay in a harmless range, or results must match another implementation bit for bit.
     """
     fusion = _fused_exponential(call) or _fused_logarithm(call)
-    if fusion and not roles.is_test(call.function):
+    if fusion and not _is_rounded(fusion.at) and not roles.is_test(call.function):
         name = fusion.function.rpartition(".")[2]
         yield Finding(fusion.at, f"{quote(fusion.at)} {fusion.harm}; `{name}` does not", fixes=[_fix(fusion)])
+
+
+def _is_rounded(value: Value) -> bool:
+    """The result is made a whole number, so its last digits do not matter."""
+    use = value.parent
+    while isinstance(use, Op) and use.operator == "*":
+        use = use.parent
+    return isinstance(use, Call | Attr) and use.name in ("round", "long", "int")
 
 
 def _fused_exponential(call: Call) -> _Fusion | None:

@@ -53,6 +53,7 @@ class Retention(NamedTuple):
     fate: Fate
 
 
+@remembered(on_cycle=None)
 def retention(step: Call | Definition) -> Retention | None:
     """The step adds an attached tensor to something that outlives its iteration, and that is never differentiated."""
     if step.function.name == "__init__" or step.function.body_of:
@@ -60,8 +61,21 @@ def retention(step: Call | Definition) -> Retention | None:
     for each in [*_accumulations(step), *_delegations(step)]:
         loops = [loop for loop in step.loops() if _outlives(each, loop)]
         if (loops or _is_lasting(each)) and (found := _retained(each, loops)):
-            return found
+            return None if _follows_another(each) else found
     return None
+
+
+def _follows_another(accumulation: Accumulation) -> bool:
+    """What it adds is a total that already keeps graphs, such as an epoch's loss."""
+    pending = [Ref(accumulation.added)]
+    for ref in pending:
+        for each in sources.trail(ref, into_callers=False):
+            step = each.value
+            if isinstance(step, Definition) and any(_accumulations(step)) and retention(step):
+                return True
+            parts = step.operands if isinstance(step, Op) else step.items if isinstance(step, Collection) else ()
+            pending += [part for part in map(each.at, parts) if part not in pending]
+    return False
 
 
 def _accumulations(step: Value) -> Iterator[Accumulation]:

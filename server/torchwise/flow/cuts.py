@@ -15,11 +15,12 @@ from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import events, ownership
 from torchwise.flow.uses import Use
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Return, Value
+from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Element, Item, Op, Part, Return, Value
 from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
 
 _ON_PURPOSE = frozenset({"detach", "data"})
+_THRESHOLDS = frozenset({"<", "<=", ">", ">="})
 
 
 class Cut(NamedTuple):
@@ -41,6 +42,8 @@ class _Survey:
 
 def cuts_before(loss: Ref) -> list[Cut]:
     """The cuts that leave a loss, or one term of it, without a gradient for the weights that it was computed from."""
+    if any(map(_is_optimized, sources.trail(loss))):
+        return []
     surveys = [_survey(term) for term in _terms(loss)]
     lost = [each for each in surveys if each.cuts and not each.is_connected and _are_data(each)]
     is_total = all(each in lost or not (each.is_connected or each.unknown) for each in surveys)
@@ -130,6 +133,8 @@ def _survey(term: Ref) -> _Survey:
     pending = [(term, False)]
     seen = set(pending)
     for ref, is_behind in pending:
+        if any(map(_is_optimized, sources.trail(ref))):
+            return _Survey(is_connected=True)
         for source in sources.sources(ref):
             current().spend()
             earlier = _visit(source, found, is_behind=is_behind)
@@ -138,6 +143,17 @@ def _survey(term: Ref) -> _Survey:
             pending += (each for each in earlier if each not in seen)
             seen.update(earlier)
     return found
+
+
+def _is_optimized(ref: Ref) -> bool:
+    """It is a new leaf whose gradient is wanted: to be looked at, carried over by hand, or given to an optimizer."""
+    for read in ref.value.reads if isinstance(ref.value, Definition) else ():
+        use = read.parent
+        if isinstance(use, Attr) and use.name in ("grad", "register_hook"):
+            return True
+        if isinstance(use, Collection) and use.parent and kinds.kind(ref.at(use.parent)) is Kind.OPTIMIZER:
+            return True
+    return False
 
 
 def _visit(ref: Ref, found: _Survey, *, is_behind: bool) -> list[tuple[Ref, bool]]:
@@ -169,19 +185,22 @@ def _cuts(ref: Ref) -> bool:
     value = ref.value
     if isinstance(value, Attr):
         return value.name in ("data", "indices")
+    if isinstance(value, Op):
+        return value.operator in _THRESHOLDS
     if not isinstance(value, Call):
         return selects_indices(value)
     name = callee_name(value)
     if name.startswith(("numpy.", "scipy.", "sklearn.", "math.")) or name in ("float", "int"):
         return True
-    return value.name in spec.CUTTERS | spec.REBUILDERS or is_integer_cast(value)
+    return value.name in {"requires_grad_", *spec.CUTTERS, *spec.REBUILDERS} or is_integer_cast(value)
 
 
 def _inputs(ref: Ref) -> list[Ref] | None:
     """What a value's numbers are computed from. None where we cannot tell, as for a model or unseen code."""
     value = ref.value
     if isinstance(value, Op):
-        return [ref.at(each) for each in value.operands] if value.operator in spec.DIFFERENTIABLE_OPERATORS else []
+        is_numeric = value.operator in spec.DIFFERENTIABLE_OPERATORS | _THRESHOLDS
+        return [ref.at(each) for each in value.operands] if is_numeric else []
     if isinstance(value, Collection):
         return [entry.value for entry in containers.entries(ref)]
     if isinstance(value, Item | Part | Element):

@@ -31,6 +31,7 @@ from torchwise.flow.values import (
 )
 from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
+from torchwise.spec.names import makes_module
 from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
@@ -99,9 +100,9 @@ def called_module(ref: Ref) -> Ref | None:
     if is_tensor_method:
         return None
     kind = kinds.kind(ref.at(func))
-    made = objects.objects(ref.at(func)) if kind is Kind.UNKNOWN and isinstance(func, Name) else ()
-    is_unpickled = made and all(callee_name(each) == "torch.load" for each in made)
-    return ref.at(func) if kind is Kind.MODULE or is_unpickled else None
+    is_variable = isinstance(func, Name) or (isinstance(func, Attr) and objects.is_self(func.base))
+    is_model = kind is Kind.UNKNOWN and is_variable and trainable.is_model_if_called(ref.at(func))
+    return ref.at(func) if kind is Kind.MODULE or is_model else None
 
 
 def model_call_of(origin: Ref) -> Ref:
@@ -274,9 +275,28 @@ def _attribute(ref: Ref, read: Attr) -> Graph:
         return Graph(State.NONE, ref)
     if read.name in ("weight", "bias") and kinds.is_tensor(ref):
         return _leaf(ref)
+    if read.name == "weight" and _is_layer_of_library_model(base):
+        return _leaf(ref)._replace(is_certain=False)
     if read.name in spec.ATTACHED_ATTRIBUTES:
         return _computed(ref, [base])
     return _NONE if qualified_name(read) else _UNKNOWN
+
+
+def _is_layer_of_library_model(ref: Ref) -> bool:
+    root = ref.value
+    while isinstance(root, Attr | Item):
+        root = root.base
+    made = objects.objects(ref.at(root)) if root is not ref.value else ()
+    return bool(made) and all(makes_module(callee_name(each)) for each in made)
+
+
+def _listed_parameters(ref: Ref) -> Ref | None:
+    """The Module, for a value that a loop takes from its `parameters()` or `named_parameters()`."""
+    value, name = ref.value, "parameters"
+    if isinstance(value, Part) and value.index == 1:
+        value, name = value.base, "named_parameters"
+    call = value.base if isinstance(value, Element) else None
+    return ref.at(call.receiver) if isinstance(call, Call) and call.name == name and call.receiver else None
 
 
 def _leaf(ref: Ref) -> Graph:
@@ -286,8 +306,9 @@ def _leaf(ref: Ref) -> Graph:
 
 def _selection(ref: Ref, value: Item | Part | Element) -> Graph:
     base = ref.at(value.base)
-    if isinstance(call := value.base, Call) and call.name == "parameters" and call.receiver:
-        return Graph(State.LEAF, ref) if trainable.weights(ref.at(call.receiver)) >= Weights.LIKELY else _UNKNOWN
+    if module := _listed_parameters(ref):
+        held = trainable.weights(module)
+        return Graph(State.LEAF, ref, held is Weights.TRAINABLE) if held >= Weights.LIKELY else _UNKNOWN
     if kinds.batch_loader(ref):
         return _NONE
     found = _computed(ref, [base])

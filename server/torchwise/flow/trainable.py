@@ -10,7 +10,7 @@ from torchwise.flow import attributes, calls, classes, constants, containers, ki
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Ref, current, fact, remembered
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
-from torchwise.flow.values import Attr, Binding, Call, Definition, Element, Item, Param, Part, Store, Value
+from torchwise.flow.values import Attr, Binding, Call, Defined, Definition, Element, Item, Param, Part, Store, Value
 from torchwise.spec.autograd import makes_model_without_gradients
 from torchwise.spec.names import MODULE_WRAPPERS, RETURN_THEIR_MODULE, makes_module
 from torchwise.spec.operations import LAYERS
@@ -65,6 +65,20 @@ def is_frozen(ref: Ref) -> bool | None:
     if thawing:
         return False
     return True if any(each.setting is False and each.is_certain for each in whole) else None
+
+
+@fact(on_cycle=False)
+def is_model_if_called(ref: Ref) -> bool:
+    """For a value of unknown kind: it is unpickled by torch, or some function that holds it calls its `eval()`."""
+    made = objects.objects(ref)
+    if any(objects.class_of(each) or isinstance(each.value, Defined) for each in made):
+        return False
+    if made and all(callee_name(each) == "torch.load" for each in made):
+        return True
+    methods = (read.value.parent for read in _names(ref))
+    return any(
+        isinstance(each, Attr) and each.name == "eval" and not getattr(each.parent, "args", True) for each in methods
+    )
 
 
 def is_copy_of_another(module: Ref) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torchwise.flow import calls, classes, layers, objects
+from torchwise.flow import calls, classes, constants, layers, objects
 from torchwise.flow.definitions import Function
 from torchwise.flow.fate import fate, is_differentiation
 from torchwise.flow.grad_mode import Mode, local_grad_mode
@@ -31,6 +31,8 @@ def interior(ref: Ref) -> Interior:
     for step in pending:
         call = step.value
         assert isinstance(call, Call)
+        if step.frame and constants.is_dead(step):
+            continue
         if is_differentiation(call) and not _enables_grad(step, ref):
             return Interior(needs_graph=True)
         masks_padding |= _masks_padding(step, call)

@@ -15,7 +15,7 @@ from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode, switch
 from torchwise.flow.graph import State, called_module, graph, is_attached, model_call_of
 from torchwise.flow.inference.budget import attempt
 from torchwise.flow.inference.interior import Interior, interior
-from torchwise.flow.inquiry import Ref, remembered
+from torchwise.flow.inquiry import Frame, Ref, remembered
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import nesting, ownership
@@ -106,13 +106,19 @@ def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
         return
     for frame in paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ():
         helper = frame.function
-        if helper.name == "__init__" or helper.mentions("backward") or helper.body.is_generator or helper.is_async:
+        if helper.name == "__init__" or _trains(frame) or helper.body.is_generator or helper.is_async:
             continue
         inner = [Ref(call, frame) for call in helper.body.calls if _may_run_model(call)]
         inner = [each for each in inner if not (local_grad_mode(each) or constants.is_dead(each))]
         found = [(each, model_call) for each in inner for model_call in _model_calls(each, depth + 1)]
         reported = {each.call for each in idle_passes(helper)} if found else ()
         yield from (model_call for each, model_call in found if each.value not in reported)
+
+
+def _trains(frame: Frame) -> bool:
+    """A function that training and validation share may be told not to."""
+    backwards = filter(is_differentiation, frame.function.body.calls) if frame.function.mentions("backward") else ()
+    return not all(constants.is_dead(Ref(each, frame)) for each in backwards)
 
 
 def _switches_inside(model_call: Ref) -> bool:
@@ -216,7 +222,7 @@ def _is_detached_for_loss(cut: Ref) -> bool:
 def _is_trained_nearby(model_call: Ref) -> bool:
     """Detaching one output of a model that is being trained, as of a GAN's generator, is a choice."""
     module = called_module(model_call)
-    return module is not None and not trainable.is_copy_of_another(module) and _ownership(module) is not False
+    return module is not None and not trainable.is_copy_of_another(module) and not _is_unowned(module)
 
 
 def _switch_to_eval(call: Call, model_call: Ref) -> Ref | None:
@@ -253,19 +259,30 @@ def _is_target(model_call: Ref, found: Fate) -> bool:
     assert isinstance(call, Call)
     if not (module and found.backward and getattr(found.backward.value, "name", "") == "backward"):
         return False
-    if not trainable.is_copy_of_another(module) or _ownership(module) is not False:
+    if not trainable.is_copy_of_another(module) or not _is_unowned(module):
         return False
     return all(graph(model_call.at(each)).state <= State.UNKNOWN for each in call.arguments)
 
 
-def _ownership(module: Ref) -> bool | None:
-    """False if the files that make and call a Module have optimizers, and none of those holds its weights."""
+def _is_unowned(module: Ref) -> bool:
+    """The files that make and call a Module have optimizers, and none of those holds its weights."""
     files = dict.fromkeys(each.value.function.module for each in (module, *objects.objects(module)))
     roots = (root for file in files for root in file.mentioning("parameters"))
     listings = [call for root in roots for inner in root.with_nested() for call in inner.body.calls]
     optimizers = [Ref(call) for call in listings if kind_made_by(callee_name(call)) is Kind.OPTIMIZER]
-    verdicts = {ownership.covers(module, each) for each in optimizers}
-    return False if verdicts == {False} and not _is_updated_by_hand(listings) else None
+    is_left_out = bool(optimizers) and all(_is_left_out(module, each) for each in optimizers)
+    return is_left_out and not _is_updated_by_hand(listings)
+
+
+def _is_left_out(module: Ref, optimizer: Ref) -> bool:
+    if not all(callee_name(each) == "copy.deepcopy" for each in objects.objects(module)):
+        return ownership.covers(module, optimizer) is False
+    owned = ownership.weights_of(optimizer)
+    made = [each for holder in owned.holders for each in objects.objects(holder)]
+    if not (owned.is_complete and all(isinstance(each.value, Call) for each in made)):
+        return False
+    given = (each.at(argument) for each in made for argument in getattr(each.value, "arguments", ()))
+    return not any(ownership.overlap(module, each) for each in (*owned.holders, *given))
 
 
 def _is_updated_by_hand(listings: Sequence[Call]) -> bool:

@@ -9,7 +9,7 @@ from torchwise.flow import containers, cuts, kinds, roles, shapes, sources
 from torchwise.flow.cuts import Cut
 from torchwise.flow.graph import graph, is_attached, model_call_of
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Attr, Call, Collection, Definition
+from torchwise.flow.values import Call, Collection
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import REBUILDERS
 
@@ -54,16 +54,7 @@ def graph_broken(call: Call) -> Iterator[Finding]:
         loss = cuts.loss_of(call)
         found = cuts.cuts_before(Ref(loss)) if loss and not call.function.body.reads_of("grad_fn") else []
     if found and not (roles.expects_failure(call) or roles.is_test(call.function)):
-        yield from (_finding(call, cut) for cut in found if not _is_split_on_purpose(cut))
-
-
-def _is_split_on_purpose(cut: Cut) -> bool:
-    """The gradient is taken at the new leaf, to be looked at or carried over by hand."""
-    value = cut.at.value
-    while value.parent and not isinstance(value, Definition):
-        value = value.parent
-    reads = value.reads if isinstance(value, Definition) else ()
-    return any(isinstance(read.parent, Attr) and read.parent.name in ("grad", "register_hook") for read in reads)
+        yield from (_finding(call, cut) for cut in found)
 
 
 def _finding(call: Call, cut: Cut) -> Finding:

@@ -65,7 +65,7 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
         added,
         f"{quote(holder)} keeps the graph of {quote(added)} from every step; {consequence}",
         related=[
-            Related(found.origin, "the graph starts here"),
+            Related(None if found.backward else found.origin, "the graph starts here"),
             Related(found.accumulation.inner, "it is kept here"),
             Related(found.backward, "this frees only the saved tensors"),
         ],

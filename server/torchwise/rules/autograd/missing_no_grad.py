@@ -10,7 +10,7 @@ from torchwise.flow.inference.regions import Region, Risk, function_risk, region
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
-@rule(Severity.WARNING, fixes=["with-block", "decorator"])
+@rule(Severity.WARNING, fixes=["with-block", "decorator"], yields_to=["graph-broken"])
 def missing_no_grad(function: Function) -> Iterator[Finding]:
     """A forward pass that is never differentiated runs with autograd on.
 

@@ -23,6 +23,8 @@ callables = {name: each for name, each in public_callables().items() if name in 
 observe(torch.abs, is_method=False)
 print(json.dumps({**observe_all(callables, observe), **dict(layer_rows())}))
 """
+#: Another torch may lack a few rows, or differ in a few.
+IS_TABLES_TORCH = torch.__version__.startswith(TABLE_VERSION)
 X = torch.tensor([[1.0, 2.0], [3.0, 5.0]])
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -40,9 +42,8 @@ def seen():
 
 
 def _comparable(names, seen):
-    """Another torch may lack a few rows."""
     found = [name for name in names if seen.get(name)]
-    assert len(found) >= len(names) * (0.99 if torch.__version__.startswith(TABLE_VERSION) else 0.9)
+    assert len(found) >= len(names) * (0.99 if IS_TABLES_TORCH else 0.9)
     return found
 
 
@@ -62,7 +63,7 @@ def test_operations_behave_as_their_rows_say(seen):
             "dtype": row.dtype == run.get("dtype"),
         }
         wrong += [f"{name}: {field}" for field, holds in agrees.items() if not holds]
-    assert not wrong
+    assert len(wrong) <= (0 if IS_TABLES_TORCH else len(seen) // 100), wrong
 
 
 def test_layers_behave_as_their_rows_say(seen):

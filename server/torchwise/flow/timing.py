@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from torchwise.flow import calls, kinds, objects, paths
+from torchwise.flow import calls, kinds, objects, paths, sources
 from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.inquiry import Frame, Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting
-from torchwise.flow.values import Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
+from torchwise.flow.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
 from torchwise.spec.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS, Result
@@ -59,7 +59,9 @@ def unfinished_work(span: Span) -> Ref | None:
 def _clock_reading(value: Value) -> Call | None:
     if isinstance(value, Read):
         definitions = [each for each in value.definitions if each]
-        is_certain = len(value.definitions) == len(definitions) == 1 and not value.carried
+        # A call of one of its object's methods leaves an attribute in doubt, but hardly a timer.
+        is_certain = len(definitions) == 1 and not value.carried
+        is_certain &= isinstance(value, Attr) or None not in value.definitions
         return _clock_reading(definitions[0].value) if is_certain else None
     return value if isinstance(value, Call) and callee_name(value) in CLOCKS else None
 
@@ -116,7 +118,15 @@ def _module_called(ref: Ref) -> Ref | None:
     if not isinstance(call, Call) or callee_name(call):
         return None
     called = ref.at(call.receiver if call.name == "forward" and call.receiver else call.func)
-    return called if kinds.is_module(called) and not objects.class_of(ref) else None
+    found = kinds.kind(called)
+    is_placed = found is Kind.UNKNOWN and call.name not in TENSOR_METHODS and _was_moved(called)
+    return called if (found is Kind.MODULE or is_placed) and not objects.class_of(ref) else None
+
+
+def _was_moved(called: Ref) -> bool:
+    """What is moved to a device and then called is a Module, whoever built it."""
+    made = [each.value for each in sources.sources(called)]
+    return bool(made) and all(isinstance(each, Call) and each.name in ("to", "cuda") for each in made)
 
 
 def _runs_on_gpu(ref: Ref) -> bool:
@@ -125,6 +135,9 @@ def _runs_on_gpu(ref: Ref) -> bool:
     involved = [_module_called(ref), *map(ref.at, inputs)]
     if isinstance(value, Call) and value.receiver and not callee_name(value) and kinds.operation(ref):
         involved.append(ref.at(value.receiver))
+        if value.name == "backward":  # the criterion may be out of sight, but not what it was given
+            losses = sources.local_sources(ref.at(value.receiver))
+            involved += [each.at(part) for each in losses if isinstance(each.value, Call) for part in each.value.args]
     return any(each and may_be_on_gpu(each) for each in involved)
 
 

@@ -230,6 +230,9 @@ _MATHEMATICS = [
         for name in ("rfft", "irfft", "ifft")
     ),
     _call("torch.fft", (1, 7), "use `torch.fft.fft` or `fftn`, which work on complex tensors", removed=(1, 8)),
+    _omitted(
+        "torch.stft", "return_complex", 9, (1, 7), "pass `return_complex=`", Rewrite(last="return_complex=False")
+    )._replace(removed=(2, 0)),
     renamed("torch.ger", (1, 7), "torch.outer"),
     ApiChange("torch.range", (0, 2), "use `torch.arange`, which leaves out the end and follows its arguments' type"),
     _omitted("torch.meshgrid", "indexing", None, (1, 10), 'pass `indexing="ij"`', Rewrite(last='indexing="ij"')),

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
-from torchwise.flow import kinds, objects, roles, views
+from torchwise.flow import kinds, objects, roles, shapes, sources, views
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.uses import Use, Uses
 from torchwise.flow.values import Attr, Call, Const, Item, Op
 from torchwise.flow.versions import is_version_guarded
 from torchwise.rules.rule import Finding, Severity, quote, rule
+from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import Result
 
 #: These tell of the tensor's layout, or make another like it. Its values never pass autograd by.
@@ -21,7 +22,7 @@ _METADATA = frozenset(
 _SAVING_OPERATORS = frozenset({"*", "/", "@", "**", "%"})
 
 
-@rule(Severity.HINT, on={"data"}, fixes=["detach"])
+@rule(Severity.HINT, on={"data"}, fixes=["detach"], yields_to=["graph-broken"])
 def data_attribute(read: Attr) -> Iterator[Finding]:
     """A tensor is read through `.data`, where `.detach()` is safer.
 
@@ -65,16 +66,32 @@ def data_attribute(read: Attr) -> Iterator[Finding]:
 
 def _read_only_uses(read: Attr) -> Uses | None:
     """The uses of a tensor's `.data`, if its values are read and none of them writes."""
-    if views.is_assigned(read) or objects.is_self(read.base) or _reads_metadata(read):
+    if views.is_assigned(read) or objects.is_self(read.base) or _reads_metadata(read) or _may_index_a_scalar(read):
         return None
-    found = views.storage_uses(read) if kinds.is_tensor(read.base) else None
+    found = views.storage_uses(read) if _is_on_tensor(read) else None
     return None if found is None or any(map(views.is_write, found.uses)) else found
+
+
+def _is_on_tensor(read: Attr) -> bool:
+    """A model's output is a tensor if it has `.data`, unless it is a PackedSequence."""
+    if kinds.kind(read.base) is not Kind.UNKNOWN:
+        return kinds.is_tensor(read.base)
+    made = sources.local_sources(read.base)
+    is_output = all(isinstance(each.value, Call) and kinds.is_module(each.at(each.value.func)) for each in made)
+    return bool(made) and is_output and not read.function.module.mentioning("pack_padded_sequence")
+
+
+def _may_index_a_scalar(read: Attr) -> bool:
+    """`loss.data[0]` needs `.item()`, not `.detach()`."""
+    use = read.parent
+    is_first = isinstance(use, Item) and isinstance(use.index, Const) and use.index.value == 0
+    return is_first and not shapes.rank(read.base)
 
 
 def _reads_metadata(read: Attr) -> bool:
     use = read.parent
     if isinstance(use, Call):
-        return use.name.endswith("_like") and read is use.argument(0)
+        return (use.name.endswith("_like") or use.name == "type") and read is use.argument(0)
     return isinstance(use, Attr) and use.name in _METADATA
 
 

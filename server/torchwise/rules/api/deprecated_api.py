@@ -15,6 +15,7 @@ from torchwise.spec.deprecations import CHANGES, trigger_words
     on={change.last_name for change in CHANGES},
     needs=trigger_words(CHANGES),
     fixes=["replace", "arguments", "unwrap"],
+    yields_to=["graph-broken"],
 )
 def deprecated_api(read: Name | Attr) -> Iterator[Finding]:
     """A function, class or argument of torch or torchvision is deprecated in the version that you use.

@@ -47,7 +47,9 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
         if not (change.removed and use.is_removed) or constants.is_dead(read) or _is_repeated(read):
             continue
         message = f"{_subject(use)} was removed in {change.release(change.removed)}; {change.advice}"
-        yield Finding(use.argument or read, message, fixes=modernise(use))
+        # `stft` still takes a complex signal without `return_complex`.
+        severity = Severity.WARNING if change.form is Form.OMISSION else None
+        yield Finding(use.argument or read, message, fixes=modernise(use), severity=severity)
 
 
 def _is_repeated(read: Name | Attr | Imported) -> bool:
@@ -59,4 +61,6 @@ def _is_repeated(read: Name | Attr | Imported) -> bool:
 def _subject(use: RetiredUse) -> str:
     if use.change.form is Form.ARGUMENT:
         return f"`{use.change.keyword}` of {quote(use.read)}"
+    if use.change.form is Form.OMISSION:
+        return f"The default of `{use.change.keyword}` in {quote(use.read)}"
     return f"`{use.change.name}`" if isinstance(use.read, Imported) else quote(use.read)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes.fix import Fix, safe, unsafe
 from torchwise.fixes.wrappers import unwrap
-from torchwise.flow import kinds, sources
+from torchwise.flow import kinds, roles, sources
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Param, Value
 from torchwise.flow.versions import is_version_guarded
@@ -12,7 +12,7 @@ from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 
 
-@rule(Severity.HINT, on={"tensor"}, fixes=["clone"])
+@rule(Severity.HINT, on={"tensor"}, fixes=["clone"], yields_to=["graph-broken"])
 def tensor_copy_construct(call: Call) -> Iterator[Finding]:
     """`torch.tensor` is given a tensor.
 
@@ -38,7 +38,7 @@ def tensor_copy_construct(call: Call) -> Iterator[Finding]:
     data = call.argument(0, "data")
     if data is None or callee_name(call) != "torch.tensor" or kinds.kinds(data) != {Kind.TENSOR}:
         return
-    if not is_version_guarded(call):
+    if not roles.is_test(call.function) and not is_version_guarded(call):
         message = f"{quote(data)} is a tensor already, and torch warns about this copy; `.detach().clone()` makes it"
         yield Finding(call, message, fixes=[_clone(call, data)])
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import kinds, roles, sources
+from torchwise.flow import kinds, layers, objects, roles, sources
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Const, Op, Read, Value
 from torchwise.rules.rule import Finding, Severity, quote, rule
+from torchwise.spec.kinds import Kind
 
 _FUNCTIONAL = "torch.nn.functional"
 
@@ -102,7 +103,8 @@ def _fused_logarithm(call: Call) -> _Fusion | None:
         applied = _Applied(exp.operand, total.options) if is_inline and has_dimension else None
         return _Fusion(call, "overflows for large values", "torch.logsumexp", applied)
     for name, fused in (("softmax", "log_softmax"), ("sigmoid", "logsigmoid")):
-        if applied := _applied(inner, name):
+        applied, layer = _applied(inner, name), layers.called_layer(inner)
+        if applied or (layer and layer.name == f"torch.nn.{name.title()}"):
             is_functional = name == "sigmoid" or callee_name(inner).startswith(_FUNCTIONAL)
             function = f"{_FUNCTIONAL if is_functional else 'torch'}.{fused}"
             return _Fusion(call, "is -inf once a probability rounds to zero", function, applied if is_inline else None)
@@ -113,11 +115,19 @@ def _applied(value: Value, name: str) -> _Applied | None:
     if not isinstance(value, Call) or value.has_unpacking or "out" in value.keywords:
         return None
     function = callee_name(value)
-    if (function.rpartition(".")[2] or value.name) != name or not kinds.operation(value):
+    if (function.rpartition(".")[2] or value.name) != name or not _is_torchs(value):
         return None
     inputs = [*value.args] if function or value.receiver is None else [value.receiver, *value.args]
     options = [*(each.text for each in inputs[1:]), *(f"{key}={each.text}" for key, each in value.keywords.items())]
     return _Applied(inputs[0], options) if inputs else None
+
+
+def _is_torchs(call: Call) -> bool:
+    """NumPy's arrays have no `log` or `exp` method, so in a file that uses torch an unknown receiver is a tensor."""
+    if kinds.operation(call):
+        return True
+    is_open = call.receiver and not objects.is_self(call.receiver) and kinds.kinds(call.receiver) == {Kind.UNKNOWN}
+    return bool(is_open and not callee_name(call) and call.function.module.mentioning("torch"))
 
 
 def _is_one(value: Value) -> bool:

@@ -20,7 +20,7 @@ _NEUTRAL = frozenset({"float", "long", "int", "bool", "byte", "half", "unsqueeze
 _PLACING_KEYWORDS = frozenset({"device", "generator", "out", "pin_memory", "**"})
 
 
-@rule(Severity.HINT, on=_FACTORIES, needs={"to", "cuda"}, fixes=["fold"])
+@rule(Severity.HINT, on=_FACTORIES, needs={"to", "cuda"}, fixes=["fold"], yields_to=["non-leaf-parameter"])
 def create_then_move(factory: Call) -> Iterator[Finding]:
     """A tensor is filled on the CPU and then copied to its device.
 

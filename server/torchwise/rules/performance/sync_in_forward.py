@@ -24,7 +24,7 @@ _TAKE_SIZES = frozenset(
 _KEEP_THE_NUMBER = frozenset({"int", "float", "max", "min", "list", "tuple", "round", "sum", "math.ceil"})
 
 
-@rule(Severity.HINT, on=_FETCHES)
+@rule(Severity.HINT, on=_FETCHES, yields_to=["graph-broken", "numpy-on-grad", "numpy-on-cuda"])
 def sync_in_forward(call: Call) -> Iterator[Finding]:
     """Every forward pass of a Module fetches a tensor to the CPU.
 

@@ -9,9 +9,11 @@ from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Binding, Call, Collection, Element, Item, Loop, Name, Part, Read, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.kinds import Kind
+from torchwise.spec.operations import TENSOR_METHODS
 
 
-@rule(Severity.HINT, on={"item"}, needs={"for"}, fixes=["tolist"])
+@rule(Severity.HINT, on={"item", "int", "float"}, needs={"for"}, fixes=["tolist"])
 def sync_per_element(call: Call) -> Iterator[Finding]:
     """A loop fetches the elements of a GPU tensor one at a time with `.item()`.
 
@@ -54,9 +56,10 @@ def sync_per_element(call: Call) -> Iterator[Finding]:
 def _walked_tensor(call: Call) -> tuple[Value, Loop] | None:
     """The tensor whose elements `.item()` gets in turn, and the loop that steps through them."""
     loops = call.loops()
-    if call.name != "item" or call.receiver is None or call.arguments or not loops:
+    element = _fetched(call) if loops else None
+    if element is None:
         return None
-    loop, element = loops[0], call.receiver
+    loop = loops[0]
     while isinstance(element, Call) and element.name in ("cpu", "detach") and element.receiver:
         element = element.receiver
     found = sources.local_sources(element)
@@ -65,7 +68,24 @@ def _walked_tensor(call: Call) -> tuple[Value, Loop] | None:
         tensor: Value | None = source.base
     else:
         tensor = _indexed_tensor(source, loop) if isinstance(source, Item) and loop.holds(source) else None
-    return (tensor, loop) if tensor and kinds.is_tensor(tensor) else None
+    return (tensor, loop) if tensor and _is_tensor(tensor) else None
+
+
+def _fetched(call: Call) -> Value | None:
+    """The `x` of `x.item()`, `int(x)` or `float(x)`."""
+    if call.name == "item":
+        return None if call.arguments else call.receiver
+    is_cast = call.name in ("int", "float") and len(call.args) == 1 and isinstance(call.args[0], Read)
+    return call.args[0] if is_cast and callee_name(call) == call.name else None
+
+
+def _is_tensor(value: Value) -> bool:
+    """What a tensor's method makes of something on a GPU is a tensor, even where we cannot see that thing made."""
+    if kinds.kind(value) is not Kind.UNKNOWN:
+        return kinds.is_tensor(value)
+    made = [each.value for each in sources.local_sources(value)]
+    rows = [TENSOR_METHODS.get(each.name) if isinstance(each, Call) and each.receiver else None for each in made]
+    return bool(rows) and all(row and row.returns_tensor for row in rows)
 
 
 def _indexed_tensor(item: Item, loop: Loop) -> Value | None:

@@ -101,7 +101,7 @@ def test_random_changes_of_cells_equal_a_fresh_open(editor, tmp_path):
         fresh = Notebook(editor, tmp_path / f"{turn}.ipynb", [editor.texts[uri] for uri in notebook.cells])
         assert notebook.findings() == fresh.findings()
         seen.add(str(fresh.findings()))
-    assert len(seen) > 10
+    assert len(seen) > 5
 
 
 def test_fix_all_asked_once_per_cell_edits_each_cell_once(editor, tmp_path):

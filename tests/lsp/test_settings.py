@@ -59,7 +59,7 @@ def test_check_workspace_reports_closed_files_with_progress(tmp_path):
     with Editor(tmp_path) as editor:
         editor.request("workspace/executeCommand", command="torchwise.runWorkspaceCheck")
         summary = editor.wait_for(lambda message: message.get("method") == "window/showMessage")
-        assert summary["params"]["message"] == "torchwise: 2 findings in 3 of 3 files."
+        assert summary["params"]["message"] == "torchwise: 2 findings in 3 files."
         assert editor.codes((tmp_path / "use.py").as_uri(), ["discarded-result"])
         assert editor.diagnostics((tmp_path / "book.ipynb").as_uri())[0]["message"].startswith("Cell 2, line 3")
         kinds = [each["params"]["value"]["kind"] for each in editor.notifications if each["method"] == "$/progress"]

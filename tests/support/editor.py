@@ -12,7 +12,7 @@ from queue import Queue
 
 SOURCE = Path(__file__).parents[2] / "server"
 SERVER = [sys.executable, "-m", "torchwise", "server"]
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = float(os.environ.get("TORCHWISE_TEST_PATIENCE", "120"))
 _UNITS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
 
 

@@ -16,6 +16,7 @@ from torchwise.cli.terminal import print_concise, print_frames
 from torchwise.project.records import Record
 from torchwise.project.tasks import Rewrite
 from torchwise.text.lines import split_lines
+from torchwise.text.words import counted
 
 
 def print_findings(records: Sequence[Record], options: Namespace, stream: TextIO) -> None:
@@ -36,10 +37,10 @@ def print_findings(records: Sequence[Record], options: Namespace, stream: TextIO
 def print_summary(records: Sequence[Record], options: Namespace, files: int, changes: int) -> None:
     sys.stdout.flush()
     levels = Counter(record["severity"] for record in records)
-    found = ", ".join(_count(levels[level], level) for level in ("error", "warning", "hint") if levels[level])
-    parts = [f"Checked {_count(files, 'file')}: {found or 'no findings'}."]
+    found = ", ".join(counted(levels[level], level) for level in ("error", "warning", "hint") if levels[level])
+    parts = [f"Checked {counted(files, 'file')}: {found or 'no findings'}."]
     if changes:
-        parts.insert(0, f"Added {_count(changes, 'ignore comment')}." if options.add_ignore else f"Fixed {changes}.")
+        parts.insert(0, f"Added {counted(changes, 'ignore comment')}." if options.add_ignore else f"Fixed {changes}.")
     safeties = [{fix["safety"] for fix in record["fixes"]} for record in records if record["fixes"]]
     safe = sum("safe" in each for each in safeties)
     if safe and not options.fix:
@@ -58,7 +59,7 @@ def print_diffs(rewrites: Sequence[Rewrite]) -> None:
                 sys.stdout.write(line + ending)
     sys.stdout.flush()
     changes = sum(rewrite.changes for rewrite in rewrites)
-    print(f"Would make {_count(changes, 'change')} in {_count(len(rewrites), 'file')}.", file=sys.stderr)
+    print(f"Would make {counted(changes, 'change')} in {counted(len(rewrites), 'file')}.", file=sys.stderr)
 
 
 def shown_path(path: str) -> str:
@@ -76,7 +77,3 @@ def _print_statistics(records: Sequence[Record], stream: TextIO, *, as_json: boo
         print(json.dumps(rows, indent=2), file=stream)
     else:
         stream.writelines(f"{count:6}  {severity:7}  {rule}\n" for (rule, severity), count in counts)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -137,6 +137,12 @@ def _package_definitions(package: Package, name: str) -> Sequence[Definition]:
 def _star_imported(module: Module, name: str) -> Sequence[Definition]:
     for star in reversed(module.star_imports):
         package = _module(star.module, star.level, module)
-        if isinstance(package, Package) and (definitions := _package_definitions(package, name)):
+        definitions = _package_definitions(package, name) if isinstance(package, Package) else ()
+        if definitions and not all(_imports_from(each.value, module) for each in definitions):
             return definitions
     return ()
+
+
+def _imports_from(value: Value, module: Module) -> bool:
+    package = _module(value.module, value.level, value.function.module) if isinstance(value, Imported) else None
+    return isinstance(package, Package) and package.path == module.path

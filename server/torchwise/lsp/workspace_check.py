@@ -15,6 +15,7 @@ from torchwise.lsp.session import Session
 from torchwise.project.batch import Setup, in_processes
 from torchwise.project.discovery import walk
 from torchwise.project.tasks import FileResult, diagnose_file
+from torchwise.text.words import counted
 
 COMMAND = "torchwise.runWorkspaceCheck"
 
@@ -67,7 +68,8 @@ class WorkspaceCheck:
                         break
         finally:
             failed = f" {failures} could not be checked: see the log." if failures else ""
-            session.post(partial(self._end, token, f"{findings} findings in {done} of {len(paths)} files.{failed}"))
+            summary = f"{counted(findings, 'finding')} in {counted(done, 'file')}.{failed}"
+            session.post(partial(self._end, token, summary))
 
     def _show(self, result: FileResult, token: str | None, done: int, total: int) -> None:
         session = self._session

@@ -46,7 +46,7 @@ def result_kind(callee: str, project: jedi.Project) -> str | None:
     inferred = [each for each in script("").infer() if each.name != "NoneType"]
     for kind, (attribute, home) in _MARKS.items() if inferred else ():
         found = script(f".{attribute}").goto()
-        if any((each.module_name or "").startswith(home) for each in found):
+        if any(f"{each.module_name}.".startswith(home) for each in found):
             is_certain = len(inferred) == 1 or all(each.module_name != "builtins" for each in inferred)
             return kind if is_certain else None
     return "other" if len(inferred) == 1 and inferred[0].module_name.partition(".")[0] == parts[0] else None

@@ -26,3 +26,7 @@ def defined_names(text: str) -> set[str]:
 
 def index_words(text: str) -> set[str]:
     return words_in(text) | set(map(definition_word, defined_names(text)))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,6 +1,7 @@
 """Makes the stand-in answer to the name "cuda". It can be installed once per process, and never beside a real GPU."""
 
 import contextlib
+import sys
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -35,6 +36,8 @@ def install():
     }
     for name, shim in shims.items():
         setattr(torch.cuda, name, shim)
+    # DataParallel then only wraps its module, as it does on a machine without a GPU.
+    sys.modules["torch.nn.parallel.data_parallel"]._get_available_device_type = lambda: None
     torch.amp.GradScaler.__init__ = _for_standin(torch.amp.GradScaler.__init__)
     _CudaAlias().__enter__()
 

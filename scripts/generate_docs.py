@@ -1,0 +1,72 @@
+"""Writes `docs/rules/` from the rules' docstrings, and the table in `docs/proofs.md` from the proofs."""
+
+from __future__ import annotations
+
+import re
+from itertools import groupby
+from pathlib import Path
+
+from torchwise.engine.catalogue import catalogue
+
+ROOT = Path(__file__).resolve().parents[1]
+DOCS = ROOT / "docs"
+TABLE_MARK = "<!-- The rest is written by scripts/generate_docs.py -->\n"
+
+
+def main() -> None:
+    files = generated_files()
+    (DOCS / "rules").mkdir(exist_ok=True)
+    for stale in set((DOCS / "rules").glob("*.md")) - files.keys():
+        stale.unlink()
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8")
+
+
+def generated_files() -> dict[Path, str]:
+    proofs = (DOCS / "proofs.md").read_text(encoding="utf-8").partition(TABLE_MARK)[0]
+    return {
+        **{DOCS / "rules" / f"{name}.md": entry.markdown for name, entry in catalogue().items()},
+        DOCS / "rules" / "README.md": _index(),
+        DOCS / "proofs.md": proofs + TABLE_MARK + _proof_table(),
+    }
+
+
+def _index() -> str:
+    lines = [
+        "# Rules",
+        "",
+        "`torchwise rule NAME` prints the same pages. They are generated from the rules' docstrings.",
+    ]
+    for group, entries in groupby(catalogue().values(), key=lambda entry: entry.group):
+        lines += ["", f"## {group}", "", "| Rule | Level | Fix | Reports |", "|---|---|---|---|"]
+        for entry in entries:
+            cells = (
+                f"[{entry.name}]({entry.name}.md)",
+                entry.severity.value,
+                "yes" if entry.fixes else "",
+                entry.summary,
+            )
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _proof_table() -> str:
+    """Every proof runs on the stand-in in CI. `gpu-runs.tsv` lists the rules whose proofs have passed on a real card."""
+    runs = (ROOT / "tests/runtime/gpu-runs.tsv").read_text(encoding="utf-8").splitlines()[1:]
+    cards = dict(line.split("\t") for line in runs)
+    lines = ["", "| Rule | Fix | What is observed | Traps | Has run on |", "|---|---|---|---|---|"]
+    for name, entry in catalogue().items():
+        text = (ROOT / f"tests/runtime/proofs/{name}.md").read_text(encoding="utf-8") if entry.fixes else ""
+        sections = [dict(re.findall(r"^(Fix|Observed|Trap): (.*)", each, re.MULTILINE)) for each in text.split("\n## ")]
+        for kind in entry.fixes:
+            own = [each for each in sections if each.get("Fix") == kind]
+            observed = "; ".join(dict.fromkeys(each["Observed"] for each in own if "Trap" not in each))
+            traps = sum("Trap" in each for each in own) or ""
+            lines.append(
+                f"| {name} | {kind} | {observed} | {traps} | {', '.join(filter(None, ['stand-in', cards.get(name)]))} |"
+            )
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    main()

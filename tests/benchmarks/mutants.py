@@ -1,0 +1,120 @@
+"""Plants pitfalls in correct programs, and counts those caught: `python -m tests.benchmarks.mutants PROJECT ...`.
+
+Nothing is run or written. Not every mutant is a fault (`model = model.to(d)` needs no assignment), so read the misses.
+"""
+
+import argparse
+import ast
+import random
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.text.properties import parse
+from torchwise.engine.selection import Choice
+from torchwise.flow.modules import is_test_file
+from torchwise.project.batch import Setup
+from torchwise.project.environment import Environment
+from torchwise.project.stack import on_deep_stack
+from torchwise.text.document import Edit, Span
+
+#: For each kind of mutant, the rules that count as catching it.
+CAUGHT_BY = {
+    "assignment": ["discarded-result", "device-mismatch"],
+    "no_grad": ["missing-no-grad", "numpy-on-grad", "inplace-on-leaf", "graph-retention"],
+    "eval": ["missing-eval"],
+    "zero_grad": ["missing-zero-grad"],
+    "item": ["graph-retention"],
+    "device": ["tensor-without-device", "device-mismatch", "unregistered-tensor"],
+    "ModuleList": ["unregistered-submodule"],
+}
+FACTORIES = {"zeros", "ones", "empty", "full", "arange", "rand", "randn", "randint", "eye", "linspace", "tensor"}
+PER_PROJECT = 3
+
+
+class Mutant(NamedTuple):
+    path: str
+    row: int
+    edit: Edit
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("projects", nargs="+", type=Path, metavar="PROJECT")
+    parser.add_argument("--sample", type=int, default=40, help=f"mutants of each kind, at most {PER_PROJECT} a project")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kinds", default=",".join(CAUGHT_BY))
+    options = parser.parse_args()
+    choose, drawn = random.Random(options.seed), defaultdict(list)
+    for project in sorted(options.projects):
+        for kind, found in sorted(_mutants_in(project.absolute()).items()):
+            drawn[kind] += choose.sample(found, min(len(found), PER_PROJECT))
+    sample = {
+        kind: sorted(choose.sample(found, min(len(found), options.sample))) for kind, found in sorted(drawn.items())
+    }
+    totals = Counter()
+    for kind in options.kinds.split(","):
+        for mutant in sample.get(kind, ()):
+            is_caught = _is_caught(kind, mutant)
+            totals[kind] += is_caught
+            print(f"{'caught' if is_caught else 'missed'}\t{kind}\t{mutant.path}:{mutant.row}", flush=True)
+    for kind, caught in totals.items():
+        print(f"{kind}: {caught} of {len(sample[kind])}")
+
+
+def _is_caught(kind, mutant):
+    workspace = Setup(Environment([]), Choice(CAUGHT_BY[kind])).workspace()
+    before = len(workspace.check(mutant.path))
+    workspace.set_text(mutant.path, workspace.module(mutant.path).document.edited([mutant.edit]))
+    return len(workspace.check(mutant.path)) > before
+
+
+def _mutants_in(project):
+    files, found = Setup(Environment([])).workspace().files(str(project / "any.py")), defaultdict(list)
+    for path in (path for path in files.scripts if not is_test_file(path)):
+        document = files.document(path)
+        tree = parse(document.cells[0]) if document and "torch" in document.cells[0] else None
+        for kind, start, end, content in (each for node in (ast.walk(tree) if tree else ()) for each in _changes(node)):
+            offsets = (document.lines(0).offset(row - 1, column, "utf-8") for row, column in (start, end))
+            found[kind].append(Mutant(path, start[0], Edit(Span(0, *offsets), content)))
+    return found
+
+
+def _changes(node):
+    value = getattr(node, "value", None)
+    if isinstance(node, ast.Assign) and _method(value) in ("to", "cuda"):
+        if ast.unparse(node.targets[0]) == ast.unparse(value.func.value):
+            yield "assignment", _start(node), _start(value), ""
+    elif isinstance(node, ast.Assign) and _method(value) == "ModuleList" and ast.unparse(node).startswith("self."):
+        is_literal = value.args and isinstance(value.args[0], ast.List | ast.ListComp)
+        yield "ModuleList", _start(value.func), _end(value.func), "" if is_literal else "list"
+    elif isinstance(node, ast.With) and [_method(item.context_expr) for item in node.items] == ["no_grad"]:
+        yield "no_grad", _start(node), _end(node.items[0].context_expr), "if True"
+    elif isinstance(node, ast.FunctionDef):
+        for decorator in (each for each in node.decorator_list if _method(each) == "no_grad"):
+            yield "no_grad", (decorator.lineno, decorator.col_offset - 1), _end(decorator), ""
+    elif isinstance(node, ast.Expr) and _method(value) in ("eval", "zero_grad"):
+        yield _method(value), _start(node), _end(node), "pass"
+    elif isinstance(node, ast.AugAssign) or (isinstance(node, ast.Expr) and _method(value) in ("append", "update")):
+        for call in (each for each in ast.walk(value) if _method(each) == "item"):
+            yield "item", (call.end_lineno, call.end_col_offset - len(".item()")), _end(call), ""
+    elif _method(node) in FACTORIES and node.args:
+        kept = [each for each in node.keywords if each.arg != "device"]
+        if kept != node.keywords:
+            yield "device", _start(node), _end(node), ast.unparse(ast.Call(node.func, node.args, kept))
+
+
+def _method(node):
+    return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
+
+
+def _start(node):
+    return node.lineno, node.col_offset
+
+
+def _end(node):
+    return node.end_lineno, node.end_col_offset
+
+
+if __name__ == "__main__":
+    on_deep_stack(main)

@@ -1,0 +1,99 @@
+"""After any series of edits, incremental and cached results equal those of a fresh run."""
+
+import random
+
+import pytest
+
+from tests.support.projects import REPOSITORY, document_of, path_of, workspace_of
+from tests.support.samples import write_files
+from torchwise.engine import checker
+from torchwise.project.batch import Setup
+from torchwise.project.environment import Environment
+from torchwise.project.records import record_of
+from torchwise.project.results import ResultCache
+from torchwise.project.tasks import check_file
+
+NEW_LINES = [
+    *("model.eval()", "model.train()", "model.cpu()", "optimizer.zero_grad()", "loss.backward()", "return total"),
+    *("with torch.no_grad(): evaluate(model, loader)", "evaluate(model, loader).backward()", "images = images.cuda()"),
+    *("import numpy as torch", "from torch import nn as other", "device = 'gpu'", "global device", "@torch.no_grad()"),
+    *(
+        "def evaluate(a, b): pass",
+        "class Other(Classifier): pass",
+        "from model import *",
+        "broken(",
+        "'''",
+        "# note",
+        "",
+    ),
+]
+
+
+def _project():
+    """The example, split over three files."""
+    text = (REPOSITORY / "examples/train.py").read_text()
+    model, steps, main = (text.index(start) for start in ("class Classifier", "def train_epoch", "def main"))
+    head = text[:model]
+    return {
+        "model.py": head + text[model:steps],
+        "steps.py": head + text[steps:main],
+        "main.py": f"{head}from model import Classifier\nfrom steps import evaluate, train_epoch\n{text[main:]}",
+    }
+
+
+def _edits(seed, count):
+    original, choose = _project(), random.Random(seed)
+    files = dict(original)
+    for _ in range(count):
+        name = choose.choice(sorted(files))
+        lines = files[name].split("\n")
+        row, other = choose.randrange(len(lines)), choose.randrange(len(lines))
+        indent = lines[row][: len(lines[row]) - len(lines[row].lstrip())]
+        action = choose.choice(["insert", "insert", "delete", "delete", "copy", "cut", "restore", "restore"])
+        if action in ("insert", "copy"):
+            lines.insert(row, indent + (choose.choice(NEW_LINES) if action == "insert" else lines[other].strip()))
+        elif action != "restore":
+            lines[row] = lines[row][: len(lines[row]) // 2] if action == "cut" else ""
+        files[name] = original[name] if action == "restore" else "\n".join(lines)
+        yield name, dict(files)
+
+
+def _records(workspace, names):
+    return {name: [record_of(each) for each in workspace.check(path_of(name))] for name in names}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_incremental_equals_fresh(seed):
+    workspace, outcomes = workspace_of(_project()), set()
+    for name, files in _edits(seed, 50):
+        workspace.set_text(path_of(name), document_of(name, files[name]))
+        incremental = _records(workspace, files)
+        assert incremental == _records(workspace_of(files), reversed(files)), files
+        outcomes.add(str([each["rule"] for found in incremental.values() for each in found]))
+    assert len(outcomes) > 3
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_cached_equals_fresh(seed, tmp_path):
+    hits = 0
+    for _, files in _edits(seed, 50):
+        write_files(tmp_path, files | {"bystander.py": "import torch\ntorch.ones(1).data\n"})
+        workspace = Setup(Environment([])).workspace()
+        cache = ResultCache(workspace)
+        for path in sorted(map(str, tmp_path.glob("*.py"))):
+            cached, fresh = cache.get(path), check_file(workspace, path)
+            assert cached in (None, fresh.records), files
+            hits += cached is not None
+            cache.put(path, fresh.records, fresh.reads)
+        cache.save()
+    assert hits > 40
+
+
+def test_a_keystroke_redoes_only_what_read_the_function(monkeypatch):
+    text = "import torch\n" + "".join(f"def f{number}(x):\n    x.abs_().abs()\n    return x\n" for number in range(20))
+    workspace, redone, run_rules = workspace_of({"a.py": text}), [], checker.run_rules
+    assert len(workspace.check(path_of("a.py"))) == 20
+    monkeypatch.setattr(checker, "run_rules", lambda *given: redone.append(given[1].name) or run_rules(*given))
+    workspace.set_text(path_of("a.py"), document_of("a.py", "# moved down\n" + text.replace("f7(x)", "f7(x, y)")))
+    assert len(workspace.check(path_of("a.py"))) == 20
+    assert redone == ["f7"]

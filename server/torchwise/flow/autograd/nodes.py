@@ -22,6 +22,7 @@ from torchwise.spec.operations import TENSOR_METHODS, Operation
 from torchwise.spec.saving import Saves
 
 _PASS_THROUGH = ("einops.", "torch.distributions.", "torch.nn.utils.rnn.")
+_DATA_PARALLEL = "torch.nn.parallel.data_parallel"
 _OUTPUT_FIELDS = frozenset({"loss", "logits", "last_hidden_state", "pooler_output"})
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING)
 
@@ -97,6 +98,8 @@ def saves(ref: Ref) -> Saves:
 
 
 def is_recorded(ref: Ref) -> bool:
+    if callee_name(ref) == _DATA_PARALLEL:
+        return is_recording(ref) and any(trainable.weights(each) >= Weights.LIKELY for each in arguments(ref)[:1])
     return is_recording(ref) and graph.is_attached(ref)
 
 
@@ -126,7 +129,7 @@ def is_unseen_module_call(ref: Ref) -> bool:
     """It calls a Module that is neither the project's nor one of torch's layers."""
     call = ref.value
     if not isinstance(call, Call) or callee_name(call) or calls.callees(ref):
-        return False
+        return callee_name(call) == _DATA_PARALLEL
     called = layers.called_objects(ref)
     is_unseen = bool(called) and not any(layers.layer_of(each) for each in called)
     return is_unseen and kinds.is_module(ref.at(call.func))
@@ -147,6 +150,8 @@ def _call_inputs(ref: Ref, call: Call) -> Inputs:
         if not row.keeps_graph or is_integer_cast(call) or name.endswith(("Variable", "Parameter")):
             return Inputs()
         return Inputs(given[:1] if call.name in TAKE_ONLY_FORM else given)
+    if name == _DATA_PARALLEL:
+        return Inputs(given[1:2])
     if name:
         return Inputs(given if name in ("sum", "abs", "tuple", "list") or name.startswith(_PASS_THROUGH) else ())
     if call.receiver and call.name in ("log_prob", "entropy", "rsample"):

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import constants, kinds, layers, roles, uses
+from torchwise.flow import calls, constants, kinds, layers, roles, uses
 from torchwise.flow.devices import conditions, meetings, placement, presumption, targets
 from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
 from torchwise.flow.devices.meetings import Meeting
@@ -60,12 +60,20 @@ def meetings_of(ref: Ref) -> Sequence[Meeting]:
     """The meeting at a value, or those that it leads to in the project's own code. Empty where the device is tested."""
     value = ref.value
     if own := meetings.meeting_at(ref):
-        return [] if is_excused(ref) else [own]
-    if not isinstance(value, Call) or callee_name(value) or not value.arguments:
+        return [own] if len(own.operands) > 1 and not is_excused(ref) else []
+    if not (isinstance(value, Call) and value.arguments and calls.callees(ref) and _may_differ(ref, value)):
         return []
-    given = (device for each in value.arguments for device in placement.devices(ref.at(each)))
-    has_placed = any(each.where is not Where.UNKNOWN for each in given)
-    return list(meetings.meetings_in_callees(ref)) if has_placed and not is_excused(ref) else []
+    return [] if is_excused(ref) else list(meetings.meetings_in_callees(ref))
+
+
+def _may_differ(ref: Ref, call: Call) -> bool:
+    """Spares reading the callee when all that goes in is on one side."""
+    passed = {each.where for argument in call.arguments for each in placement.devices(ref.at(argument))}
+    if passed <= {Where.UNKNOWN}:
+        return False
+    owners = filter(None, (call.func, call.receiver))
+    passed |= {each.where for owner in owners for each in placement.devices(ref.at(owner))}
+    return Where.CPU in passed or {Where.NAMED, Where.FOLLOWS} <= passed
 
 
 def is_excused(ref: Ref) -> bool:
@@ -90,10 +98,19 @@ def clashes_of_made(maker: Value) -> Iterator[Clash]:
 
     if not is_from_maker(Ref(maker)):
         return
-    for use in uses.follow(maker, through).uses:
+    followed = uses.follow(maker, through).uses
+    for use in () if any(map(_draws_others, followed)) else followed:
         for meeting in meetings_of(result) if (result := result_of(use)) else ():
             found = clashes_among(meeting, [presumption.devices_or_presumed(each) for each in meeting.operands])
             yield from (each for each in found if _is_from(each.cpu, maker) and not _is_worked_out_on_host(each))
+
+
+def _draws_others(use: uses.Use) -> bool:
+    """In `other.to(made.device)`, the author lets the new tensor decide."""
+    read = use.consumer
+    return (
+        isinstance(read, Attr) and read.name == "device" and isinstance(read.parent, Call) and read.parent.name == "to"
+    )
 
 
 def _is_from(device: Device, maker: Value) -> bool:

@@ -13,6 +13,7 @@ from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Const, Name, Read, Value, With
 
 _DEVICE_WORD = re.compile(r"cuda|gpu|cpu|device|accel|proxy|(?<![a-z])(?:mps|xla|tpu|dev)(?![a-z])", re.IGNORECASE)
+_TYPE_WORD = re.compile(r"isinstance|tensor|array|numpy|^torch$|^pt$|^np$", re.IGNORECASE)
 _GPU_FLAG = re.compile(r"(?!no|not|disable)\w*(?:cuda|gpu)\w*$|is_available$", re.IGNORECASE)
 _DEFAULT_SETTERS = ("set_default_device", "set_default_tensor_type")
 _GPU_WORDS = ("cuda", "device", "mps", "gpu", "Trainer", "Accelerator", "Fabric", "DataParallel")
@@ -25,6 +26,11 @@ def is_device_test(test: Value) -> bool:
 
 def is_under_device_test(value: Value) -> bool:
     return any(is_device_test(guard.test) for guard in value.guards())
+
+
+def is_under_type_test(value: Value) -> bool:
+    """It stands in a branch for tensors, or in one for arrays."""
+    return any(_TYPE_WORD.search(word) for guard in value.guards() for word in _words(guard.test))
 
 
 def may_be_cpu_branch(value: Value) -> bool:

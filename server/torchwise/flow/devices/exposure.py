@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from torchwise.flow import attributes, callers, classes, roles
+from torchwise.flow import attributes, callers, classes, kinds, roles
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import conditions
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.devices.device import Device, Devices, Where, has_cpu
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.values import Attr, Call, Param
+from torchwise.flow.values import Attr, Binding, Call, Param
 
 _SETUP_WORDS = ("init", "reset", "build", "load", "setup")
 
@@ -56,6 +56,8 @@ def _is_generic_helper(device: Device) -> bool:
     if device.subject is None or device.where is not Where.FOLLOWS:
         return False
     function = device.subject.value.function
+    if isinstance(binding := device.subject.value.parent, Binding) and kinds.is_module(binding):
+        return False  # a dummy input is often sent through a Module before it is moved
     if function.owner or function.mentions("numpy") or not function.module.mentioning("device"):
         return False
     return not any(each.call and is_data_code(each.call.function) for each in callers.callers(function).frames)

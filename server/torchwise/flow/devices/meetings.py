@@ -232,11 +232,12 @@ def _argument(param: Param, frame: Frame, call: Call) -> Ref | None:
 
 
 def _indexing(ref: Ref, item: Item) -> Meeting | None:
-    """A CPU index suits any tensor, but a CPU tensor takes no index from another device."""
+    """A CPU index suits any tensor, but a CPU tensor cannot be read with an index from another device."""
     indices = item.index.items if isinstance(item.index, Collection) else [item.index]
     indices = [each for each in indices if not isinstance(each, Const) and not containers.is_slice(each)]
     base = ref.at(item.base)
-    if not indices or not all_cpu(placement.devices(base)) or not kinds.is_tensor(base):
+    is_written = isinstance(item.parent, Store) and item.parent.target is item
+    if not indices or is_written or not all_cpu(placement.devices(base)) or not kinds.is_tensor(base):
         return None
     sized = [each for each in map(ref.at, indices) if kinds.is_tensor(each) and not _may_be_one_index(each)]
     return Meeting(ref, [base, *sized]) if sized else None

@@ -19,6 +19,8 @@ from torchwise.flow.values import Attr, Call, Name, Op, Value
 def mismatch(ref: Ref) -> Clash | None:
     """`elsewhere` holds the one named device that is most surely a GPU."""
     for meeting in clashes.meetings_of(ref):
+        if len(meeting.operands) == 2 and not all(map(_is_placed, meeting.operands)):
+            continue
         local = [placement.devices(each) for each in meeting.operands]
         for clash in (*_left_here(meeting, local), *_left_by_callers(meeting, local), *_on_two_gpus(meeting, local)):
             return clash
@@ -44,6 +46,10 @@ def is_repeated(value: Value, clash: Clash) -> bool:
     cause = _cause(clash)
     earlier = (each for each in value.function.body.values[: value.order] if isinstance(each, Call | Op))
     return any((other := mismatch(each)) and _cause(other) is cause for each in earlier)
+
+
+def _is_placed(operand: Ref) -> bool:
+    return any(each.where is not Where.UNKNOWN for each in placement.devices(operand))
 
 
 def _cause(clash: Clash) -> Value | None:

@@ -1,17 +1,17 @@
-"""Modules move in place, so their device depends on what is done to them under any of their names."""
+"""Modules move in place, so their device depends on what has been done to them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from torchwise.flow import attributes, classes, constants, kinds, objects, roles, sources, uses
+from torchwise.flow import attributes, classes, constants, kinds, objects, roles, sources
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.devices import conditions, meetings, placement, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cpu, named, off_cpu, on_cpu, union
+from torchwise.flow.devices.history import history, places
 from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Branch, Call, Item, Name, Read, Store, Value
+from torchwise.flow.values import Attr, Branch, Call, Item, Name, Read, Store
 from torchwise.spec.devices import MOVES
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, RETURN_THEIR_MODULE
@@ -20,19 +20,6 @@ _REGISTERED = ("torch.nn.Parameter", "torch.nn.Buffer")
 _PLACING_KEYWORDS = frozenset(
     {"device_map", "map_location", "quantization_config", "load_in_8bit", "load_in_4bit", "**"}
 )
-#: These look at a Module and leave it where it is.
-_ONLOOKERS = frozenset(
-    {"print", "str", "repr", "type", "len", "isinstance", "hasattr", "copy.deepcopy", "torch.save", "torch.compile"}
-)
-_ONLOOKING_METHODS = frozenset({"format", "info", "debug", "watch", "add_graph"})
-
-
-class History(NamedTuple):
-    moves: Sequence[Ref] = ()
-    #: Code that we cannot see, or a Module that holds it, may move it too.
-    is_shared: bool = False
-    #: One of its parts is moved or replaced by itself.
-    is_split: bool = False
 
 
 def at_read(ref: Ref, read: Read) -> Devices:
@@ -108,61 +95,8 @@ def is_registered(held: Ref) -> bool:
     return kinds.is_module(held)
 
 
-@fact(on_cycle=History(is_shared=True))
-def history(module: Ref) -> History:
-    """What is done to a Module from the expression that yields it onwards."""
-    found = uses.follow(module, _same_module)
-    moves: list[Ref] = []
-    is_shared, is_split = bool(found.escapes), False
-    for use in found.uses:
-        call = use.method_call
-        if call and targets.is_move(call):
-            moves += [] if constants.is_dead(use.ref.at(call)) else [use.ref.at(call)]
-        elif passed := use.passed_to:
-            is_shared |= callee_name(passed) not in _ONLOOKERS and passed.name not in _ONLOOKING_METHODS
-        elif isinstance(use.consumer, Attr | Item) and not call:
-            is_split |= _is_part_placed(use.consumer)
-        is_shared |= _is_member(use.ref.value)
-    cls = objects.class_of(module)
-    return History([*moves, *(map(Ref, _self_moves(cls)) if cls else ())], is_shared, is_split)
-
-
 def _is_set_up(function: Function) -> bool:
     return roles.module_class(function) is not None and not roles.is_on_forward_path(function)
-
-
-def _is_member(read: Value) -> bool:
-    return isinstance(read, Attr) and objects.is_self(read.base) and roles.module_class(read.function) is not None
-
-
-def _same_module(use: uses.Use) -> Iterator[Ref]:
-    if ((call := use.method_call) and call.name in RETURN_THEIR_MODULE) or (
-        (call := use.passed_to) and callee_name(call) in MODULE_WRAPPERS
-    ):
-        yield use.ref.at(call)
-
-
-def _is_part_placed(part: Value) -> bool:
-    while isinstance(part.parent, Attr | Item) and part.parent.base is part:
-        part = part.parent
-    use = part.parent
-    if isinstance(use, Store) and use.target is part:
-        return _places(use.value)
-    return isinstance(use, Call) and (targets.is_move(use) if use.func is part else callee_name(use) in MODULE_WRAPPERS)
-
-
-def _places(value: Value) -> bool:
-    calls = (each for each in value.walk() if isinstance(each, Call))
-    return any(each.name in MOVES or "device" in each.keywords or "Parallel" in each.name for each in calls)
-
-
-@remembered(on_cycle=())
-def _self_moves(cls: Class) -> Sequence[Call]:
-    methods = (
-        each for word in ("to", "cuda", "cpu") for each in attributes.methods_mentioning(classes.lineage(cls), word)
-    )
-    calls = (call for method in dict.fromkeys(methods) for call in method.body.calls)
-    return [call for call in calls if call.receiver and objects.is_self(call.receiver) and targets.is_move(call)]
 
 
 def _as_built(ref: Ref, call: Call) -> Devices:
@@ -173,7 +107,7 @@ def _as_built(ref: Ref, call: Call) -> Devices:
             return UNKNOWN
     elif "device" in call.keywords:
         return targets.target(ref.at(call.keywords["device"]), ref) or UNKNOWN
-    elif callee_name(call) == "torch.jit.load" or any(map(_places, call.arguments)):
+    elif callee_name(call) == "torch.jit.load" or any(map(places, call.arguments)):
         return UNKNOWN
     given = map(ref.at, call.arguments)
     is_given_placed = any(off_cpu(placement.devices(each)) and kinds.is_module(each) for each in given)
@@ -184,7 +118,7 @@ def _builds_on_device(function: Function) -> bool:
     """It builds a layer with a device, or hands a device to what it builds."""
     for store in function.body.stores:
         is_given_device = isinstance(store.value, Call) and any(map(conditions.is_device_test, store.value.arguments))
-        if (is_given_device or _places(store.value)) and kinds.kind(store.value) in (Kind.MODULE, Kind.UNKNOWN):
+        if (is_given_device or places(store.value)) and kinds.kind(store.value) in (Kind.MODULE, Kind.UNKNOWN):
             return True
     return any(targets.is_move(call) and call.is_discarded for call in function.body.calls)
 
@@ -242,7 +176,7 @@ def _layer_added_since(ref: Ref, read: Read, move: Call | None) -> Ref | None:
     since = max((each.order for each in (*read.definitions, move) if each), default=read.order)
     for store in read.function.body.stores:
         is_part = (store.path or "").startswith((f"{read.name}.", f"{read.name}["))
-        if is_part and since < store.order < read.order and not store.guards() and not _places(store.value):
+        if is_part and since < store.order < read.order and not store.guards() and not places(store.value):
             layer = ref.at(store.value)
             if callee_name(layer) and meetings.has_weights(layer) and not _may_move_after(ref, store):
                 return None if conditions.default_may_differ(layer) else layer
@@ -305,8 +239,6 @@ def _may_be_refilled(read: Read) -> bool:
 def _refills(read: Read) -> bool:
     use = read.parent
     if isinstance(use, Item | Attr):
-        return (
-            isinstance(step := use.parent, Store) and step.target is use and step.path is None and _places(step.value)
-        )
+        return isinstance(step := use.parent, Store) and step.target is use and step.path is None and places(step.value)
     is_effect = isinstance(use, Call) and use.is_discarded and use.func is not read and not callee_name(use)
     return use is not None and is_effect and conditions.is_device_test(use) and not kinds.is_module(read)

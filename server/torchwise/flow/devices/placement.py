@@ -36,7 +36,6 @@ from torchwise.flow.values import (
     Read,
     Store,
 )
-from torchwise.spec.kinds import Kind
 from torchwise.spec.names import LAYER_TENSORS, TENSOR_ATTRIBUTES
 
 _NO_DEVICE = frozenset({"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "training"})
@@ -141,10 +140,19 @@ def _attribute(ref: Ref, read: Attr) -> Devices:
     held = [each for each in sources.upstream(ref) if each != ref]
     if any(map(moves.is_registered, held)) and (roles.module_class(read.function) if is_own else kinds.is_module(base)):
         return moves.of_member(base, held)
-    if not held and not is_own and kinds.is_module(base) and kinds.kind(ref) in (Kind.MODULE, Kind.UNKNOWN):
-        return off_cpu(moves.of_output(base)) or UNKNOWN
-    is_field = not (held or is_own) and isinstance(read.base, Name) and not _is_called(read)
-    return batches.of_field(devices(base)) if is_field and not kinds.is_tensor(base) else from_upstream(ref)
+    return from_upstream(ref) if held or is_own else _of_unseen_attribute(ref, read)
+
+
+def _of_unseen_attribute(ref: Ref, read: Attr) -> Devices:
+    """A part of a library's Module, or a field of a batch."""
+    base = ref.at(read.base)
+    found = devices(base)
+    if all(each.where is Where.UNKNOWN for each in found):
+        return UNKNOWN
+    if kinds.is_module(base):
+        return tuple(each._replace(is_presumed=True) for each in off_cpu(moves.of_output(base))) or UNKNOWN
+    is_field = isinstance(read.base, Name) and not _is_called(read) and not kinds.is_tensor(base)
+    return batches.of_field(found) if is_field else UNKNOWN
 
 
 def _is_called(read: Attr) -> bool:

@@ -133,7 +133,9 @@ def _converted(ref: Ref, call: Call, data: Ref) -> Devices:
     """`torch.tensor` is for data that is no tensor yet. `as_tensor` is for data that may be one."""
     if call.name != "tensor" or conditions.default_may_differ(ref):
         return UNKNOWN
-    if any(each.where is Where.NAMED for each in placement.devices(data)):
+    given = {each.where for each in placement.devices(data)}
+    is_input = Where.FOLLOWS in given and call.function.name != "__init__" and roles.module_class(call.function)
+    if Where.NAMED in given or (is_input and not conditions.is_under_type_test(call)):
         return UNKNOWN
     return (on_cpu(ref, is_default=True, may_be_scalar=True)[0]._replace(is_presumed=True),)
 

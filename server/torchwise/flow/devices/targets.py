@@ -135,7 +135,7 @@ def _owner_of_device(expression: Ref) -> Ref | None:
     owner = found[0].at(value.base)
     if objects.is_self(value.base):
         return owner if roles.module_class(value.function) else None
-    is_known = kinds.kind(owner) in (Kind.TENSOR, Kind.MODULE)
+    is_known = not kinds.kinds(owner).isdisjoint((Kind.TENSOR, Kind.MODULE))
     return owner if is_known or roles.is_on_forward_path(value.function) else None
 
 

@@ -6,7 +6,7 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
 from torchwise.flow import arrays, attributes, containers, graph, kinds, roles, sources
 from torchwise.flow.definitions import Function
-from torchwise.flow.devices import Device, Gpu, Where, clashes, exposure, placement
+from torchwise.flow.devices import Device, Gpu, Where, clashes, conditions, exposure, placement
 from torchwise.flow.devices.device import has_cpu
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.values import Call, Collection, Element, Value
@@ -66,7 +66,11 @@ def _finding(call: Call, given: Value, tensor: Ref, device: Device) -> Finding:
 def _tensors_in(given: Ref) -> list[Ref]:
     """The value itself, or what has been put into it if it is a list."""
     call = given.value.parent.parent if given.value.parent else None
-    if (isinstance(call, Call) and call.name == "numpy" and call.receiver is given.value) or kinds.is_tensor(given):
+    if isinstance(call, Call) and call.name == "numpy" and call.receiver is given.value:
+        return [given]
+    if conditions.is_under_type_test(given.value):
+        return []
+    if kinds.is_tensor(given):
         return [given]
     if kinds.kind(given) is not Kind.CONTAINER:
         return []

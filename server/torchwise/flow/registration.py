@@ -158,7 +158,7 @@ def _late_entries(container: Value) -> Iterator[Entry]:
     """What any method or helper puts into the container, or into another inside it."""
     for use in uses.follow(container, _inner_container).uses:
         taker, call = use.consumer, use.method_call
-        if use.wrapping:
+        if use.wrapping or _is_namesake(use.ref):
             continue
         if isinstance(taker, Item) and isinstance(taker.parent, Store) and taker.parent.target is taker:
             yield Entry(ANY_KEY, use.ref.at(taker.parent.value), taker.parent)
@@ -167,6 +167,12 @@ def _late_entries(container: Value) -> Iterator[Entry]:
         elif call and call.args and call.name in ("append", "insert", "add_module", "extend"):
             added = use.ref.at(call.args[-1])
             yield Entry(ANY_KEY, element_of(added) if call.name == "extend" else added, call)
+
+
+def _is_namesake(ref: Ref) -> bool:
+    """It is read from an unknown object, under the name of the attribute that we follow."""
+    ends = (each.value for each in sources.sources(ref))
+    return any(isinstance(each, Attr) and not objects.is_self(each.base) for each in ends)
 
 
 def _inner_container(use: uses.Use) -> Iterator[Ref]:
@@ -243,7 +249,7 @@ def _is_registering(container: Ref) -> bool:
 
 def _may_register(use: uses.Use) -> bool:
     call = use.passed_to
-    if call is None or any(activations.same_module(use)):
+    if call is None or any(activations.same_module(use)) or _is_namesake(use.ref):
         return False
     name = callee_name(call)
     if call.name == "add_module" and call.receiver and not objects.is_self(call.receiver):

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from torchwise.fixes import expressions
@@ -18,6 +19,7 @@ _ATTENTION = _F + "scaled_dot_product_attention"
 _LAYERS = {f"torch.nn.Dropout{rank}": f"{_F}dropout{rank}" for rank in ("", "1d", "2d", "3d")}
 _NAMES = {name.rpartition(".")[2] for name in (_ATTENTION, *_LAYERS, *_LAYERS.values())}
 _MAX_HEIGHT = 2
+_ON_PURPOSE = re.compile(r"\b(?:always|monte.carlo|mc.dropout|(?:also|even) (?:at|in|during))\b", re.IGNORECASE)
 
 
 @rule(Severity.WARNING, on=_NAMES, fixes=["pass-training", "guard-rate", "call-function"])
@@ -63,6 +65,8 @@ def dropout_ignores_eval(call: Call) -> Iterator[Finding]:
         return
     if any(map(_is_switched, places)) or not _is_part_of_model(call.function) or (rate and _may_be_off(rate)):
         return
+    if _is_explained(call):
+        return
     yield Finding(call, f"{quote(call.func)} {message}", fixes=[_fix(call, name, rate)])
 
 
@@ -71,6 +75,13 @@ def _is_part_of_model(function: Function) -> bool:
         return False
     # Lightning's training step never runs in evaluation.
     return function.name != "training_step"
+
+
+def _is_explained(call: Call) -> bool:
+    """A comment on or above its line says that it is meant to stay on."""
+    line = call.statement.line
+    spaces = [*getattr(line, "leading_lines", ()), getattr(line, "trailing_whitespace", None)]
+    return any(each and each.comment and _ON_PURPOSE.search(each.comment.value) for each in spaces)
 
 
 def _is_switched(value: Value, height: int = 0) -> bool:

@@ -7,7 +7,7 @@ from torchwise.fixes.fix import safe
 from torchwise.flow import attributes, objects, paths, roles, sources, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Branch, Call, Const, Definition, Name, Store, Try, Value
+from torchwise.flow.values import Attr, Branch, Call, Choice, Const, Definition, Name, Op, Store, Try, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import WRAPPER_ATTRIBUTES
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -85,12 +85,13 @@ def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value]) -> Finding 
     is_always = is_certain and all(callee_name(each) in WRAPPER_ATTRIBUTES for each in _options(Ref(read.base)))
     name = callee_name(wrap).rpartition(".")[2]
     is_here = read.function.module is wrap.function.module
+    is_reached = is_here or not read.guards()
     return Finding(
         read if is_here else wrap,
         f"{quote(read.base)} {'is' if is_always else 'may be'} a `{name}`, so `{read.name}` is on its `.module`",
         [Related(wrap, "Wrapped here"), Related(read, "Read here")],
         [safe("module", "Read it from `.module`", expressions.append(read.base, ".module")) if is_always else None],
-        None if is_certain else Severity.WARNING,
+        None if is_certain and is_reached else Severity.WARNING,
     )
 
 
@@ -125,8 +126,11 @@ def _is_checked(read: Value, wrappers: list[Value]) -> bool:
 
 
 def _words(test: Value) -> set[str]:
-    """The last names in a condition: `distributed` in `args.distributed`."""
-    reads = [each for each in test.walk() if isinstance(each, Name | Attr)]
+    """The last names in a condition, and in those that it names: `distributed` in `args.distributed`."""
+    named = [each for each in test.walk() if isinstance(each, Name)]
+    behind = [definition.value for each in named for definition in each.definitions if definition]
+    tests = [test, *(each for each in behind if isinstance(each, Op | Choice) or callee_name(each) in _TYPE_TESTS)]
+    reads = [each for whole in tests for each in whole.walk() if isinstance(each, Name | Attr)]
     return {each.name for each in reads if not isinstance(each.parent, Attr)}
 
 

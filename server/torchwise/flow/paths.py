@@ -36,24 +36,32 @@ def look_back(
     within: Loop | None = None,
     into_callers: bool = True,
     first_turn: bool = False,
+    enters: Callable[[Ref], bool] | None = None,
 ) -> Found:
     """Finds the last steps before `start` that satisfy `is_hit`.
 
     `is_hit` sees each call, assignment, return and block, also inside the project's functions and methods that are
     called on the way, but not inside a Module's `forward`. It is asked of a call before the callee is entered. A
     search `within` a loop does not pass that loop's head, so it covers one turn. With `first_turn` it leaves the loops
-    around `start` only by their entrance.
+    around `start` only by their entrance. `enters` spares it the calls whose callees cannot matter.
     """
     search = _Search(as_ref(start), is_hit, within, is_forward=False, into_callers=into_callers)
-    search.first_turn = first_turn
+    search.first_turn, search.enters = first_turn, enters
     return search.run()
 
 
 def look_ahead(
-    start: Value | Ref, is_hit: Callable[[Ref], bool], *, within: Loop | None = None, into_callers: bool = True
+    start: Value | Ref,
+    is_hit: Callable[[Ref], bool],
+    *,
+    within: Loop | None = None,
+    into_callers: bool = True,
+    enters: Callable[[Ref], bool] | None = None,
 ) -> Found:
     """Like `look_back`, for the first steps after `start`."""
-    return _Search(as_ref(start), is_hit, within, is_forward=True, into_callers=into_callers).run()
+    search = _Search(as_ref(start), is_hit, within, is_forward=True, into_callers=into_callers)
+    search.enters = enters
+    return search.run()
 
 
 def step_of(value: Value) -> Step:
@@ -83,6 +91,7 @@ class _Search:
         self.is_forward = is_forward
         self.into_callers = into_callers and within is None
         self.first_turn = False
+        self.enters: Callable[[Ref], bool] | None = None
         self.found = Found()
         self.passable: dict[Frame, bool] = {}
         self.left: set[Ref] = set()
@@ -156,7 +165,7 @@ class _Search:
             self.found.hits.append(ref)
             return False
         # A call that the search came out of is entered again: the next turn runs the rest of the callee too.
-        if step is self.start.value or depth >= MAX_DESCENT:
+        if step is self.start.value or depth >= MAX_DESCENT or (self.enters and not self.enters(ref)):
             return True
         verdicts = [self._passes_through(frame, depth + 1) for frame in helpers_called(ref)]
         return any(verdicts) or not verdicts

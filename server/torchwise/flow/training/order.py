@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from torchwise.flow import attributes, classes, kinds, objects, paths, sources
 from torchwise.flow.definitions import Class
-from torchwise.flow.inquiry import Ref, fact
+from torchwise.flow.inquiry import Ref, current, fact, remembered
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
 from torchwise.flow.training.events import Action, Event, event
 from torchwise.flow.values import Attr, Call, Name, Value, With
 from torchwise.spec.training import BYSTANDER_METHODS, BYSTANDER_PACKAGES, MODE_METHODS
+from torchwise.text.words import definition_word
+
+_TRAINING_WORDS = ("zero_grad", "grad", "backward", "unscale_", "optimizer", "step")
 
 
 class Reached(NamedTuple):
@@ -42,10 +45,12 @@ class Watch(NamedTuple):
     accepts: Callable[[Event], bool] | None = None
 
     def last(self, start: Ref, *actions: Action, first_turn: bool = False) -> Reached:
-        return self._search(start, actions, lambda is_hit: paths.look_back(start, is_hit, first_turn=first_turn))
+        return self._search(
+            start, actions, lambda is_hit: paths.look_back(start, is_hit, first_turn=first_turn, enters=self._enters)
+        )
 
     def next(self, start: Ref, *actions: Action) -> Reached:
-        return self._search(start, actions, lambda is_hit: paths.look_ahead(start, is_hit))
+        return self._search(start, actions, lambda is_hit: paths.look_ahead(start, is_hit, enters=self._enters))
 
     def _search(
         self, start: Ref, actions: Collection[Action], look: Callable[[Callable[[Ref], bool]], paths.Found]
@@ -56,6 +61,15 @@ class Watch(NamedTuple):
         events = [each for ref in inside if (each := self._event(ref, actions))]
         events += [Event(Action.UNSEEN, ref) for ref in found.unparsed]
         return Reached(events, found.reaches_end or found.reaches_unseen or len(inside) < len(found.hits))
+
+    def _enters(self, ref: Ref) -> bool:
+        """Evaluation, logging and data loading make up most of a loop, and are not worth a search."""
+        call = ref.value
+        if not isinstance(call, Call):
+            return False
+        given = (each for argument in call.arguments for each in _named_in(argument))
+        names = frozenset[str]().union(*(_spellings(each) for each in (self.optimizer, self.scaler) if each))
+        return _may_name_training(call.name) or any(getattr(each, "name", None) in names for each in given)
 
     def _is_in_bounds(self, ref: Ref, outermost: Ref) -> bool:
         if self.loop:
@@ -131,6 +145,16 @@ def _gets_holder(call: Call, given: list[Value], watched: list[Ref]) -> bool:
         return False
     holders = filter(None, map(holding_class, watched))
     return not watched or any(each in lineage or owner in classes.lineage(each) for each in holders)
+
+
+@remembered(on_cycle=True)
+def _may_name_training(name: str) -> bool:
+    """Some file that defines this name speaks of gradients or steps, or we cannot tell where it is defined."""
+    inquiry = current()
+    defining = set(inquiry.program.files_mentioning(definition_word(name)))
+    if not defining or inquiry.home.may_define(name):
+        return True
+    return any(not defining.isdisjoint(inquiry.program.files_mentioning(word)) for word in _TRAINING_WORDS)
 
 
 @fact(on_cycle=frozenset[str]())

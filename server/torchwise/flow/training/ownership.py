@@ -131,7 +131,7 @@ def _is_built_from(whole: Ref, part: Ref) -> bool:
 def _mentioned(value: Value) -> Iterator[Value]:
     """`self.net` for `self.net.parameters()`, but not `self`."""
     if isinstance(value, Read):
-        yield value
+        yield from () if objects.is_self(value) else (value,)
         return
     parts = [value.receiver, *value.arguments] if isinstance(value, Call) else value.children()
     yield from (each for part in parts if part for each in _mentioned(part))

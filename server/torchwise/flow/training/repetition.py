@@ -134,8 +134,11 @@ def _is_called_repeatedly(step: Ref, holder: Ref) -> bool:
     """The outermost function has callers that we cannot see, and the object lives on between its calls."""
     functions = [site.value.function for site in nesting.sites(step)]
     outermost = functions[-1]
-    if outermost.is_module_level or roles.is_test(outermost) or roles.is_framework_method(outermost):
+    if outermost.is_module_level or roles.is_test(outermost):
         return False
+    if roles.is_framework_method(outermost):
+        # With manual optimisation, Lightning leaves the clearing to the user.
+        return outermost.name == "training_step" and any(each.mentions("manual_backward") for each in functions)
     known = callers.callers(outermost)
     owner = holding_class(holder)
     # Callers are left only where the chain of calls grew too long to follow.

@@ -59,12 +59,12 @@ def _judge(clip: Event) -> Finding | None:
     loops = nesting.loops_around(clip.at)
     watch = Watch(None, loops[-1] if loops else None, accepts=lambda each: _may_concern(each, clip))
     after = watch.next(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE)
-    if after.of(Action.STEP, Action.UNSEEN, Action.OVERWRITE):
+    if after.of(Action.STEP, Action.OVERWRITE):
         return None
     before = watch.last(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE, first_turn=True)
     if before.of(Action.BACKWARD, Action.UNSEEN, Action.OVERWRITE):
         return None
-    if after.events and all(nesting.runs_before(clip.at, each.at) for each in after.events):
+    if after.only(Action.BACKWARD) and all(nesting.runs_before(clip.at, each.at) for each in after.events):
         steps = watch.next(after.events[0].at, Action.STEP).of(Action.STEP)
         is_own_turn = steps and nesting.runs_before(clip.at, steps[0].at)
         if is_own_turn and not any(ownership.updates(each.subject, clip.subject) for each in before.events):
@@ -74,6 +74,8 @@ def _judge(clip: Event) -> Finding | None:
     if not before.events or clipping.is_measured(clip.at):
         return None
     is_certain = all(ownership.updates(each.subject, clip.subject) for each in before.events)
+    if after.of(Action.UNSEEN) and not is_certain:
+        return None
     if is_certain or any(action(each) is Action.BACKWARD for each in nesting.steps_of_function(clip.at)):
         return _finding(clip, before.events, "after the step", Related(before.events[0].at, "They are applied here"))
     return None

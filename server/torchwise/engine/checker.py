@@ -50,6 +50,7 @@ class Checker:
 
     def invalidate(self, changed: Iterable[Hashable]) -> None:
         if stale := set(changed):
+            self.program.shared.expire(stale)
             self._outcomes = {root: kept for root, kept in self._outcomes.items() if stale.isdisjoint(kept[1].reads)}
 
     def location(self, place: Place) -> Location:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from torchwise.flow import attributes, calls, classes, objects, sources
+from torchwise.flow import attributes, calls, classes, layers, objects, sources
 from torchwise.flow.derived import element_of, part_of
 from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.names import callee_name
@@ -84,6 +84,9 @@ def select(subject: tuple[Ref, Hashable]) -> Sequence[Ref] | None:
         return _gathered(sources.local_sources(source.at(value.base)), ANY_KEY)
     if isinstance(value, Element) and isinstance(key, int):
         return _from_pair(source, value, key)
+    if isinstance(value, Call) and callee_name(value) == layers.SEQUENTIAL and (chain := layers.stages(source)):
+        is_exact = isinstance(key, int) and not value.has_unpacking and -len(chain) <= key < len(chain)
+        return [chain[key]] if is_exact and isinstance(key, int) else chain
     return _from_call(source, value, key) if isinstance(value, Call) else None
 
 

@@ -1,6 +1,6 @@
 """One inquiry checks one unit. It remembers answers, bounds the work, and notes what was read.
 
-Answers never outlive their inquiry, so a unit's findings cannot depend on what was checked before it.
+Answers never outlive their inquiry, except through `sharing`, so a unit's findings cannot depend on what was checked before it.
 """
 
 from __future__ import annotations
@@ -58,10 +58,12 @@ class Ref(NamedTuple):
 
 
 class Inquiry:
-    def __init__(self, program: Program, home: Module) -> None:
+    def __init__(self, program: Program, home: Module, level: int) -> None:
         self.program = program
         #: The file that is being checked. A notebook or an ignored file is in no index.
         self.home = home
+        #: 0, unless it works out an answer for `sharing`.
+        self.level = level
         #: What was read. The result is stale once any of these changes.
         self.reads: set[Hashable] = set()
         self.answers: dict[Hashable, Any] = {}
@@ -115,8 +117,8 @@ def note_read(dependency: Hashable) -> None:
 
 
 @contextmanager
-def inquire(program: Program, home: Module) -> Iterator[Inquiry]:
-    _active.append(Inquiry(program, home))
+def inquire(program: Program, home: Module, level: int = 0) -> Iterator[Inquiry]:
+    _active.append(Inquiry(program, home, level))
     try:
         yield _active[-1]
     finally:

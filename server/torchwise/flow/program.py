@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torchwise.flow.inquiry import note_read
 from torchwise.flow.modules import Module
+from torchwise.flow.sharing import SharedAnswers
 from torchwise.text.document import Document
 
 
@@ -35,6 +36,7 @@ class Program:
         self._resolver = resolver
         self.modules: dict[str, Module | None] = {}
         self.loaded_characters = 0
+        self.shared = SharedAnswers()
 
     def module(self, path: str) -> Module | None:
         note_read(("file", path))

@@ -56,7 +56,8 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
     diagnostics.sort(key=lambda each: each.location.span)
     outcomes = workspace.checker(path).outcomes(module)
     failures = [failure for outcome in outcomes for failure in outcome.failures]
-    keys = {key for outcome in outcomes for key in outcome.reads if type(key) is tuple and len(key) == 2}
+    read = workspace.checker(path).program.shared.all_reads(key for outcome in outcomes for key in outcome.reads)
+    keys = {key for key in read if type(key) is tuple and len(key) == 2}
     paths, words, asked = (
         {name for label, name in keys if label == wanted} for wanted in ("file", "word", "installed")
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import libcst as cst
@@ -17,6 +17,8 @@ from torchwise.text.words import defined_names, words_in
 
 # libcst drops these at the start of a line, which would shift its columns.
 _DROPPED_MARGIN = re.compile(r"^[ \t\f\ufeff]*[\f\ufeff]", re.MULTILINE)
+# A project repeats its imports in many files, and trees are immutable.
+_parse_common = lru_cache(maxsize=2048)(cst.parse_module)
 
 #: Stands for code that has no node, such as the start of a module. Its place is empty.
 NO_NODE = cst.Pass()
@@ -85,7 +87,8 @@ class Unit:
         if self.kind is UnitKind.CLASS_HEADER:
             source += f"\n{self.indent} pass"
         try:
-            return cst.parse_module(f"if 1:\n{source}\n" if self.indent else f"{source}\n")
+            source = f"if 1:\n{source}\n" if self.indent else f"{source}\n"
+            return _parse_common(source) if source.startswith(("import ", "from ")) else cst.parse_module(source)
         except cst.ParserSyntaxError as error:
             self.error = min(self._offset(error.raw_line, error.raw_column), len(self.text.rstrip())), error.message
         except (cst.CSTValidationError, cst.CSTLogicError, SyntaxError, ValueError, TypeError) as error:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torchwise.flow import attributes, calls, classes, constants, containers, kinds, layers, objects, sources, uses
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import Ref, current, fact, remembered
+from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.values import Attr, Binding, Call, Defined, Definition, Element, Item, Param, Part, Store, Value
-from torchwise.spec.autograd import makes_model_without_gradients
+from torchwise.spec.autograd import makes_model_without_gradients, may_freeze
 from torchwise.spec.names import MODULE_WRAPPERS, RETURN_THEIR_MODULE, makes_module
 from torchwise.spec.operations import LAYERS
 
@@ -215,8 +215,6 @@ def _way(module: Ref) -> Sequence[Ref]:
 def _flaggings(subject: tuple[Ref, Path]) -> Sequence[_Flagging]:
     """What is done to the part at a path, under its own names and those of the Modules around it."""
     module, path = subject
-    if not _is_ever_flagged():
-        return ()
     done = [each for read in dict.fromkeys(_names(module)) for each in _done_to(read, 0)]
     for source in objects.prototypes(module):
         done += _done_inside(source)
@@ -237,17 +235,12 @@ def _seen_from(path: Path, flagging: _Flagging) -> _Flagging:
     return _Flagging((), None)
 
 
-def _is_ever_flagged() -> bool:
-    inquiry = current()
-    return any(inquiry.home.mentioning(word) or inquiry.program.files_mentioning(word) for word in (*_FLAGS, "freeze"))
-
-
 def _done_inside(source: Ref) -> Iterator[_Flagging]:
     """What a constructor does to `self`."""
     cls = objects.class_of(source)
     for each in classes.lineage(cls) if cls else ():
         constructor = classes.method([each], "__init__")
-        if constructor and any(each.module.mentioning(word) for word in (*_FLAGS, "freeze")):
+        if constructor and (any(map(each.module.mentioning, _FLAGS)) or any(map(may_freeze, constructor.unit.words))):
             for param in constructor.body.params[:1]:
                 yield from (done for done in _done_to(Ref(param), 0) if done.setting is not True or done.path == ())
 
@@ -291,7 +284,7 @@ def _done_through(ref: Ref, use: Attr, depth: int) -> Iterator[_Flagging]:
     elif frames := calls.callees(ref.at(call)) if _may_flag(call, depth) else ():
         params = (Ref(param, frame) for frame in frames for param in frame.function.body.params[:1] if frame.receiver)
         yield from (_under(ref.at(call), each) for param in params for each in _done_by_callee((param, depth + 1)))
-    elif use.name == "freeze":
+    elif may_freeze(use.name) and not calls.callees(ref.at(call)):
         yield _Flagging((), None)
 
 
@@ -304,6 +297,8 @@ def _done_by_call(ref: Ref, call: Call, depth: int) -> Iterator[_Flagging]:
             param = calls.parameter_for(ref.value, frame)
             done = _done_by_callee((Ref(param, frame), depth + 1)) if param else ()
             yield from (_under(ref.at(call), each) for each in done)
+    elif may_freeze(call.name) and not calls.callees(ref.at(call)):
+        yield _Flagging((), None)
 
 
 def _may_flag(call: Call, depth: int) -> bool:

@@ -90,5 +90,10 @@ def is_integer_type(dotted: str) -> bool:
     return _INTEGER_TYPE.match(dotted) is not None
 
 
+def may_freeze(name: str) -> bool:
+    """Libraries give such names to the functions that turn `requires_grad` off."""
+    return "freeze" in name or "requires_grad" in name
+
+
 def makes_model_without_gradients(dotted: str) -> bool:
     return _WITHOUT_GRADIENTS.search(dotted) is not None

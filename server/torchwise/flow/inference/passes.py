@@ -29,8 +29,7 @@ _NEVER_PASSES = RETURN_THEIR_MODULE | {"append", "extend", "format", "items", "g
 
 
 class Purpose(enum.Enum):
-    EVALUATION = enum.auto()  # after `eval()`
-    PREDICTION = enum.auto()  # only its values are read
+    INFERENCE = enum.auto()  # only its values are read
     TARGET = enum.auto()  # backward runs through it, into a copy that no optimizer updates
 
 
@@ -137,10 +136,14 @@ def _judged(call: Call, model_call: Ref) -> IdlePass | None:
         return None
     if _is_only_checked(found) or _is_left_to_callers(call, found):
         return None
-    evaluating = _switch_to_eval(call, model_call)
-    if evaluating and _is_evaluation(call, model_call, found):
-        return IdlePass(call, model_call, Purpose.EVALUATION, found, evaluating)
-    return IdlePass(call, model_call, Purpose.PREDICTION, found) if _is_prediction(call, model_call, found) else None
+    nearby = _last_switch(model_call) or _last_switch(Ref(call))
+    evaluating = nearby if nearby and _turns_to_eval(nearby) else None
+    if evaluating is None and _is_prediction(call, model_call, found):
+        return IdlePass(call, model_call, Purpose.INFERENCE, found)
+    if not _is_evaluation(call, model_call, found):
+        return None
+    evaluating = evaluating if nearby else _distant_switch(model_call)
+    return IdlePass(call, model_call, Purpose.INFERENCE, found, evaluating) if evaluating else None
 
 
 def _readings(found: Fate) -> list[Ref]:
@@ -225,12 +228,10 @@ def _is_trained_nearby(model_call: Ref) -> bool:
     return module is not None and not trainable.is_copy_of_another(module) and not _is_unowned(module)
 
 
-def _switch_to_eval(call: Call, model_call: Ref) -> Ref | None:
+def _distant_switch(model_call: Ref) -> Ref | None:
+    """The `eval()` call of a caller or a helper that is in force."""
     module = called_module(model_call)
     assert module is not None
-    for site in dict.fromkeys([model_call, Ref(call)]):
-        if last := _last_switch(site):
-            return last if _turns_to_eval(last) else None
     mode = modes.mode_of(module)
     return mode.origin if mode.mode is modes.Mode.EVAL and mode.is_explicit else None
 
@@ -308,7 +309,7 @@ def _detached_pass(call: Call) -> IdlePass | None:
     is_model = trainable.weights(module) >= Weights.LIKELY if kinds.is_module(module) and not is_given else is_given
     if not is_model or trainable.is_frozen(module) is not False or grad_mode(ref).mode is not Mode.ON:
         return None
-    return None if _is_needed_anyway(call) else IdlePass(call, ref, Purpose.PREDICTION, found)
+    return None if _is_needed_anyway(call) else IdlePass(call, ref, Purpose.INFERENCE, found)
 
 
 def _is_needed_anyway(call: Call) -> bool:

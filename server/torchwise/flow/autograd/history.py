@@ -104,7 +104,7 @@ def _history(subject: tuple[Ref, Ref | None]) -> History:
 def _expand(ref: Ref, loop: Ref | None) -> tuple[History, nodes.Inputs]:
     """What is found at a value, and where the search goes on."""
     value = ref.value
-    itself = {(ref,): Certainty.CERTAIN}
+    itself: History = {(ref,): Certainty.CERTAIN}
     is_open = isinstance(value, Param) and not (ref.frame and ref.frame.call)
     if isinstance(value, Read) and (_is_detached_in_place(value) or _is_assigned_unseen(value)):
         return {}, nodes.Inputs()

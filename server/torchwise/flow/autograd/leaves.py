@@ -8,13 +8,30 @@ from typing import NamedTuple
 from torchwise.flow import constants, graph, kinds, layers, objects, sources, trainable
 from torchwise.flow.autograd import nodes
 from torchwise.flow.containers import is_slice
+from torchwise.flow.definitions import Class
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Element, Item, Op, Part, Read, Store, Value
+from torchwise.flow.values import (
+    Attr,
+    Call,
+    Collection,
+    Const,
+    Definition,
+    Element,
+    Item,
+    Name,
+    Op,
+    Part,
+    Read,
+    Store,
+    Value,
+)
 from torchwise.spec.kinds import Kind
 from torchwise.spec.saving import MUTATORS, VIEWS
 
 PARAMETER = "torch.nn.Parameter"
+
+_LEAF_MAKERS = frozenset({"Parameter", "requires_grad_", "parameters", "named_parameters"})
 
 
 class Leaf(NamedTuple):
@@ -48,6 +65,18 @@ def is_python_value(change: Change) -> bool:
     if isinstance(step, Store) and isinstance(step.target, Item) and isinstance(step.target.index, Const):
         return isinstance(step.target.index.value, str) or _starts_as_literal(target)
     return _starts_as_literal(target)
+
+
+def may_be_leaf(tensor: Value) -> bool:
+    """A cheap test, on the function's own text, that spares most tensors the search for their sources."""
+    pending, seen = [tensor], {tensor}
+    for value in pending:
+        if _shows_leaf(value):
+            return True
+        onward = [each for each in _written_behind(value) if each not in seen]
+        seen.update(onward)
+        pending += onward
+    return False
 
 
 def is_listed_parameter(tensor: Ref) -> bool:
@@ -182,6 +211,49 @@ def _listed_by(element: Ref, method: str) -> Ref | None:
     call = makers[0].value if len(makers) == 1 else None
     is_listing = isinstance(call, Call) and call.name == method
     return makers[0].at(call.receiver) if is_listing and isinstance(call, Call) and call.receiver else None
+
+
+def _shows_leaf(value: Value) -> bool:
+    if isinstance(value, Call):
+        return "requires_grad" in value.keywords or value.name in _LEAF_MAKERS
+    if not isinstance(value, Name | Attr):
+        return False
+    if (isinstance(value, Attr) and value.name in ("weight", "bias")) or switches(Ref(value)):
+        return True
+    if isinstance(value, Attr):
+        owner = value.function.owner
+        return None in value.definitions and owner is not None and _holds_leaf(owner, value.name)
+    return None in value.definitions and bool(value.function.module.mentioning("requires_grad"))
+
+
+def _holds_leaf(owner: Class, name: str) -> bool:
+    methods = (each for each in owner.methods if each.mentions("Parameter") or each.mentions("requires_grad"))
+    stores = (store for method in methods if method.mentions(name) for store in method.body.stores)
+    return any(
+        getattr(store.target, "name", "") == name
+        and any(_shows_leaf(each) for each in store.value.walk() if isinstance(each, Call))
+        for store in stores
+    )
+
+
+def _written_behind(value: Value) -> Sequence[Value]:
+    if isinstance(value, Name | Attr):
+        own = [each.value for each in value.definitions if each]
+        return [*own, value.base] if isinstance(value, Attr) and value.name in ("T", "mT") else own
+    if isinstance(value, Item | Part | Element):
+        return [value.base]
+    if isinstance(value, Call):
+        is_view = value.receiver and (value.name in VIEWS or value.name in MUTATORS)
+        return (
+            value.args
+            if value.name in ("zip", "enumerate", "list")
+            else [value.receiver]
+            if value.receiver and is_view
+            else []
+        )
+    if isinstance(value, Op):
+        return value.operands[:1] if value.in_place else []
+    return value.items if isinstance(value, Collection) else []
 
 
 def _starts_as_literal(target: Value) -> bool:

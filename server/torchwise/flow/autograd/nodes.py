@@ -118,7 +118,7 @@ def may_save_copies(ref: Ref) -> bool:
 
 def called_modules(ref: Ref) -> list[Ref]:
     """What is called on the way to a node, innermost first. A stage of a Sequential is followed by the Sequential."""
-    found = []
+    found: list[Ref] = []
     for site in nesting.sites(ref):
         for call in dict.fromkeys((site.value, site.value.function.body.values[site.value.order])):
             found += filter(None, [graph.called_module(site.at(call))])

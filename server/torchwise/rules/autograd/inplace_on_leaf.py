@@ -7,7 +7,7 @@ import libcst as cst
 from torchwise.fixes import imports, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import callers, classes, graph, roles
-from torchwise.flow.autograd import leaves, timeline
+from torchwise.flow.autograd import leaves, nodes, timeline
 from torchwise.flow.autograd.leaves import Change, Leaf
 from torchwise.flow.definitions import Function
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
@@ -29,7 +29,7 @@ _SHOW_A_LEAF = {
 _PLAIN_DECORATORS = frozenset({"staticmethod", "classmethod", "property", "override", "enable_grad"})
 
 
-@rule(Severity.ERROR, needs={*_SHOW_A_LEAF, *MUTATORS, "forward", "backward"}, fixes=["no-grad"])
+@rule(Severity.ERROR, needs={*_SHOW_A_LEAF, *MUTATORS, "forward"}, fixes=["no-grad"])
 def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
     """A leaf that requires grad, or a view of one, is changed in place while autograd is on.
 
@@ -59,13 +59,13 @@ def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
     there, or the callers switch autograd off.
     """
     change = leaves.change_at(step)
-    if (
-        change is None
-        or leaves.is_python_value(change)
-        or ((local := local_grad_mode(step)) and local.mode is not Mode.ON)
-    ):
+    if change is None or leaves.is_python_value(change):
         return
-    leaf = _updated_by_gradient(change) or leaves.leaf_behind(Ref(change.target))
+    uses_gradient = _uses_own_gradient(change)
+    if not (uses_gradient or leaves.may_be_leaf(change.target)) or not nodes.is_recording(Ref(step)):
+        return
+    target = Ref(change.target)
+    leaf = leaves.leaf_behind(target) or (_assumed_leaf(target) if uses_gradient else None)
     if leaf is None or _follows_another(change) or timeline.is_failure_expected(Ref(step)):
         return
     if (
@@ -85,17 +85,17 @@ def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
     )
 
 
-def _updated_by_gradient(change: Change) -> Leaf | None:
-    """In `p -= lr * p.grad`, only a leaf has a gradient to use."""
+def _uses_own_gradient(change: Change) -> bool:
     path = getattr(change.target, "path", None)
-    uses_gradient = any(isinstance(each, Attr) and each.path == f"{path}.grad" for each in change.step.statement.values)
-    if not (path and uses_gradient and change.step.function.module.mentioning("torch")):
-        return None
-    if graph.graph(change.target).state in (graph.State.NONE, graph.State.ATTACHED):
-        return None
-    return leaves.leaf_behind(Ref(change.target)) or Leaf(
-        Ref(change.target), leaves.is_listed_parameter(Ref(change.target))
-    )
+    parts = change.step.statement.values
+    return path is not None and any(isinstance(each, Attr) and each.path == f"{path}.grad" for each in parts)
+
+
+def _assumed_leaf(target: Ref) -> Leaf | None:
+    """In `p -= lr * p.grad`, only a leaf has a gradient to use."""
+    is_open = graph.graph(target).state in (graph.State.UNKNOWN, graph.State.LEAF)
+    is_torch = target.value.function.module.mentioning("torch")
+    return Leaf(target, leaves.is_listed_parameter(target)) if is_open and is_torch else None
 
 
 def _follows_another(change: Change) -> bool:

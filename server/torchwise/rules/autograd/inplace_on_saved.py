@@ -12,14 +12,17 @@ from torchwise.flow.autograd.saved import Saver
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Choice, Name, Op, Read, Store, Value
+from torchwise.flow.values import Attr, Call, Choice, Item, Name, Op, Read, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.saving import MUTATORS
+from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.saving import MUTATORS, OPERATIONS, VIEWS, Saves
+
+_SAVE_RESULT = frozenset(name for name, saves in OPERATIONS.items() if saves & Saves.RESULT)
 
 
 @rule(
     Severity.ERROR,
-    needs={"forward", "backward", "manual_backward", "training_step", "torch", "F", "nn", "self"},
+    needs={"forward", "backward", "manual_backward", "training_step", "inplace", *_SAVE_RESULT},
     fixes=["out-of-place"],
     yields_to=["inplace-on-leaf"],
 )
@@ -58,9 +61,11 @@ def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
     if isinstance(step, Call) and step.name == "Sequential" and callee_name(step) == layers.SEQUENTIAL:
         yield from (_stage_finding(*pair) for pair in saved.overwritten_stages(step))
     change = leaves.change_at(step) or _activation(step)
-    if change is None or leaves.is_python_value(change) or not _may_be_differentiated(step.function):
+    if change is None or leaves.is_python_value(change) or not _may_be_saved(change.target):
         return
-    for where in [Ref(step)] if roles.is_on_forward_path(step.function) else callers.contexts(Ref(step))[:2]:
+    if not _may_be_differentiated(step.function):
+        return
+    for where in [Ref(step)] if step.function.owner else callers.contexts(Ref(step))[:2]:
         if not timeline.may_run(where) or timeline.is_failure_expected(where):
             continue
         for saver in saved.savers(change, where):
@@ -70,21 +75,37 @@ def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
 
 
 def _activation(step: Value) -> Change | None:
-    is_possible = isinstance(step, Call) and len(step.args) == 1 and isinstance(step.args[0], Name | Call)
-    is_named = is_possible and (
-        "inplace" in getattr(step, "keywords", ()) or step.function.module.mentioning("inplace")
-    )
-    return saved.activation_change(Ref(step)) if is_named else None
+    if not (isinstance(step, Call) and step.args):
+        return None
+    given = step.args[0]
+    makers = [each.value for each in given.definitions if each] if isinstance(given, Name) else [given]
+    follows_saver = len(step.args) == 1 and any(getattr(each, "name", "") in _SAVE_RESULT for each in makers)
+    is_possible = "inplace" in step.keywords or (follows_saver and step.function.module.mentioning("inplace"))
+    return saved.activation_change(Ref(step)) if is_possible else None
 
 
 def _may_be_differentiated(function: Function) -> bool:
-    if function.name == "__init__":
-        return False
-    return (
-        bool(function.module.mentioning("backward"))
-        or function.name == "training_step"
-        or roles.is_on_forward_path(function)
-    )
+    if function.name in ("forward", "training_step") or function.mentions("backward"):
+        return True
+    if function.owner is None:
+        return bool(function.module.mentioning("backward"))
+    is_called = any(each.name == "forward" and each.mentions(function.name) for each in function.owner.methods)
+    return is_called and function.name != "__init__"
+
+
+def _may_be_saved(target: Value) -> bool:
+    """A cheap test: a call made the tensor, or an earlier call or operator took it."""
+    while isinstance(target, Item):
+        target = target.base
+    for definition in filter(None, getattr(target, "definitions", ())):
+        made = definition.value
+        if isinstance(made, Call) and (made.name in _SAVE_RESULT or made.name not in TENSOR_METHODS):
+            return True
+        if isinstance(made, Read) or (isinstance(made, Call) and made.name in VIEWS):
+            return True
+        if any(each is not target and each.order <= target.statement.values[-1].order for each in definition.reads):
+            return True
+    return isinstance(target, Call)
 
 
 def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:

@@ -49,7 +49,7 @@ def leaf_rebound(update: Binding | Store) -> Iterator[Finding]:
     When something out of sight makes the new tensor a leaf again.
     """
     old = _updated(update)
-    gradient = old and _own_gradient(update)
+    gradient = _own_gradient(update) if old else None
     if old is None or gradient is None or timeline.is_failure_expected(Ref(update)) or not _was_leaf(old, update):
         return
     if _is_loop_variable(old) and not update.reads:
@@ -76,7 +76,8 @@ def _updated(update: Definition) -> Read | None:
         elif isinstance(value, Attr) and value.name == "data":
             value = value.base
         elif isinstance(value, Call) and _is_plain_operation(value):
-            value, has_arithmetic = nodes.arguments(Ref(value))[0].value, has_arithmetic or value.name in ("add", "sub")
+            has_arithmetic |= value.name in ("add", "sub")
+            value = nodes.arguments(Ref(value))[0].value
         else:
             return None
     return value if has_arithmetic else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torchwise.flow import sources
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.training import nesting
 from torchwise.flow.values import Call, Const, Definition
 
 #: A limit this high is a way of asking for the norm.
@@ -24,3 +25,12 @@ def is_measured(clip: Ref) -> bool:
     call = clip.value
     is_dropped = isinstance(call.parent, Definition) and call.parent.path == "_"
     return not (call.is_discarded or is_dropped)
+
+
+def minds_scale(call: Ref) -> bool:
+    """The user takes the scaler's factor into account: in the call's arguments, or by changing the gradients."""
+    functions = [site.value.function for site in nesting.sites(call)]
+    if not any(each.mentions("get_scale") for each in functions):
+        return False
+    is_given = any(getattr(each.value, "name", "") == "get_scale" for each in nesting.ingredients(call))
+    return is_given or any(each.mentions("grad") for each in functions)

@@ -7,12 +7,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, evidence, kinds, objects, sources
+from torchwise.flow import calls, constants, evidence, kinds, objects
 from torchwise.flow.inquiry import Ref, as_ref, fact, remembered
 from torchwise.flow.modules import Module
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
-from torchwise.flow.values import Attr, Call, Const, Delete, Loop, Name, Op, Read, Store, Value
+from torchwise.flow.values import Attr, Call, Choice, Const, Delete, Loop, Name, Op, Part, Read, Store, Value
 from torchwise.spec.kinds import Kind
 from torchwise.spec.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, CLIPPING_NAMES, is_scheduler_maker
 
@@ -133,15 +133,17 @@ def _call_event(ref: Ref) -> Event | None:
         return None
     receiver = ref.at(call.receiver)
     if call.name in _OVERWRITING_METHODS:
-        is_written = any(is_gradient(each.value) for each in (receiver, *sources.local_sources(receiver)))
+        is_written = any(map(is_gradient, _written_as(call.receiver)))
         return Event(Action.CLEAR if call.name == "zero_" else Action.OVERWRITE, ref) if is_written else None
     if call.name == "update":
-        return Event(Action.UPDATE, ref, scaler=receiver) if len(call.arguments) < 2 and _is_scaler(receiver) else None
+        is_scaler = _scales_here(call.receiver) if call.arguments else _is_scaler(receiver)
+        return Event(Action.UPDATE, ref, scaler=receiver) if is_scaler else None
     if call.name == "step":
         return _step(ref, call, receiver)
     if call.name == "unscale_":
         return Event(Action.UNSCALE, ref, first, receiver)
-    if calls.callees(ref):
+    is_tensor_method = call.name == "backward" and not call.args and not objects.is_self(call.receiver)
+    if not is_tensor_method and calls.callees(ref):
         return None
     if call.name == "zero_grad":
         return Event(Action.CLEAR, ref, None if calls.is_super_call(call) else receiver)
@@ -166,24 +168,37 @@ def _backward(ref: Ref, call: Call, receiver: Ref) -> Event:
 
 
 def _scaler_of(loss: Ref) -> Ref | None:
-    for made in sources.local_sources(loss):
-        call = made.value
+    for call in _written_as(loss.value):
         is_scaling = isinstance(call, Call) and call.name == "scale" and len(call.arguments) == 1
-        if is_scaling and isinstance(call, Call) and call.receiver and _is_scaler(made.at(call.receiver)):
-            return made.at(call.receiver)
+        if is_scaling and isinstance(call, Call) and call.receiver and _is_scaler(loss.at(call.receiver)):
+            return loss.at(call.receiver)
     return None
+
+
+def _written_as(value: Value) -> list[Value]:
+    """An expression, and what its function assigns to it. Following a loss any further means reading the model."""
+    assigned = [each.value for each in value.definitions if each] if isinstance(value, Read) else []
+    return [
+        value,
+        *assigned,
+        *(option for each in (value, *assigned) if isinstance(each, Choice) for option in each.options),
+    ]
 
 
 def _is_scaler(ref: Ref) -> bool:
     kind = kinds.kind(ref)
-    if kind is not Kind.UNKNOWN or not isinstance(read := ref.value, Read) or not read.path:
-        return kind is Kind.SCALER
-    own = (call for call in read.function.body.calls if getattr(call.receiver, "path", None) == read.path)
+    return kind is Kind.SCALER or (kind in (Kind.UNKNOWN, Kind.NONE) and _scales_here(ref.value))
+
+
+def _scales_here(value: Value) -> bool:
+    """Its function holds `value.scale(...).backward()`."""
+    path = getattr(value, "path", None)
+    own = (call for call in value.function.body.calls if path and getattr(call.receiver, "path", None) == path)
     return any(call.name == "scale" and getattr(call.parent, "name", "") == "backward" for call in own)
 
 
 def _step(ref: Ref, call: Call, receiver: Ref) -> Event | None:
-    if calls.is_super_call(call) or len(call.args) > 1:
+    if calls.is_super_call(call) or len(call.args) > 1 or isinstance(call.parent, Part):
         return None
     kind = _stepped_kind(receiver, call)
     if kind is Kind.SCALER and (optimizer := call.argument(0, "optimizer")):

@@ -95,10 +95,7 @@ class Watch(NamedTuple):
 
     def _escapes(self, ref: Ref, call: Call) -> bool:
         watched = [each for each in (self.optimizer, self.scaler) if each]
-        if call.name in BYSTANDER_METHODS or not self._is_handed_over(ref, call, watched):
-            return False
-        package, dot, _ = callee_name(call).partition(".")
-        if package and (not dot or package in BYSTANDER_PACKAGES or package in sys.stdlib_module_names):
+        if call.name in BYSTANDER_METHODS or _is_bystander(call) or not self._is_handed_over(ref, call, watched):
             return False
         frames = paths.helpers_called(ref)
         is_context = isinstance(call.parent, With) and any(frame.function.name == "__init__" for frame in frames)
@@ -133,6 +130,11 @@ def holding_class(ref: Ref) -> Class | None:
     reads = (each.value for each in sources.trail(ref, into_callers=False) if isinstance(each.value, Attr))
     held = next((read for read in reads if any(map(objects.is_self, read.walk()))), None)
     return attributes.enclosing_class(held.function) if held else None
+
+
+def _is_bystander(call: Call) -> bool:
+    package, dot, _ = callee_name(call).partition(".")
+    return bool(package) and (not dot or package in BYSTANDER_PACKAGES or package in sys.stdlib_module_names)
 
 
 def _gets_holder(call: Call, given: list[Value], watched: list[Ref]) -> bool:

@@ -16,7 +16,7 @@ from torchwise.flow.training.order import Watch, holding_class
 from torchwise.flow.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
 
 _RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
-_VIEWS = frozenset({"enumerate", "zip", "values", "items", "parameters", "named_parameters"})
+_VIEWS = frozenset({"range", "len", "enumerate", "zip", "values", "items", "parameters", "named_parameters"})
 
 
 class Repeat(NamedTuple):

@@ -68,7 +68,7 @@ def _judge(clip: Event) -> Finding | None:
     watch = Watch(None, accepts=lambda each: _may_concern(each, clip))
     nearest = watch.last(clip.at, Action.BACKWARD, first_turn=True).of(Action.BACKWARD)
     scaled = next((each for each in nearest if each.scaler and is_enabled(each.scaler) is not False), None)
-    if scaled is None or any(site.value.function.mentions("get_scale") for site in nesting.sites(clip.at)):
+    if scaled is None or clipping.minds_scale(clip.at):
         return None
     watch = watch._replace(scaler=scaled.scaler)
     actions = Action.BACKWARD, Action.UNSCALE, Action.STEP, Action.CLIP, Action.OVERWRITE

@@ -6,7 +6,7 @@ from torchwise.fixes import expressions, statements, training
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import roles
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting, ownership
+from torchwise.flow.training import clipping, nesting, ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
 from torchwise.flow.training.order import Watch
 from torchwise.flow.values import Call
@@ -66,7 +66,7 @@ def _judge(step: Event) -> Finding | None:
     watch = Watch(step.subject)
     backwards = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE, first_turn=True).only(Action.BACKWARD)
     scaled = next((each for each in backwards if each.scaler and is_enabled(each.scaler) is not False), None)
-    if scaled is None or step.at.value.function.mentions("get_scale"):
+    if scaled is None or clipping.minds_scale(step.at):
         return None
     if not all(map(nesting.is_periodic, nesting.extra_guards(step.at, scaled.at))):
         return None  # it may be the branch without a scaler, or a check for overflow

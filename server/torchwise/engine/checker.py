@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from torchwise.engine.diagnostics import Diagnostic, Location, Note, Repair
-from torchwise.engine.dispatch import Outcome, Placed, run_rules
+from torchwise.engine.dispatch import Outcome, Placed, RuleSet, run_rules
 from torchwise.engine.selection import Selection
 from torchwise.engine.suppression import apply_suppressions
 from torchwise.fixes.fix import Fix, Replace, edits_of
@@ -14,7 +14,6 @@ from torchwise.flow.definitions import Function
 from torchwise.flow.modules import Module
 from torchwise.flow.program import Program
 from torchwise.rules.registry import all_rules
-from torchwise.rules.rule import Rule
 from torchwise.syntax.units import Place
 from torchwise.text.document import Document, Edit, Span
 
@@ -22,7 +21,7 @@ from torchwise.text.document import Document, Edit, Span
 class Checker:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._outcomes: dict[Function, tuple[Sequence[Rule], Outcome]] = {}
+        self._outcomes: dict[Function, tuple[RuleSet, Outcome]] = {}
 
     def check(self, module: Module, selection: Selection) -> list[Diagnostic]:
         """The findings of a file, in order. Syntax errors are not among them."""
@@ -58,7 +57,7 @@ class Checker:
         assert module is not None
         return Location(module.document, place.span)
 
-    def _outcome(self, root: Function, rules: Sequence[Rule]) -> Outcome:
+    def _outcome(self, root: Function, rules: RuleSet) -> Outcome:
         if root not in self._outcomes or self._outcomes[root][0] is not rules:
             self._outcomes[root] = rules, run_rules(self.program, root, rules)
         return self._outcomes[root][1]
@@ -76,8 +75,8 @@ class Checker:
 
 
 @lru_cache(maxsize=64)
-def _rules(names: frozenset[str]) -> Sequence[Rule]:
-    return [rule for name, rule in all_rules().items() if name in names]
+def _rules(names: frozenset[str]) -> RuleSet:
+    return RuleSet([rule for name, rule in all_rules().items() if name in names])
 
 
 def _root_causes(findings: Sequence[Placed]) -> Iterator[Placed]:

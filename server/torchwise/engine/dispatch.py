@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torchwise.fixes.fix import Fix, Indent
@@ -14,6 +14,8 @@ from torchwise.flow.program import Program
 from torchwise.flow.values import Attr, Call, Name
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
 from torchwise.syntax.units import Place
+
+_NAMED = (Call, Attr, Name)
 
 log = logging.getLogger("torchwise")
 
@@ -36,7 +38,7 @@ class Outcome(NamedTuple):
     failures: Sequence[str]
 
 
-def run_rules(program: Program, root: Function, rules: Sequence[Rule]) -> Outcome:
+def run_rules(program: Program, root: Function, rules: RuleSet) -> Outcome:
     findings: list[Placed] = []
     failures: list[str] = []
     with inquire(program, root.module) as inquiry:
@@ -62,36 +64,46 @@ def report_failure(part: str, function: Function) -> str:
     return message
 
 
-def _subjects(root: Function, rules: Sequence[Rule]) -> Iterator[tuple[Rule, object]]:
-    units = root.units
-    words = units[0].words if len(units) == 1 else frozenset[str]().union(*(unit.words for unit in units))
+class RuleSet:
+    """Rules, indexed by the subjects that they ask for."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self._names = frozenset(name for rule in rules for name in rule.on)
+        self._by_subject: dict[tuple[type, str], Sequence[Rule]] = {}
+
+    def asking_for(self, subject: object, renames: Mapping[str, str]) -> Sequence[Rule]:
+        name = subject.name if isinstance(subject, _NAMED) else ""
+        if name in renames and renames[name] in self._names:
+            name = renames[name]
+        key = type(subject), name if name in self._names else ""
+        if key not in self._by_subject:
+            typed = (rule for rule in self.rules if isinstance(subject, rule.subjects))
+            is_named = isinstance(subject, _NAMED)
+            self._by_subject[key] = [rule for rule in typed if name in rule.on or not (is_named and rule.on)]
+        return self._by_subject[key]
+
+
+def _subjects(root: Function, rules: RuleSet) -> Iterator[tuple[Rule, object]]:
     renames = root.module.renames if root.module.mentioning("as") else {}
-    words |= {original for alias, original in renames.items() if alias in words}
-    relevant = [rule for rule in rules if _may_apply(rule, root, words)]
-    if not relevant:
-        return
-    by_type: dict[type, list[Rule]] = {}
-    for function in root.with_nested():
-        if function.body.is_broken:
-            continue
-        for subject in (function.body_of or function, *function.body.values):
-            if type(subject) not in by_type:
-                by_type[type(subject)] = [rule for rule in relevant if isinstance(subject, rule.subjects)]
-            name = subject.name if isinstance(subject, Call | Attr | Name) else None
-            for rule in by_type[type(subject)]:
-                if name is None or not rule.on or name in rule.on or renames.get(name) in rule.on:
+    words = root.words | {original for alias, original in renames.items() if alias in root.words}
+    relevant = {rule for rule in rules.rules if _may_apply(rule, root, words)}
+    for function in root.with_nested() if relevant else ():
+        for subject in () if function.body.is_broken else (function.body_of or function, *function.body.values):
+            for rule in rules.asking_for(subject, renames):
+                if rule in relevant:
                     yield rule, subject
 
 
 def _may_apply(rule: Rule, root: Function, words: frozenset[str]) -> bool:
-    if rule.subjects == (Class,) and "class" not in words:
+    if rule.subjects == (Class,):
+        if root.body_of and rule.needs:
+            return any(method.mentions(word) for method in root.body_of.methods for word in rule.needs)
+        if "class" not in words:
+            return False
+    if rule.needs and rule.needs.isdisjoint(words):
         return False
-    is_named = not rule.on or not rule.on.isdisjoint(words) or not {Call, Attr, Name}.issuperset(rule.subjects)
-    if not rule.needs or not is_named:
-        return is_named
-    if rule.subjects == (Class,) and root.body_of:
-        return any(method.mentions(word) for method in root.body_of.methods for word in rule.needs)
-    return not rule.needs.isdisjoint(words)
+    return not rule.on or not rule.on.isdisjoint(words) or any(each not in _NAMED for each in rule.subjects)
 
 
 def _run(inquiry: Inquiry, rule: Rule, subject: object, root: Function) -> list[Placed]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from torchwise.flow.values import (
     Attr,
@@ -20,6 +21,9 @@ from torchwise.flow.values import (
     Store,
     Value,
 )
+
+if TYPE_CHECKING:
+    from torchwise.flow.definitions import Function
 
 Environment = dict[str, tuple[Definition | None, ...]]
 
@@ -53,6 +57,11 @@ class Body:
     @cached_property
     def defined(self) -> list[Defined]:
         return [value for value in self.values if isinstance(value, Defined)]
+
+    @cached_property
+    def methods(self) -> list[Function]:
+        targets = (each.target for each in self.defined)
+        return [target for target in targets if getattr(target, "owner", None)]  # type: ignore[misc]
 
     def reads_of(self, name: str) -> list[Name | Attr]:
         """Each `name` and `something.name` in the text."""

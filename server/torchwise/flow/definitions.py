@@ -38,11 +38,12 @@ class Function:
         self.members: Sequence[Unit | Function | Class] | None = None
         self._node = node
         self._body: Body | None = None
+        self._words: frozenset[str] | None = None
 
     @property
     def body(self) -> Body:
         note_read(self.root)
-        return self.untracked_body
+        return self._body or self.untracked_body
 
     @property
     def untracked_body(self) -> Body:
@@ -84,10 +85,21 @@ class Function:
     def mentions(self, word: str) -> bool:
         """Whether its text may hold `word`, without parsing it."""
         note_read(self.root)
-        return any(word in unit.words for unit in self.units)
+        return word in self.root.words
+
+    @property
+    def words(self) -> frozenset[str]:
+        """Those of its units. Unlike `mentions`, this is not noted as a read."""
+        if self._words is None:
+            self._words = (
+                frozenset[str]().union(*(unit.words for unit in self.units)) if self.members else self.unit.words
+            )
+        return self._words
 
     def is_decorated(self, name: str) -> bool:
         """Whether a decorator's last name, as written, is `name`."""
+        if not self.mentions(name):
+            return False
         return any(isinstance(each, Name | Attr | Call) and each.name == name for each in self.body.decorators)
 
     def with_nested(self) -> Iterator[Function]:
@@ -105,7 +117,7 @@ class Function:
         return Class(self.nested_function(name, unit, node))
 
     def reset(self, unit: Unit, members: Sequence[Unit | Function | Class] | None) -> None:
-        self.unit, self.members, self._body = unit, members, None
+        self.unit, self.members, self._body, self._words = unit, members, None, None
 
     def __repr__(self) -> str:
         return f"<Function {self.owner.name + '.' if self.owner else ''}{self.name}>"
@@ -125,8 +137,7 @@ class Class:
     @property
     def methods(self) -> list[Function]:
         """Those written in this class itself."""
-        targets = (each.target for each in self.scope.body.defined)
-        return [target for target in targets if isinstance(target, Function) and target.owner]
+        return self.scope.body.methods
 
     def __repr__(self) -> str:
         return f"<Class {self.name}>"

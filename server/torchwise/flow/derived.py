@@ -53,5 +53,5 @@ def _call(subject: tuple[Ref, Ref, Value]) -> Value:
 
 def _placed(value: V, anchor: Value) -> V:
     value.node, value.statement, value.block = anchor.node, anchor.statement, anchor.block
-    value.order, value.parent = anchor.order, None
+    value.function, value.order, value.parent = anchor.function, anchor.order, None
     return value

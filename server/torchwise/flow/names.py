@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import Ref, as_ref, current, remembered
+from torchwise.flow.inquiry import Ref, current, remembered
 from torchwise.flow.modules import Module
 from torchwise.flow.values import Attr, Call, Defined, Definition, Imported, Name, Value
 from torchwise.spec.names import LIBRARIES, canonical
 from torchwise.spec.operations import LAYERS, OPERATIONS
 from torchwise.text.words import definition_word
 
+_STATIC = (Name, Attr, Imported, Defined)
 _BUILTINS = frozenset(dir(builtins))
 
 
@@ -32,15 +33,15 @@ Target = str | Package | Function | Class
 
 def qualified_name(subject: Value | Ref) -> str:
     """`torch.nn.functional.relu` for `F.relu`, `len` for `len`, and "" for anything that no library defines."""
-    value = as_ref(subject).value
-    target = resolve(value) if isinstance(value, Name | Attr | Imported) else None
+    target = resolve(subject.value if isinstance(subject, Ref) else subject)
     return canonical(target) if isinstance(target, str) else ""
 
 
 def callee_name(subject: Value | Ref) -> str:
     """The qualified name of what a call calls, and "" for any other value."""
-    value = as_ref(subject).value
-    return qualified_name(value.func) if isinstance(value, Call) else ""
+    value = subject.value if isinstance(subject, Ref) else subject
+    target = resolve(value.func) if isinstance(value, Call) else None
+    return canonical(target) if isinstance(target, str) else ""
 
 
 def is_defined_in_project(name: str) -> bool:
@@ -49,8 +50,19 @@ def is_defined_in_project(name: str) -> bool:
     return bool(inquiry.program.files_mentioning(definition_word(name))) or inquiry.home.may_define(name)
 
 
-@remembered(on_cycle=None)
 def resolve(value: Value) -> Target | None:
+    root = value
+    while isinstance(root, Attr):
+        root = root.base
+    # Most names are variables. This is asked of nearly every call, so they are turned away before any bookkeeping.
+    if isinstance(root, Name):
+        only = root.definitions[0] if len(root.definitions) == 1 else None
+        return None if only and not isinstance(only.value, _STATIC) else _resolve(value)
+    return _resolve(value) if isinstance(value, _STATIC) and root is value else None
+
+
+@remembered(on_cycle=None)
+def _resolve(value: Value) -> Target | None:
     if isinstance(value, Name):
         return _name(value)
     if isinstance(value, Attr):

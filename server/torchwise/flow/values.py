@@ -56,20 +56,17 @@ class Statement:
 
 
 class Value:
-    __slots__ = ("block", "node", "order", "parent", "statement")
+    __slots__ = ("block", "function", "node", "order", "parent", "statement")
 
     node: cst.CSTNode
     statement: Statement
+    function: Function
     #: The innermost branch, loop, `with` or `try` around it.
     block: Block | None
     #: Rises in the order of execution, within one function.
     order: int
     #: What consumes it. None for a statement, and for an expression whose result is dropped.
     parent: Value | None
-
-    @property
-    def function(self) -> Function:
-        return self.statement.function
 
     @property
     def place(self) -> Place:

@@ -57,6 +57,7 @@ class State:
         values = self.body.values
         value.node = node
         value.statement = self.statement
+        value.function = self.function
         value.block = self.block
         value.order = len(values)
         value.parent = None

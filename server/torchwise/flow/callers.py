@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from torchwise.flow import calls, classes, objects, sources
 from torchwise.flow.definitions import Function
-from torchwise.flow.inquiry import Frame, Ref, current, remembered
+from torchwise.flow.inquiry import Frame, Ref, current
 from torchwise.flow.modules import Module, is_test_file
 from torchwise.flow.names import resolve
+from torchwise.flow.sharing import shared
 from torchwise.flow.values import Attr, Binding, Call, Name, Unparsed
 from torchwise.text.words import definition_word
 
@@ -31,7 +32,7 @@ class Callers(NamedTuple):
     has_broken_caller: bool = False
 
 
-@remembered(on_cycle=Callers())
+@shared(on_cycle=Callers(), searches=True)
 def callers(function: Function) -> Callers:
     """Tests do not count as callers of other code. Calls of a Module are not found for its `forward`."""
     name = function.name

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from weakref import WeakValueDictionary
 
 from torchwise.flow import classes, kinds, objects, sources
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import Frame, Ref, fact, remembered
+from torchwise.flow.inquiry import Frame, Ref, fact
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.values import Attr, Call, Defined, Element, Name, Param, Value
 from torchwise.spec.kinds import Kind
@@ -14,6 +15,8 @@ from torchwise.spec.operations import TENSOR_METHODS
 
 MAX_CALL_DEPTH = 7
 _MAX_OVERRIDES = 4
+
+_frames: WeakValueDictionary[Hashable, Frame] = WeakValueDictionary()
 
 
 @fact(on_cycle=())
@@ -30,8 +33,10 @@ def callees(ref: Ref) -> Sequence[Frame]:
 
 
 def enter(function: Function, call: Call | None, caller: Frame | None, receiver: Ref | None) -> Frame:
-    frame = _frame((function, call, caller, receiver))
-    assert frame is not None
+    key = function, call, caller, receiver
+    frame = _frames.get(key)
+    if frame is None:
+        frame = _frames[key] = Frame(*key)
     return frame
 
 
@@ -79,11 +84,6 @@ def parameter_for(argument: Value, frame: Frame) -> Param | None:
 
 def is_super_call(call: Call) -> bool:
     return isinstance(call.receiver, Call) and callee_name(call.receiver) == "super"
-
-
-@remembered(on_cycle=None)
-def _frame(subject: tuple[Function, Call | None, Frame | None, Ref | None]) -> Frame | None:
-    return Frame(*subject)
 
 
 def _is_fresh(function: Function, ref: Ref) -> bool:

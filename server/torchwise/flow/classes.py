@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import current, remembered
+from torchwise.flow.inquiry import current
 from torchwise.flow.names import resolve
+from torchwise.flow.sharing import shared
 from torchwise.flow.values import Defined, Definition, Item
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import canonical
@@ -19,7 +20,7 @@ UNKNOWN_BASE = "?"
 MAX_SUBCLASS_FILES = 40
 
 
-@remembered(on_cycle=())
+@shared(on_cycle=())
 def lineage(cls: Class) -> Sequence[Class]:
     """The class and the project's classes that it inherits from, in the order of method resolution."""
     inherited = [each for base in _bases(cls) if isinstance(base, Class) for each in lineage(base)]
@@ -58,7 +59,7 @@ def is_abstract(function: Function) -> bool:
     )
 
 
-@remembered(on_cycle=())
+@shared(on_cycle=())
 def subclasses(cls: Class) -> Sequence[Class]:
     """The project's classes that inherit from it, at any depth. Of a very common base, only the first."""
     direct = list(_direct_subclasses(cls))
@@ -66,7 +67,7 @@ def subclasses(cls: Class) -> Sequence[Class]:
     return list(dict.fromkeys([*direct, *deeper]))
 
 
-@remembered(on_cycle=Kind.UNKNOWN)
+@shared(on_cycle=Kind.UNKNOWN)
 def instance_kind(cls: Class) -> Kind:
     """`Kind.MODULE` for a subclass of `nn.Module`, and so on."""
     foreign = [base for base in library_bases(cls) if _is_third_party(base)]

@@ -36,7 +36,7 @@ class Frame:
     Make frames with `calls.enter`, which shares equal ones.
     """
 
-    __slots__ = ("call", "caller", "depth", "function", "receiver")
+    __slots__ = ("__weakref__", "call", "caller", "depth", "function", "receiver")
 
     def __init__(self, function: Function, call: Call | None, caller: Frame | None, receiver: Ref | None) -> None:
         self.function = function

@@ -28,6 +28,7 @@ class Module:
         self._known_functions: dict[Hashable, Function] = {}
         self._mentions: dict[str, list[Function]] = {}
         self._defined: set[str] = set()
+        self._renames: dict[str, str] | None = None
         path = PurePath(self.path)
         self.stem = path.parent.name if path.stem == "__init__" else path.stem
         self.is_test = is_test_file(self.path)
@@ -72,7 +73,9 @@ class Module:
     def renames(self) -> dict[str, str]:
         """For each `import ... as alias`, the last name of what it imports."""
         note_read((self, "global", "as"))
-        return self._renames()
+        if self._renames is None:
+            self._renames = self._find_renames()
+        return self._renames
 
     def update(self, document: Document) -> set[Hashable]:
         """Takes the file's new text, keeps the units that did not change, and returns what did."""
@@ -95,6 +98,7 @@ class Module:
                 changed.add((self, "mentions", word))
         if self.code in changed:
             self._mentions.clear()
+            self._renames = None
             if old_names is not None:
                 new_names = self._global_signatures()
                 names = old_names.keys() | new_names.keys()
@@ -108,7 +112,7 @@ class Module:
                 unit.ends_cell = not unit.ends_cell
                 changed.add(root)
 
-    def _renames(self) -> dict[str, str]:
+    def _find_renames(self) -> dict[str, str]:
         renames = {}
         for name, definitions in self.code.untracked_body.final.items():
             for definition in definitions:
@@ -122,7 +126,7 @@ class Module:
             name: _static_signature([each for each in found if each]) or () for name, found in body.final.items()
         }
         signatures["*"] = tuple((each.module, each.level) for each in body.star_imports)
-        signatures["as"] = tuple(self._renames().items())
+        signatures["as"] = tuple(self._find_renames().items())
         return signatures
 
 

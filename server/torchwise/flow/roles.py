@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from torchwise.flow import attributes, classes, objects
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import remembered
 from torchwise.flow.names import callee_name
+from torchwise.flow.sharing import shared
 from torchwise.flow.values import Attr, Value, With
 from torchwise.spec.names import FRAMEWORKS, is_framework_class
 
@@ -30,7 +30,7 @@ def is_on_forward_path(function: Function) -> bool:
     return cls is not None and function in forward_path(cls)
 
 
-@remembered(on_cycle=())
+@shared(on_cycle=())
 def forward_path(cls: Class) -> Sequence[Function]:
     lineage = classes.lineage(cls)
     is_graph_layer = any(base.endswith("MessagePassing") for base in classes.library_bases(cls))

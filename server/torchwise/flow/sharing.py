@@ -53,8 +53,7 @@ def shared(*, on_cycle: Any, searches: bool = False) -> Callable[[Callable[[S], 
     """Like `remembered`, for a question about a `Function` or a `Class`.
 
     A plain question answers all that it needs by itself. One that `searches` follows values, and so leads to more
-    of its sort: those are shared too, and get `on_cycle` past `MAX_SEARCH_DEPTH`. The frames in its answer are not
-    identical to equal ones that the asker makes.
+    of its sort: those are shared too, and get `on_cycle` past `MAX_SEARCH_DEPTH`.
     """
 
     def decorate(compute: Callable[[S], T]) -> Callable[[S], T]:

@@ -51,7 +51,7 @@ def _index() -> str:
 
 
 def _proof_table() -> str:
-    """Every proof runs on the stand-in in CI. `gpu-runs.tsv` lists the rules whose proofs have passed on a real card."""
+    """CI runs every proof on the stand-in. `gpu-runs.tsv` lists the rules whose proofs have passed on a real card."""
     runs = (ROOT / "tests/runtime/gpu-runs.tsv").read_text(encoding="utf-8").splitlines()[1:]
     cards = dict(line.split("\t") for line in runs)
     lines = ["", "| Rule | Fix | What is observed | Traps | Has run on |", "|---|---|---|---|---|"]

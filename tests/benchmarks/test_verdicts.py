@@ -3,5 +3,7 @@ from tests.benchmarks.verdicts import SMALL, reported, stored
 
 def test_findings_in_the_small_corpus_are_those_that_were_read():
     verdicts = stored(SMALL)
-    assert reported(SMALL) == verdicts.keys(), "read the difference, then run python -m tests.benchmarks.verdicts --update"
+    assert reported(SMALL) == verdicts.keys(), (
+        "read the difference, then run python -m tests.benchmarks.verdicts --update"
+    )
     assert set(verdicts.values()) == {"true"}

@@ -1,6 +1,6 @@
 """Checks pinned PyPI packages, and shows what a change adds or removes: `python -m tests.benchmarks.verdicts`.
 
-`verdicts.tsv` holds a model-labelled verdict for each error and warning. `--update` rewrites it with "unread" for new ones.
+`verdicts.tsv` holds a model-labelled verdict for each error and warning. `--update` adds new ones as "unread".
 """
 
 import argparse
@@ -43,7 +43,9 @@ def main():
 def stored(packages):
     with TABLE.open(newline="") as file:
         rows = list(csv.reader(file, delimiter="\t"))[1:]
-    return {(package, path, int(line), rule): verdict for package, path, line, rule, verdict in rows if package in packages}
+    return {
+        (package, path, int(line), rule): verdict for package, path, line, rule, verdict in rows if package in packages
+    }
 
 
 def reported(packages):

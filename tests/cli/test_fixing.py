@@ -11,7 +11,7 @@ from torchwise.engine.fixing import fix_document
 from torchwise.project.disk import WriteError, replace_file
 from torchwise.text.document import Document, Edit, Span
 
-PROGRAM = "# café\nimport torch\nif True:\n    x = torch.ones(2)\n    x.to('cuda')  # é\n    print(x)\n"
+PROGRAM = "# café\nimport torch\nif True:\n    x = torch.ones(2) * 2\n    x.to('cuda')  # é\n    print(x)\n"
 SAVED = {
     "plain.py": lambda text: text.encode(),
     "crlf.py": lambda text: text.replace("\n", "\r\n").encode(),

@@ -43,7 +43,7 @@ def install_package(site, name, source):
     write_files(
         site,
         {
-            "torch/__init__.py": "class Tensor:\n    def masked_fill(self): ...\n",
+            "torch/__init__.py": "from torch import nn\nclass Tensor:\n    def masked_fill(self): ...\n",
             "torch/nn/__init__.py": "from torch.nn.modules.module import Module\n",
             "torch/nn/modules/__init__.py": "",
             "torch/nn/modules/module.py": "class Module:\n    def named_parameters(self): ...\n",

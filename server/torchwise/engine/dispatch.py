@@ -70,6 +70,7 @@ class RuleSet:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self._names = frozenset(name for rule in rules for name in rule.on)
+        self.words = self._names.union(["class"], *(rule.needs for rule in rules))
         self._by_subject: dict[tuple[type, str], Sequence[Rule]] = {}
 
     def asking_for(self, subject: object, renames: Mapping[str, str]) -> Sequence[Rule]:
@@ -87,6 +88,7 @@ class RuleSet:
 def _subjects(root: Function, rules: RuleSet) -> Iterator[tuple[Rule, object]]:
     renames = root.module.renames if root.module.mentioning("as") else {}
     words = root.words | {original for alias, original in renames.items() if alias in root.words}
+    words &= rules.words
     relevant = {rule for rule in rules.rules if _may_apply(rule, root, words)}
     for function in root.with_nested() if relevant else ():
         for subject in () if function.body.is_broken else (function.body_of or function, *function.body.values):

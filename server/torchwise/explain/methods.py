@@ -46,7 +46,7 @@ _ON_A_MODULE = {
         "switches dropout on and lets batch norm learn its statistics, in {x} and all its submodules, also frozen "
         "ones. It trains nothing by itself."
     ),
-    "zero_grad": "sets the `.grad` of every parameter of {x} to None. Otherwise `backward()` adds to the last gradients.",
+    "zero_grad": "sets the `.grad` of every parameter of {x} to None. Otherwise `backward()` adds to the old ones.",
 }
 _ZERO_GRAD = (
     "sets the `.grad` of the parameters that {x} owns to None. Otherwise `backward()` adds to the last gradients. "

@@ -29,8 +29,10 @@ from torchwise.flow.values import (
     Value,
 )
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS
+from torchwise.spec.operations import TENSOR_METHODS
 
 _APPENDING = frozenset({"append", "appendleft", "extend", "insert"})
+_PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
 _JOINING = frozenset({"torch.cat", "torch.concat", "torch.vstack", "torch.hstack"})
 
 
@@ -58,11 +60,21 @@ def retention(step: Call | Definition) -> Retention | None:
     """The step adds an attached tensor to something that outlives its iteration, and that is never differentiated."""
     if step.function.name == "__init__" or step.function.body_of:
         return None
+    if not _may_meet_graph(step.function):
+        return None
     for each in [*_accumulations(step), *_delegations(step)]:
         loops = [loop for loop in step.loops() if _outlives(each, loop)]
         if (loops or _is_lasting(each)) and (found := _retained(each, loops)):
             return None if _follows_another(each) else found
     return None
+
+
+@remembered(on_cycle=True)
+def _may_meet_graph(function: Function) -> bool:
+    """It may run a model or a backward pass. What a forward pass collects is for its caller to differentiate."""
+    if function.name == "forward" or roles.is_on_forward_path(function):
+        return False
+    return any(not callee_name(call) and call.name not in _PLAIN_METHODS for call in function.body.calls)
 
 
 def _follows_another(accumulation: Accumulation) -> bool:
@@ -230,8 +242,7 @@ def _is_lasting(accumulation: Accumulation) -> bool:
 
 def _retained(accumulation: Accumulation, loops: Sequence[Loop]) -> Retention | None:
     step = accumulation.step
-    is_forward = step.function.name == "forward" or roles.is_on_forward_path(step.function)
-    if is_forward or _is_bounded(accumulation.holder):
+    if _is_bounded(accumulation.holder):
         return None
     found = graph(accumulation.added)
     if found.state is not State.ATTACHED or found.origin is None:

@@ -8,6 +8,7 @@ from torchwise.flow import calls, classes, objects, sources
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import Package, callee_name, imported_definitions, resolve
+from torchwise.flow.sharing import shared
 from torchwise.flow.values import Attr, Call, Collection, Const, Name, Step, Store, Value
 
 REGISTERS = frozenset({"register_buffer", "register_parameter", "add_module", "register_module"})
@@ -76,8 +77,13 @@ def outside_stores(instance: Ref, name: str) -> list[Ref]:
 
 def assignments(owners: Sequence[Class], name: str) -> list[Store | Call]:
     """Each `self.name = ...` that outlasts its method, and each `self.register_buffer("name", ...)`."""
+    return [step for cls in owners for step in _assignments_in(cls, name)]
+
+
+@shared(on_cycle=())
+def _assignments_in(cls: Class, name: str) -> Sequence[Store | Call]:
     found: list[Store | Call] = []
-    for function in methods_mentioning(owners, name):
+    for function in methods_mentioning([cls], name):
         body = function.body
         if not body.params or not body.params[0].is_receiver:
             continue
@@ -89,11 +95,14 @@ def assignments(owners: Sequence[Class], name: str) -> list[Store | Call]:
 
 def self_reads(owners: Sequence[Class], name: str) -> Iterator[Attr]:
     """Each `self.name` that the classes' methods read."""
-    for function in methods_mentioning(owners, name):
-        for inner in function.with_nested():
-            for read in inner.body.reads_of(name):
-                if isinstance(read, Attr) and read.path and objects.is_self(read.base):
-                    yield read
+    return (read for cls in owners for read in _self_reads_in(cls, name))
+
+
+@shared(on_cycle=())
+def _self_reads_in(cls: Class, name: str) -> Sequence[Attr]:
+    functions = (inner for function in methods_mentioning([cls], name) for inner in function.with_nested())
+    reads = (read for function in functions for read in function.body.reads_of(name))
+    return [read for read in reads if isinstance(read, Attr) and read.path and objects.is_self(read.base)]
 
 
 def methods_mentioning(owners: Sequence[Class], word: str) -> Iterator[Function]:

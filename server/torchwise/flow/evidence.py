@@ -35,6 +35,7 @@ _MODULE_ONLY = {"parameters()", "named_parameters()", "modules()", "named_module
 _MODULE_LIKE = {"<called>", "train()", "state_dict()", "load_state_dict()", "to()", "cuda()", "zero_grad()"}
 _TAKE_A_TENSOR = frozenset({"eq", "ne", "masked_fill", "masked_fill_", "masked_select", "mm", "bmm", "matmul", "mul"})
 _NUMERIC_OPERATORS = frozenset({"-", "/", "@", "**", "*", "+", "<", "<=", ">", ">=", "~", "&"})
+_TYPE_TESTS = ("isinstance", "is_tensor", "hasattr")
 _JOINS = frozenset({"torch.cat", "torch.concat", "torch.stack", "torch.hstack", "torch.vstack"})
 _NOT_ONLY_TENSORS = frozenset(
     {"tensor", "as_tensor", "asarray", "from_numpy", "cat", "concat", "concatenate", "stack", "hstack", "vstack"}
@@ -186,10 +187,12 @@ def _is_elementwise_test(op: Op) -> bool:
 
 def _is_type_tested(read: Read) -> bool:
     """A use under `isinstance` or `hasattr` speaks for that branch alone."""
+    if not any(map(read.function.mentions, _TYPE_TESTS)):
+        return False
     tests = (each for guard in read.guards() for each in guard.test.walk())
     return any(
         isinstance(test, Call)
-        and test.name in ("isinstance", "is_tensor", "hasattr")
+        and test.name in _TYPE_TESTS
         and any(getattr(argument, "path", None) == read.path for argument in test.args)
         for test in tests
     )

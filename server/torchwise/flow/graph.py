@@ -10,7 +10,7 @@ from torchwise.flow import callers, calls, constants, containers, kinds, layers,
 from torchwise.flow.fate import is_differentiation, is_integer_cast, selects_indices
 from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.names import callee_name, is_attribute_in_project, is_defined_in_project, qualified_name
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training.nesting import sites
 from torchwise.flow.values import (
@@ -97,12 +97,18 @@ def called_module(ref: Ref) -> Ref | None:
         return None
     func = call.receiver if call.name == "forward" and call.receiver else call.func
     is_tensor_method = call.receiver and call.name in TENSOR_METHODS and not objects.is_self(call.receiver)
-    if is_tensor_method:
+    if is_tensor_method or objects.is_own_method(func):
+        return None
+    if func is call.func and call.receiver and not objects.is_self(call.receiver) and _is_only_method(call.name):
         return None
     kind = kinds.kind(ref.at(func))
     is_variable = isinstance(func, Name) or (isinstance(func, Attr) and objects.is_self(func.base))
     is_model = kind is Kind.UNKNOWN and is_variable and trainable.is_model_if_called(ref.at(func))
     return ref.at(func) if kind is Kind.MODULE or is_model else None
+
+
+def _is_only_method(name: str) -> bool:
+    return is_defined_in_project(name) and not is_attribute_in_project(name)
 
 
 def model_call_of(origin: Ref) -> Ref:

@@ -1,6 +1,6 @@
 """One inquiry checks one unit. It remembers answers, bounds the work, and notes what was read.
 
-Answers never outlive their inquiry, except through `sharing`, so a unit's findings cannot depend on what was checked before it.
+Answers outlive it only through `sharing`, so a unit's findings cannot depend on what was checked before.
 """
 
 from __future__ import annotations
@@ -46,6 +46,10 @@ class Frame:
         self.depth: int = 1 + (caller.depth if caller else 0)
 
 
+#: Makes a `Ref` in half the time of its constructor, on the hottest paths.
+_new_tuple = tuple.__new__
+
+
 class Ref(NamedTuple):
     """A value in one activation of its function. Without a frame it stands for all of them."""
 
@@ -54,7 +58,7 @@ class Ref(NamedTuple):
 
     def at(self, value: Value) -> Ref:
         """Another value of the same function, in the same activation."""
-        return Ref(value, self.frame)
+        return _new_tuple(Ref, (value, self[1]))
 
 
 class Inquiry:
@@ -68,9 +72,9 @@ class Inquiry:
         self.reads: set[Hashable] = set()
         self.answers: dict[Hashable, Any] = {}
         self.budget = BUDGET
-        self._open: dict[Hashable, int] = {}
-        #: Answers that rest on a question which is still open, with that question's depth.
-        self._provisional: dict[Hashable, tuple[Any, int]] = {}
+        #: The open questions and the answers that rest on one, each with the depth of that open question.
+        self._pending: dict[Hashable, tuple[Any, int]] = {}
+        self._depth = 0
         self._rests_on = MAX_NESTING
 
     def spend(self) -> None:
@@ -79,28 +83,31 @@ class Inquiry:
             raise TooComplexError
 
     def ask(self, key: Hashable, compute: Callable[[K], T], subject: K, on_cycle: T) -> T:
-        if key in self._open or key in self._provisional:
-            answer, depth = self._provisional.get(key) or (on_cycle, self._open[key])
-            self._rests_on = min(self._rests_on, depth)
-            return answer
-        self.spend()
-        depth, outer, known = len(self._open), self._rests_on, len(self._provisional)
-        if depth >= MAX_NESTING:
+        pending = self._pending
+        if key in pending:
+            known: tuple[T, int] = pending[key]
+            self._rests_on = min(self._rests_on, known[1])
+            return known[0]
+        depth, outer, count = self._depth, self._rests_on, len(pending)
+        self.budget -= 1
+        if self.budget < 0 or depth >= MAX_NESTING:
             raise TooComplexError
-        self._open[key], self._rests_on = depth, MAX_NESTING
+        pending[key], self._depth, self._rests_on = (on_cycle, depth), depth + 1, MAX_NESTING
         is_settled = True
         try:
             answer = compute(subject)
             is_settled = self._rests_on >= depth
         finally:
-            del self._open[key]
-            while is_settled and len(self._provisional) > known:
-                self._provisional.popitem()
-            self._rests_on = outer if is_settled else min(outer, self._rests_on)
+            self._depth = depth
+            if is_settled:
+                while len(pending) > count:
+                    pending.popitem()
+                self._rests_on = outer
         if is_settled:
             self.answers[key] = answer
         else:
-            self._provisional[key] = answer, self._rests_on
+            pending[key] = answer, self._rests_on
+            self._rests_on = min(outer, self._rests_on)
         return answer
 
 
@@ -139,7 +146,7 @@ def fact(*, on_cycle: Any) -> Callable[[Callable[[Ref], T]], Fact[T]]:
     def decorate(compute: Callable[[Ref], T]) -> Fact[T]:
         @wraps(compute)
         def answer(subject: Value | Ref, /) -> T:
-            ref = subject if type(subject) is Ref else Ref(subject)  # type: ignore[arg-type]
+            ref = subject if type(subject) is Ref else _new_tuple(Ref, (subject, None))
             inquiry, key = _active[-1], (compute, ref)
             known: T = inquiry.answers.get(key, _MISSING)
             return inquiry.ask(key, compute, ref, on_cycle) if known is _MISSING else known

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchwise.flow import containers, objects, sources
 from torchwise.flow.derived import call_of, element_of, part_of
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, is_defined_in_project, resolve
+from torchwise.flow.names import callee_name, is_attribute_in_project, resolve
 from torchwise.flow.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Read, Store, Value
 from torchwise.spec.operations import LAYERS, TENSOR_METHODS, Layer
 
@@ -34,8 +34,10 @@ def called_objects(ref: Ref) -> Sequence[Ref]:
     if isinstance(func, Attr) and not objects.is_self(func.base):
         if func.name == "forward":
             return objects.prototypes(ref.at(func.base))
-        if func.name in TENSOR_METHODS or not is_defined_in_project(func.name):
+        if func.name in TENSOR_METHODS or not is_attribute_in_project(func.name):
             return ()
+    elif objects.is_own_method(func):
+        return ()
     return objects.prototypes(ref.at(func))
 
 

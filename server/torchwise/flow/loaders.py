@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torchwise.flow import objects, sources
 from torchwise.flow.containers import ITERATION_WRAPPERS
-from torchwise.flow.inquiry import Ref, current, fact
+from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Loop, Value
 
@@ -14,12 +14,6 @@ DATA_LOADER = "torch.utils.data.DataLoader"
 DISTRIBUTED_SAMPLER = "torch.utils.data.DistributedSampler"
 
 READ_THEIR_ARGUMENT = (ITERATION_WRAPPERS - {"itertools.cycle", "list", "tuple", "sorted"}) | {"enumerate", "zip"}
-
-
-def is_mentioned(word: str) -> bool:
-    """Some file of the project holds the word. A cheap test before a search."""
-    inquiry = current()
-    return bool(inquiry.home.mentioning(word) or inquiry.program.files_mentioning(word))
 
 
 def iterated(loop: Loop) -> Value | None:

@@ -10,7 +10,7 @@ from torchwise.flow.definitions import Class, Function
 from torchwise.flow.derived import is_derived
 from torchwise.flow.inquiry import Ref, current, fact, remembered
 from torchwise.flow.modules import is_test_file
-from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.names import callee_name, is_mentioned, qualified_name
 from torchwise.flow.scores import Score
 from torchwise.flow.values import Attr, Branch, Call, Collection, Const, Item, Opaque, Param, Store, Value
 from torchwise.spec.losses import KEEP_ELEMENTS, LOSSES, SIGMOIDS, SOFTMAXES, Loss, Scale
@@ -32,6 +32,8 @@ class LossCall(NamedTuple):
 
 def loss_calls(call: Call, loss: Loss) -> list[LossCall]:
     """The call as a call of `loss`: once, or once for each caller where the callers decide what it is or gets."""
+    if len(call.args) + len(call.keywords) < 2 or not _is_named_in_project(loss):
+        return []
     return [each for each in _loss_calls(call) if each.loss is loss]
 
 
@@ -73,6 +75,11 @@ def only_feeds(score: Score, loss: Loss) -> bool:
             if found.escapes or not all(_tolerates(use, score, loss) for use in found.uses):
                 return False
     return True
+
+
+@remembered(on_cycle=False)
+def _is_named_in_project(loss: Loss) -> bool:
+    return any(is_mentioned(name.rpartition(".")[2]) for name, each in LOSSES.items() if each is loss)
 
 
 @remembered(on_cycle=())

@@ -47,9 +47,9 @@ class Module:
             self._mentions[word] = list(dict.fromkeys(found))
         return self._mentions[word]
 
-    def may_define(self, name: str) -> bool:
-        note_read((self, "defines", name))
-        return name in self._defined
+    def has_defining_word(self, word: str) -> bool:
+        note_read((self, "defines", word))
+        return word in self._defined
 
     def global_definitions(self, name: str) -> Sequence[Definition]:
         """What a function sees of a global: the module-level assignments that last to the end."""
@@ -89,7 +89,7 @@ class Module:
         rebuild.scope(self.code, self.code.unit, pieces, ())
         self.units, self._known_units, self._known_functions = rebuild.owners, rebuild.units, rebuild.functions
         self._mark_cell_ends(rebuild.changed)
-        old_defined, self._defined = self._defined, {name for unit in self.units for name in unit.defined}
+        old_defined, self._defined = self._defined, {name for unit in self.units for name in unit.defining_words}
         changed = rebuild.changed | {(self, "defines", name) for name in old_defined ^ self._defined}
         for unit in old_units.keys() ^ self.units.keys() if old_units or old_names else ():
             changed |= {unit, old_units.get(unit) or self.units[unit]}

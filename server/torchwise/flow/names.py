@@ -12,7 +12,7 @@ from torchwise.flow.modules import Module
 from torchwise.flow.values import Attr, Call, Defined, Definition, Imported, Name, Value
 from torchwise.spec.names import LIBRARIES, canonical
 from torchwise.spec.operations import LAYERS, OPERATIONS
-from torchwise.text.words import definition_word
+from torchwise.text.words import attribute_word, definition_word
 
 _STATIC = (Name, Attr, Imported, Defined)
 _BUILTINS = frozenset(dir(builtins))
@@ -46,8 +46,23 @@ def callee_name(subject: Value | Ref) -> str:
 
 def is_defined_in_project(name: str) -> bool:
     """Some class or file may have a function or attribute of this name."""
+    return _is_indexed(definition_word(name))
+
+
+def is_attribute_in_project(name: str) -> bool:
+    """Some class may have an instance attribute or a property of this name."""
+    return _is_indexed(attribute_word(name))
+
+
+def is_mentioned(word: str) -> bool:
+    """Some file of the project holds the word. A cheap test before a search."""
     inquiry = current()
-    return bool(inquiry.program.files_mentioning(definition_word(name))) or inquiry.home.may_define(name)
+    return bool(inquiry.program.files_mentioning(word) or inquiry.home.mentioning(word))
+
+
+def _is_indexed(word: str) -> bool:
+    inquiry = current()
+    return bool(inquiry.program.files_mentioning(word)) or inquiry.home.has_defining_word(word)
 
 
 def resolve(value: Value) -> Target | None:

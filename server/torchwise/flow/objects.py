@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from torchwise.flow import sources
-from torchwise.flow.classes import lineage
+from torchwise.flow.classes import lineage, method
 from torchwise.flow.definitions import Class
 from torchwise.flow.inquiry import Frame, Ref, fact
 from torchwise.flow.names import callee_name, resolve
@@ -85,6 +85,15 @@ def is_self(value: Value) -> bool:
         function = function.parent
     params = function.body.params[:1] if function.owner else []
     return any(param.name == value.name and param.is_receiver for param in params)
+
+
+def is_own_method(value: Value) -> bool:
+    """It is `self.name`, for a plain method of the class that it is written in."""
+    owner = value.function.owner
+    if not (owner and isinstance(value, Attr) and is_self(value.base)):
+        return False
+    function = method(lineage(owner), value.name)
+    return function is not None and not (function.mentions("property") or function.mentions("cached_property"))
 
 
 def may_be_same(first: Value | Ref, second: Value | Ref) -> bool:

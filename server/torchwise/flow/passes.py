@@ -42,7 +42,7 @@ def is_outer_call(call: Value) -> bool:
 
 
 def depends_on_mode(call: Ref) -> bool:
-    """Whether a model that the call runs may. Which object a global is depends on the caller, so that one always may."""
+    """Whether a model that the call runs may. A global always may, since its object depends on the caller."""
     return any(
         possible_mode_layer(each.module) or (isinstance(read := each.module.value, Name) and not any(read.definitions))
         for each in passes(call)
@@ -99,7 +99,7 @@ def _may_be_member_of_module(name: str) -> bool:
     inquiry = current()
     if not is_defined_in_project(name):
         return False
-    if inquiry.home.may_define(name) and inquiry.home.may_define("forward"):
+    if all(inquiry.home.has_defining_word(definition_word(each)) for each in (name, "forward")):
         return True
     defining = inquiry.program.files_mentioning(definition_word(name))
     return not set(inquiry.program.files_mentioning(definition_word("forward"))).isdisjoint(defining)

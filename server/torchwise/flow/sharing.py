@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Inquiry, TooComplexError, current, inquire
 
-T = TypeVar("T")
-S = TypeVar("S", bound=Function | Class)
+Question = TypeVar("Question", bound=Callable[..., Any])
+_Subject = tuple[Any, ...]
 
 MAX_SEARCH_DEPTH = 3
 
@@ -49,45 +49,46 @@ class SharedAnswers:
         return found
 
 
-def shared(*, on_cycle: Any, searches: bool = False) -> Callable[[Callable[[S], T]], Callable[[S], T]]:
-    """Like `remembered`, for a question about a `Function` or a `Class`.
+def shared(*, on_cycle: Any, searches: bool = False) -> Callable[[Question], Question]:
+    """Like `remembered`, for a question whose first argument is a `Function` or a `Class`.
 
     A plain question answers all that it needs by itself. One that `searches` follows values, and so leads to more
     of its sort: those are shared too, and get `on_cycle` past `MAX_SEARCH_DEPTH`.
     """
 
-    def decorate(compute: Callable[[S], T]) -> Callable[[S], T]:
-        @wraps(compute)
-        def answer(subject: S, /) -> T:
-            inquiry, key = current(), (compute, subject)
-            if key in inquiry.answers:
-                known: T = inquiry.answers[key]
-            elif inquiry.level == _PLAIN:
-                known = inquiry.ask(key, compute, subject, on_cycle)
-            elif searches and inquiry.level >= MAX_SEARCH_DEPTH:
-                known = on_cycle
-            else:
-                level = inquiry.level + 1 if searches else _PLAIN
-                known = inquiry.answers[key] = _look_up(inquiry, compute, subject, level, on_cycle)
-            return known
+    def decorate(compute: Question) -> Question:
+        def unpack(subject: _Subject) -> Any:
+            return compute(*subject)
 
-        return answer
+        @wraps(compute)
+        def answer(*subject: Any) -> Any:
+            inquiry, key = current(), (unpack, subject)
+            if key in inquiry.answers:
+                return inquiry.answers[key]
+            if inquiry.level == _PLAIN:
+                return inquiry.ask(key, unpack, subject, on_cycle)
+            if searches and inquiry.level >= MAX_SEARCH_DEPTH:
+                return on_cycle
+            level = inquiry.level + 1 if searches else _PLAIN
+            return inquiry.answers.setdefault(key, _look_up(inquiry, unpack, subject, level, on_cycle))
+
+        return cast(Question, answer)
 
     return decorate
 
 
-def _look_up(asker: Inquiry, compute: Callable[[S], T], subject: S, level: int, on_cycle: T) -> T:
+def _look_up(asker: Inquiry, compute: Callable[[_Subject], Any], subject: _Subject, level: int, on_cycle: Any) -> Any:
     entries, key = asker.program.shared.entries, (compute, subject, level)
     if key not in entries:
-        with inquire(asker.program, subject.module, level) as own:
-            own.reads.add((subject if isinstance(subject, Function) else subject.scope).root)
+        scope: Function = subject[0].scope if isinstance(subject[0], Class) else subject[0]
+        with inquire(asker.program, scope.module, level) as own:
+            own.reads.add(scope.root)
             try:
-                found: object = own.ask((compute, subject), compute, subject, on_cycle)
+                found = own.ask((compute, subject), compute, subject, on_cycle)
             except TooComplexError:
                 found = _TOO_COMPLEX
         entries[key] = _Entry(found, own.reads)
     asker.reads.add(key)
     if entries[key].answer is _TOO_COMPLEX:
         raise TooComplexError
-    answer: T = entries[key].answer
-    return answer
+    return entries[key].answer

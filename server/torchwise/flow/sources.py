@@ -56,13 +56,13 @@ def upstream(ref: Ref) -> Sequence[Ref]:
 @fact(on_cycle=())
 def sources(ref: Ref) -> Sequence[Ref]:
     """The expressions that may have made the value, and the parameters or reads at which we lose sight of it."""
-    return [each for each in trail(ref) if each in upstream(each)]
+    return _ends(ref, into_callers=True)
 
 
 @fact(on_cycle=())
 def local_sources(ref: Ref) -> Sequence[Ref]:
     """Like `sources`, but stops at a parameter instead of searching for its callers."""
-    return [each for each in trail(ref, into_callers=False) if _is_open_parameter(each) or each in upstream(each)]
+    return _ends(ref, into_callers=False)
 
 
 def trail(subject: Value | Ref, *, into_callers: bool = True) -> Iterator[Ref]:
@@ -84,6 +84,18 @@ def live(refs: Sequence[Ref]) -> Sequence[Ref]:
     return [ref for ref in refs if not constants.is_dead(ref)] or refs
 
 
+def _ends(start: Ref, *, into_callers: bool) -> list[Ref]:
+    queue, seen, found = [start], {start}, []
+    for ref in queue:
+        for each in upstream(ref) if into_callers or not _is_open_parameter(ref) else (ref,):
+            if each not in seen:
+                seen.add(each)
+                queue.append(each)
+            elif each == ref:
+                found.append(ref)
+    return found
+
+
 def _is_open_parameter(ref: Ref) -> bool:
     return isinstance(ref.value, Param) and (
         ref.frame is None or (ref.frame.call is None and not ref.value.is_receiver)
@@ -91,6 +103,8 @@ def _is_open_parameter(ref: Ref) -> bool:
 
 
 def _read(ref: Ref, read: Read) -> Sequence[Ref]:
+    if len(read.definitions) == 1 and not read.carried and (only := read.definitions[0]):
+        return (ref.at(only),)
     local = live([ref.at(each) for each in (*read.definitions, *read.carried) if each])
     if None not in read.definitions:
         return local

@@ -92,8 +92,12 @@ class Value:
 
     def guards(self) -> list[Branch]:
         """The conditions known to hold here."""
-        own = self.statement.guards
-        return [*own, *(block for block in self.blocks() if isinstance(block, Branch) and block not in own)]
+        found, block = list(self.statement.guards), self.block
+        while block and block.statement is self.statement:  # a conditional expression, or a comprehension
+            if isinstance(block, Branch):
+                found.append(block)
+            block = block.block
+        return found
 
     def children(self) -> Sequence[Value]:
         return ()

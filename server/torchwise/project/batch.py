@@ -76,7 +76,6 @@ def _guarded(task: Task, workspace: Workspace, path: str) -> FileResult:
         log.exception("The check of %s failed", path)
         return FileResult(path, [], failures=[f"The check of {path} failed"])
     finally:
-        gc.collect(0)
         gc.freeze()
         gc.enable()
 

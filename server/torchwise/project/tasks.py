@@ -50,7 +50,7 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
         fault = Diagnostic(error.rule, selection.level(error.rule), str(error), location)
         return FileResult(path, [record_of(fault)] if error.rule in selection.names else [])
     diagnostics = workspace.check(path)
-    if "syntax-error" in selection.names and not module.error:
+    if "syntax-error" in selection.names and not all(unit.is_known_valid for unit in module.units):
         errors = syntax_diagnostics(module.document, selection.level("syntax-error"))
         diagnostics += apply_suppressions(module, errors, selection._replace(names=frozenset())) if errors else []
     diagnostics.sort(key=lambda each: each.location.span)

@@ -13,7 +13,7 @@ from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from torchwise.text.document import Span
 from torchwise.text.lines import NEWLINE, LineIndex
-from torchwise.text.words import defined_names, words_in
+from torchwise.text.words import defining_words, words_in
 
 # libcst drops these at the start of a line, which would shift its columns.
 _DROPPED_MARGIN = re.compile(r"^[ \t\f\ufeff]*[\f\ufeff]", re.MULTILINE)
@@ -53,8 +53,8 @@ class Unit:
         return frozenset(words_in(self.text if self.written is self.text else f"{self.text} {self.written}"))
 
     @cached_property
-    def defined(self) -> set[str]:
-        return defined_names(self.text)
+    def defining_words(self) -> set[str]:
+        return defining_words(self.text)
 
     @cached_property
     def lines(self) -> LineIndex:
@@ -69,6 +69,11 @@ class Unit:
             wrapper = cst.ensure_type(self._tree.body[0], cst.If)
             return cst.ensure_type(wrapper.body, cst.IndentedBlock).body
         return self._tree.body
+
+    @property
+    def is_known_valid(self) -> bool:
+        """It has been parsed, and without an error."""
+        return self.__dict__.get("_tree") is not None
 
     def place(self, node: cst.CSTNode) -> Place:
         """Where `node` stands, without the parentheses around it."""

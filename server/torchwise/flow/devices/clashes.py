@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, kinds, layers, roles, uses
+from torchwise.flow import calls, constants, evidence, kinds, layers, roles, uses
 from torchwise.flow.devices import conditions, meetings, placement, presumption, targets
 from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
 from torchwise.flow.devices.meetings import Meeting
@@ -60,10 +60,15 @@ def meetings_of(ref: Ref) -> Sequence[Meeting]:
     """The meeting at a value, or those that it leads to in the project's own code. Empty where the device is tested."""
     value = ref.value
     if own := meetings.meeting_at(ref):
-        return [own] if len(own.operands) > 1 and not is_excused(ref) else []
+        return [own] if _may_clash(own) and not is_excused(ref) else []
     if not (isinstance(value, Call) and value.arguments and calls.callees(ref) and _may_differ(ref, value)):
         return []
     return [] if is_excused(ref) else list(meetings.meetings_in_callees(ref))
+
+
+def _may_clash(meeting: Meeting) -> bool:
+    found = (each.where for operand in meeting.operands for each in placement.devices(operand))
+    return len(meeting.operands) > 1 and any(each in (Where.CPU, Where.NAMED) for each in found)
 
 
 def _may_differ(ref: Ref, call: Call) -> bool:
@@ -157,6 +162,8 @@ def is_moved_at_once(value: Value) -> bool:
 
 def _has_device(operand: Ref, found: Devices, meeting: Meeting) -> bool:
     call = meeting.at.value
+    if isinstance(call, Call) and operand.value is call.receiver and evidence.is_tensor_call(call):
+        return True
     if isinstance(call, Call) and not meeting.takes_scalars:
         is_input = operand is meeting.operands[0] or operand.value in call.args[:2] or len(call.args) < 2
         if is_input and (layers.called_objects(meeting.at) or kinds.kind(operand) in (Kind.UNKNOWN, Kind.TENSOR)):

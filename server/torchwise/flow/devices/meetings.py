@@ -24,6 +24,7 @@ from torchwise.flow.devices import conditions, placement, targets
 from torchwise.flow.devices.device import Devices, Where, all_cpu
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import callee_name
+from torchwise.flow.sharing import shared
 from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Element, Item, Op, Param, Part, Store, Value
 from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind
@@ -139,7 +140,7 @@ def has_weights(module: Ref) -> bool:
     return forward is not None and any(tie.first.is_receiver and tie.second.index == 1 for tie in ties(forward))
 
 
-@remembered(on_cycle=())
+@shared(on_cycle=(), searches=True)
 def ties(function: Function) -> Sequence[Tie]:
     found: dict[tuple[Param, Param], Meeting] = {}
     for value in function.body.values:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import objects, roles
+from torchwise.flow import kinds, objects, roles
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import clashes, conditions, placement, targets
 from torchwise.flow.devices.clashes import Cause, Clash
@@ -13,6 +13,11 @@ from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.values import Attr, Call, Name, Op, Value
+from torchwise.spec.devices import MAKER_WORDS
+from torchwise.spec.kinds import Kind
+
+#: Code that holds one of these feeds a model.
+DRIVER_WORDS = frozenset({"backward", "eval", "no_grad", "inference_mode", "DataLoader", "from_numpy"})
 
 
 @fact(on_cycle=None)
@@ -32,13 +37,32 @@ def is_worth_searching(function: Function) -> bool:
     """A Module's own methods follow their inputs, so only a move in them can cause a mismatch."""
     if not conditions.may_use_gpu(function):
         return False
-    return roles.module_class(function) is None or any(map(_names_device, function.body.calls))
+    calls = function.body.calls
+    if any(map(_names_device, calls)):
+        return True
+    is_driver = function.is_module_level or any(map(function.mentions, DRIVER_WORDS))
+    return (is_driver or any(map(_makes_tensor, calls))) and roles.module_class(function) is None
+
+
+def _makes_tensor(call: Call) -> bool:
+    given = call.keywords.get("device")
+    return (call.name in MAKER_WORDS and given is None) or (given is not None and not _is_borrowed(given))
 
 
 def _names_device(call: Call) -> bool:
-    given = call.argument(0 if call.name == "to" else None, "device")
-    is_own = isinstance(given, Attr) and (given.name == "dtype" or not objects.is_self(given.base))
-    return call.name in ("cpu", "cuda") or (call.name == "to" and given is not None and not is_own)
+    given = call.argument(0, "device") if call.name == "to" else None
+    return call.name in ("cpu", "cuda") or (given is not None and not _is_borrowed(given))
+
+
+def _is_borrowed(given: Value) -> bool:
+    """It is a dtype, or the device of a tensor."""
+    if isinstance(given, Name):
+        return all(each and isinstance(each.value, Attr) and _is_borrowed(each.value) for each in given.definitions)
+    if not isinstance(given, Attr):
+        return False
+    if given.name == "device":
+        return not objects.is_self(given.base) and kinds.is_tensor(given.base)
+    return given.name == "dtype" or kinds.kind(given) is Kind.DTYPE
 
 
 def is_repeated(value: Value, clash: Clash) -> bool:

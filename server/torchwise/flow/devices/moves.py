@@ -178,18 +178,18 @@ def _layer_added_since(ref: Ref, read: Read, move: Call | None) -> Ref | None:
         is_part = (store.path or "").startswith((f"{read.name}.", f"{read.name}["))
         if is_part and since < store.order < read.order and not store.guards() and not places(store.value):
             layer = ref.at(store.value)
-            if callee_name(layer) and meetings.has_weights(layer) and not _may_move_after(ref, store):
+            if callee_name(layer) and meetings.has_weights(layer) and not _may_move_between(store, ref):
                 return None if conditions.default_may_differ(layer) else layer
     return None
 
 
-def _may_move_after(module: Ref, store: Store) -> bool:
+def _may_move_between(store: Store, module: Ref) -> bool:
     if any(path.startswith(store.path or "") for path in _moves_by_path(store.function)):
         return True
     pasts = [history(each) for each in objects.objects(module)]
     moved = (move.value for past in pasts for move in past.moves)
     return any(past.is_shared for past in pasts) or any(
-        each.function is not store.function or each.order > store.order for each in moved
+        each.function is not store.function or store.order < each.order < module.value.order for each in moved
     )
 
 

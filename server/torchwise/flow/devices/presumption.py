@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torchwise.flow import kinds, objects, roles
-from torchwise.flow.devices import placement
+from torchwise.flow.devices import meetings, placement
 from torchwise.flow.devices.device import Devices, Where, has_cpu
 from torchwise.flow.inquiry import Ref, current
 from torchwise.flow.names import callee_name
@@ -35,7 +35,7 @@ def _of_ingredients(ref: Ref) -> Devices:
         if has_cpu(held) or (isinstance(value, Call) and value.name in _LEAVES_DEVICE):
             return ()
         known = tuple(each for each in held if each.is_elsewhere)
-        if known and (kinds.is_tensor(ref.at(value)) or kinds.is_module(ref.at(value))):
+        if known and (meetings.is_tensor_on(ref.at(value), known) or kinds.is_module(ref.at(value))):
             found = found or known
         else:
             fresh = [each for each in _ingredients(value) if each not in seen]

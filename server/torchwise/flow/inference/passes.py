@@ -17,6 +17,7 @@ from torchwise.flow.inference.budget import attempt
 from torchwise.flow.inference.interior import Interior, interior
 from torchwise.flow.inquiry import Frame, Ref, remembered
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
+from torchwise.flow.sharing import shared
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import nesting, ownership
 from torchwise.flow.values import Attr, Call, Const, Name, Param, Read, Return, Value
@@ -51,6 +52,9 @@ def idle_passes(function: Function) -> Sequence[IdlePass]:
     candidates = [call for call in function.body.calls if _may_run_model(call)]
     if not candidates or roles.is_test(function):
         return ()
+    if not (function.mentions("eval") or any(map(function.module.mentioning, ("no_grad", "inference_mode")))):
+        # A helper that is called for its effect answers for its own passes.
+        candidates = [call for call in candidates if not call.is_discarded or call.loops()]
     if _computes_for_others(function):
         is_cut = function.mentions("detach")
         found = [attempt(_detached_pass, call, None) for call in candidates if is_cut]
@@ -105,13 +109,29 @@ def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
         return
     for frame in paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ():
         helper = frame.function
-        if helper.name == "__init__" or _trains(frame) or helper.body.is_generator or helper.is_async:
+        if helper.name == "__init__" or not _ways_to_models(helper, depth + 1):
             continue
-        inner = [Ref(call, frame) for call in helper.body.calls if _may_run_model(call)]
-        inner = [each for each in inner if not (local_grad_mode(each) or constants.is_dead(each))]
+        if _trains(frame) or helper.body.is_generator or helper.is_async:
+            continue
+        inner = [Ref(call, frame) for call in _ways_to_models(helper, depth + 1)]
         found = [(each, model_call) for each in inner for model_call in _model_calls(each, depth + 1)]
+        found = [pair for pair in found if not (local_grad_mode(pair[0]) or constants.is_dead(pair[0]))]
         reported = {each.call for each in idle_passes(helper)} if found else ()
         yield from (model_call for each, model_call in found if each.value not in reported)
+
+
+@shared(on_cycle=(), searches=True)
+def _ways_to_models(helper: Function, depth: int) -> Sequence[Call]:
+    """The calls in a helper that run a Module, or that may for some caller."""
+    return [call for call in helper.body.calls if _may_run_model(call) and _may_lead_to_model(call, depth)]
+
+
+def _may_lead_to_model(call: Call, depth: int) -> bool:
+    ref = Ref(call)
+    if (isinstance(call.func, Name) and resolve(call.func) is None) or called_module(ref):
+        return True
+    inner = paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ()
+    return any(_ways_to_models(frame.function, depth + 1) for frame in inner)
 
 
 def _trains(frame: Frame) -> bool:

@@ -97,7 +97,7 @@ def branch(state: State, test: Value, run: Callable[[], object], *, taken: bool)
     """Interprets one side of a condition from the current point, which it leaves as it was."""
     start, guards = state.snapshot(), state.guards
     block = state.open(Branch(test, taken=taken), test.node)
-    state.guards += (block,)
+    state.guard(block)
     test.parent = test.parent or block
     run()
     state.close(block)

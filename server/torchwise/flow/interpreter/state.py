@@ -21,6 +21,8 @@ B = TypeVar("B", bound=Block)
 R = TypeVar("R", bound=Read)
 
 UNASSIGNED: tuple[Definition | None, ...] = (None,)
+#: Only the nearest conditions are kept, so that a long `elif` ladder does not cost its square.
+_MAX_GUARDS = 48
 
 
 class Point(NamedTuple):
@@ -115,6 +117,9 @@ class State:
     def close(self, block: Block) -> None:
         block.end = len(self.body.values) - 1
         self.block = block.block
+
+    def guard(self, branch: Branch) -> None:
+        self.guards = (*self.guards[1 - _MAX_GUARDS :], branch)
 
     def snapshot(self) -> Point:
         return Point(self.environment.copy(), list(self.frontier))

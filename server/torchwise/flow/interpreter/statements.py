@@ -148,7 +148,7 @@ def _if(state: State, node: cst.If) -> None:
     if bool(first.frontier) != bool(second.frontier):
         survivor = test.parent if first.frontier else state.body.values[otherwise]
         if isinstance(survivor, Branch):
-            state.guards += (survivor,)
+            state.guard(survivor)
 
 
 def _else(state: State, node: cst.If | cst.Else | None) -> None:

@@ -154,7 +154,7 @@ def _may_name_training(name: str) -> bool:
     """Some file that defines this name speaks of gradients or steps, or we cannot tell where it is defined."""
     inquiry = current()
     defining = set(inquiry.program.files_mentioning(definition_word(name)))
-    if not defining or inquiry.home.may_define(name):
+    if not defining or inquiry.home.has_defining_word(definition_word(name)):
         return True
     return any(not defining.isdisjoint(inquiry.program.files_mentioning(word)) for word in _TRAINING_WORDS)
 

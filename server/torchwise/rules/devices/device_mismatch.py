@@ -13,12 +13,10 @@ from torchwise.flow.values import Call, Element, Item, Op, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import MAKER_WORDS
 
-_SIGNS = {"to", "cuda", "cpu", "device", "backward", "eval", "no_grad", "inference_mode", "DataLoader", "from_numpy"}
-
 
 @rule(
     Severity.ERROR,
-    needs=_SIGNS | MAKER_WORDS,
+    needs={"to", "cuda", "cpu", "device", *mismatches.DRIVER_WORDS, *MAKER_WORDS},
     fixes=["move-tensor", "move-module"],
     yields_to=[
         "discarded-result",

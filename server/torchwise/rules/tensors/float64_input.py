@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe
 from torchwise.flow import calls, classes, dtypes, kinds, layers, objects, purity, roles, sources
-from torchwise.flow.inquiry import Ref, current
+from torchwise.flow.inquiry import Ref
 from torchwise.flow.modules import Module
-from torchwise.flow.names import callee_name, resolve
+from torchwise.flow.names import callee_name, is_mentioned, resolve
 from torchwise.flow.values import Attr, Call, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.dtypes import NEEDS_OWN_DTYPE, Dtype
@@ -151,5 +151,4 @@ def _is_conversion(ref: Ref) -> bool:
 
 
 def _default_may_change() -> bool:
-    inquiry = current()
-    return any(inquiry.home.mentioning(word) or inquiry.program.files_mentioning(word) for word in _DEFAULT_SETTERS)
+    return any(map(is_mentioned, _DEFAULT_SETTERS))

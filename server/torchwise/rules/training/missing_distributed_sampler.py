@@ -7,7 +7,7 @@ import libcst as cst
 
 from torchwise.flow import classes, constants, loaders, modes, objects, passes, roles, sources
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
+from torchwise.flow.names import callee_name, is_mentioned
 from torchwise.flow.training import events, nesting
 from torchwise.flow.values import Call, Loop, Op
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -47,7 +47,7 @@ def missing_distributed_sampler(loop: Loop) -> Iterator[Finding]:
     ## When to ignore
     When each rank is given its own files, or draws from the whole dataset with its own seed.
     """
-    if not (isinstance(loop.node, cst.For) and loop.iterable and loaders.is_mentioned("DistributedDataParallel")):
+    if not (isinstance(loop.node, cst.For) and loop.iterable and is_mentioned("DistributedDataParallel")):
         return
     if callee_name(loop.iterable) == "range" or roles.is_test(loop.function) or roles.uses_framework(loop.function):
         return

@@ -9,7 +9,7 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import constants, loaders, modes, objects, passes, roles, sources
 from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
+from torchwise.flow.names import callee_name, is_mentioned
 from torchwise.flow.training import events, nesting
 from torchwise.flow.values import Binding, Call, Const, Element, Loop, Param, Read, Return, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -45,7 +45,7 @@ def missing_set_epoch(loop: Loop) -> Iterator[Finding]:
     ## When to ignore
     When you want a fixed order. `shuffle=False` says so more plainly.
     """
-    if not (isinstance(loop.node, cst.For) and loop.iterable and loaders.is_mentioned("DistributedSampler")):
+    if not (isinstance(loop.node, cst.For) and loop.iterable and is_mentioned("DistributedSampler")):
         return
     if (
         callee_name(loop.iterable) == "range"

@@ -84,7 +84,8 @@ def missing_train(call: Call) -> Iterator[Finding]:
     model = passes.model_of(call)
     yield Finding(
         call,
-        f"{quote(model)} is trained in eval mode, so {'its' if fault.layer.origin else 'any'} {fault.layer.what} acts as in evaluation; call `train()`",
+        f"{quote(model)} is trained in eval mode, so {'its' if fault.layer.origin else 'any'} {fault.layer.what} "
+        "acts as in evaluation; call `train()`",
         related=[
             Related(fault.switch, "Eval mode is set here"),
             Related(fault.layer.origin, f"It has {fault.layer.what}"),

@@ -114,7 +114,8 @@ def _of_model(definition: Definition) -> _Snapshot | None:
     model = definition.value
     if not (isinstance(model, Read) and model.path and definition.block and definition.loops()):
         return None
-    return _Snapshot(model, model, definition) if _is_record(definition) and kinds.is_module(model) else None
+    is_chosen = definition.guards() and kinds.is_module(model) and _is_record(definition)
+    return _Snapshot(model, model, definition) if is_chosen else None
 
 
 def _is_record(keeper: Value) -> bool:

@@ -116,7 +116,7 @@ def build() -> Backbone: ...
         f"{name} = pictures.{name}()\n{name}.to('cuda')\nprint({name})\n" for name in ("load", "tokenize", "build")
     )
     head = "class Net(pictures.Backbone):\n    def __init__(self):\n        super().__init__()\n"
-    head += "        self.all = [torch.nn.Linear(1, 1)]\n"
+    head += "        self.all = [torch.nn.Linear(1, 1) for _ in range(2)]\n"
     project = write_files(tmp_path / "project", {"a.py": f"import pictures, torch\n{calls}{head}"})
     assert findings(project) == []
     found = [(each["rule"], each["location"]["row"]) for each in findings(project, "--python", python)]

@@ -23,7 +23,7 @@ def modernise(use: RetiredUse) -> list[Fix | None]:
     if isinstance(use.read, Imported):
         return []
     return [
-        _rewrite(use, edit) if isinstance(edit, Rewrite) else use.call and _REPAIRS[edit](use, use.call)
+        _rewrite(use, edit) if isinstance(edit, Rewrite) else _REPAIRS[edit](use, use.call) if use.call else None
         for edit in use.change.edits
     ]
 

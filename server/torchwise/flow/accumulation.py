@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, objects, paths, roles, sources
+from torchwise.flow import calls, constants, kinds, objects, paths, roles, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.fate import Fate, fate
+from torchwise.flow.grad_mode import Mode, local_grad_mode
 from torchwise.flow.graph import State, called_module, graph, model_call_of
 from torchwise.flow.inquiry import Frame, Ref, remembered
 from torchwise.flow.names import callee_name, outer_definitions
@@ -100,7 +101,7 @@ def _accumulations(step: Value) -> Iterator[Accumulation]:
     value = step.value
     if isinstance(value, Op) and value.in_place:
         if value.operator in ("+", "-"):
-            yield Accumulation(step, *value.operands)
+            yield Accumulation(step, value.operands[0], value.operands[1])
         return
     target = step.target if isinstance(step, Store) else step
     terms = list(_terms(value))
@@ -244,6 +245,8 @@ def _retained(accumulation: Accumulation, loops: Sequence[Loop]) -> Retention | 
     step = accumulation.step
     if _is_bounded(accumulation.holder):
         return None
+    if _is_copied_without_graph(accumulation):
+        return None
     found = graph(accumulation.added)
     if found.state is not State.ATTACHED or found.origin is None:
         return None
@@ -256,11 +259,19 @@ def _retained(accumulation: Accumulation, loops: Sequence[Loop]) -> Retention | 
     backward = fate(origin).backward
     if backward is None:
         is_repeated = called_module(origin) and any(loop.holds(site) for loop in loops)
-        is_known = future.is_never_differentiated and not (future.stores and _is_lasting(accumulation))
+        is_known = future.uses and future.is_never_differentiated and not (future.stores and _is_lasting(accumulation))
         return Retention(accumulation, origin, None, future) if is_repeated and is_known else None
     if _is_lasting(accumulation) or any(_runs_backward(loop, backward) for loop in loops):
         return Retention(accumulation, origin, backward, future)
     return None
+
+
+def _is_copied_without_graph(accumulation: Accumulation) -> bool:
+    """With autograd off, a sum or a write into a tensor takes only the numbers. A list still takes the object."""
+    mode = local_grad_mode(accumulation.step)
+    if mode is None or mode.mode is Mode.ON or not isinstance(accumulation.step, Definition):
+        return False
+    return not _is_keyed(accumulation) or kinds.is_tensor(accumulation.holder)
 
 
 def _runs_backward(loop: Loop, backward: Ref) -> bool:

@@ -46,7 +46,7 @@ def results(ref: Ref) -> Sequence[Ref]:
     for frame in callees(ref):
         function = frame.function
         is_made_here = function.name == "__init__" or function.body.is_generator or function.body.is_broken
-        found += (ref,) if is_made_here else returned(frame) or (ref,)
+        found += (ref,) if is_made_here or function.returns_int else returned(frame) or (ref,)
     return list(dict.fromkeys(found)) or (ref,)
 
 

@@ -10,7 +10,7 @@ from torchwise.flow import containers, kinds, layers, objects, roles, sources, t
 from torchwise.flow.fate import fate, is_differentiation, is_integer_cast, selects_indices
 from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.graph import State, called_module, graph, is_attached, model_call_of
-from torchwise.flow.inquiry import Ref, current
+from torchwise.flow.inquiry import Ref, current, fact
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import events, ownership
@@ -226,6 +226,7 @@ def _is_batch(ref: Ref) -> bool:
     return graph(ref).state is State.UNKNOWN and _batch_of(ref) is not None
 
 
+@fact(on_cycle=None)
 def _batch_of(ref: Ref) -> Ref | None:
     """The element of a loop that a value is a part of."""
     for source in sources.sources(ref):

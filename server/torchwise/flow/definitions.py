@@ -78,6 +78,13 @@ class Function:
         return isinstance(node := self.node, cst.FunctionDef) and node.asynchronous is not None
 
     @property
+    def returns_int(self) -> bool:
+        """By its annotation. `-> float` is no such promise: it often stands above a returned loss."""
+        note_read(self.root)
+        returns = getattr(self.node, "returns", None)
+        return returns is not None and getattr(returns.annotation, "value", None) == "int"
+
+    @property
     def units(self) -> list[Unit]:
         members = self.root.members or ()
         return [self.root.unit, *(member for member in members if isinstance(member, Unit))]

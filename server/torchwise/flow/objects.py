@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from torchwise.flow import sources
 from torchwise.flow.classes import lineage, method
 from torchwise.flow.definitions import Class
-from torchwise.flow.inquiry import Frame, Ref, fact
+from torchwise.flow.inquiry import Frame, Ref, as_ref, fact
 from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.values import Attr, Call, Const, Defined, Item, Name, Param, Part, Value
 from torchwise.spec.names import MODULE_WRAPPERS, PREPARING_METHODS, RETURN_THEIR_MODULE
@@ -103,12 +103,14 @@ def may_be_same(first: Value | Ref, second: Value | Ref) -> bool:
 
 def is_part_of(part: Value | Ref, whole: Value | Ref) -> bool:
     """`model.encoder.fc` is part of `model`, and a value is part of itself."""
-    if may_be_same(part, whole):
-        return True
-    return any(
-        isinstance(each.value, Attr | Item) and is_part_of(each.at(each.value.base), whole)
-        for each in sources.trail(part, into_callers=False)
-    )
+    pending = [as_ref(part)]
+    for ref in pending:
+        if may_be_same(ref, whole):
+            return True
+        for each in sources.trail(ref, into_callers=False):
+            if isinstance(each.value, Attr | Item) and (holder := each.at(each.value.base)) not in pending:
+                pending.append(holder)
+    return False
 
 
 def _is_same(first: Ref, second: Ref) -> bool:

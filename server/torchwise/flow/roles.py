@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from torchwise.flow import attributes, classes, objects
 from torchwise.flow.definitions import Class, Function
@@ -51,6 +52,8 @@ def is_test(function: Function) -> bool:
     if cls and any(base.endswith("TestCase") for base in classes.library_bases(cls)):
         return True
     module = function.module
+    if function.mentions("assert") and PurePath(module.path).parent.name == "tests":
+        return True
     if not module.is_test or function.is_module_level:
         return False
     return module.stem == "conftest" or any(

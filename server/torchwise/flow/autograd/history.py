@@ -45,6 +45,7 @@ def shared(first: History, second: History) -> History:
     return {node: min(certainty, second[node]) for node, certainty in first.items() if node in second}
 
 
+@remembered(on_cycle=None)
 def buffer_certainty(node: Node) -> Certainty | None:
     """How sure it is that the node holds tensors which a backward pass frees. None if it may hold none."""
     if len(node) > 1:

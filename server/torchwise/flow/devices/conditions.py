@@ -61,7 +61,8 @@ def is_cpu_program(cls: Class) -> bool:
     is_run = any(
         root.is_module_level or root.name == "main" for root in module.mentioning(cls.name) if _builds(root, cls)
     )
-    return is_run and all(path == module.path for path in current().program.files_mentioning(cls.name))
+    naming = current().program.files_mentioning
+    return is_run and set(naming(cls.name)) & set(naming(module.stem)) <= {module.path}
 
 
 def may_use_gpu(function: Function) -> bool:

@@ -8,9 +8,9 @@ from torchwise.flow.devices import conditions
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.devices.device import Device, Devices, Where, has_cpu
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.values import Attr, Binding, Call, Param
+from torchwise.flow.values import Attr, Binding, Call, Const, Op, Param, Value
 
-_SETUP_WORDS = ("init", "reset", "build", "load", "setup")
+_SETUP_WORDS = ("init", "reset", "build", "load", "setup", "state_dict")
 
 
 def exposed_in(clash: Clash) -> Device | None:
@@ -39,7 +39,10 @@ def is_module_bound(device: Device) -> bool:
     cls = roles.module_class(function)
     if cls is None or conditions.is_cpu_program(cls):
         return False
-    return roles.is_on_forward_path(function) or not any(word in function.name for word in _SETUP_WORDS)
+    if roles.is_on_forward_path(function):
+        return True
+    builds_batches = any(method.mentions("collate_fn") for method in cls.methods)
+    return not builds_batches and not any(word in function.name for word in _SETUP_WORDS)
 
 
 def is_data_code(function: Function) -> bool:
@@ -58,9 +61,15 @@ def _is_generic_helper(device: Device) -> bool:
     function = device.subject.value.function
     if isinstance(binding := device.subject.value.parent, Binding) and kinds.is_module(binding):
         return False  # a dummy input is often sent through a Module before it is moved
+    if isinstance(binding, Binding) and all(map(_is_used_as_number, binding.reads)):
+        return False
     if function.owner or function.mentions("numpy") or not function.module.mentioning("device"):
         return False
     return not any(each.call and is_data_code(each.call.function) for each in callers.callers(function).frames)
+
+
+def _is_used_as_number(read: Value) -> bool:
+    return isinstance(read.parent, Op) and any(isinstance(each, Const) for each in read.parent.operands)
 
 
 def _is_read_as_array(device: Device) -> bool:

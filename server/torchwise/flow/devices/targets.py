@@ -118,8 +118,12 @@ def _call_chance(source: Ref, call: Call) -> Gpu:
 
 def _is_setting(expression: Ref) -> bool:
     """It is "cpu" only by a parameter's default, which is there to be changed."""
-    params = [each.value for each in sources.trail(expression) if isinstance(each.value, Param)]
-    return any(param.default for param in params)
+    return any(
+        isinstance(param := each.value, Param)
+        and param.default
+        and (param.function.name == "__init__" or not (each.frame and each.frame.call))
+        for each in sources.trail(expression)
+    )
 
 
 def _owner_of_device(expression: Ref) -> Ref | None:

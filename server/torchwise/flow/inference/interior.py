@@ -26,7 +26,7 @@ class Interior(NamedTuple):
 
 @fact(on_cycle=Interior())
 def interior(ref: Ref) -> Interior:
-    pending, visited = [ref], set()
+    pending, visited = [ref], set[Function]()
     masks_padding = False
     for step in pending:
         call = step.value

@@ -154,6 +154,8 @@ def _judged(call: Call, model_call: Ref) -> IdlePass | None:
         return IdlePass(call, model_call, Purpose.TARGET, found) if _is_target(model_call, found) else None
     if not all(map(_has_visible_callers, found.escapes)) and not (call.loops() and found.unseen):
         return None
+    if _is_read_by_numpy(found) and not is_attached(model_call):
+        return None  # that would raise if there were a graph
     if _is_only_checked(found) or _is_left_to_callers(call, found):
         return None
     nearby = _last_switch(model_call) or _last_switch(Ref(call))
@@ -169,6 +171,10 @@ def _judged(call: Call, model_call: Ref) -> IdlePass | None:
 def _readings(found: Fate) -> list[Ref]:
     """Where the output's values are read, other than inside a later model."""
     return [each for each in found.cuts if model_call_of(each) == each]
+
+
+def _is_read_by_numpy(found: Fate) -> bool:
+    return any(getattr(each.value, "name", "") == "numpy" for each in _readings(found))
 
 
 def _is_only_checked(found: Fate) -> bool:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
-from torchwise.flow import arrays, constants, cuts, kinds, roles, sources
+from torchwise.flow import arrays, constants, cuts, kinds, objects, roles, sources
 from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.graph import State, graph, model_call_of, requires_grad
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.training import nesting
-from torchwise.flow.values import Call, Item, Try
+from torchwise.flow.values import Attr, Call, Item, Try
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import TAKE_ONLY_FORM
 from torchwise.spec.devices import ARRAY_READER_WORDS
@@ -49,6 +49,8 @@ def numpy_on_grad(call: Call) -> Iterator[Finding]:
     if not given or ((mode := local_grad_mode(call)) and mode.mode is not Mode.ON):
         return
     for each in given:
+        if _is_weight_of_unknown(each):
+            continue
         if not _is_detached_sometimes(each) and requires_grad(each) and (context := _failing_context(each)):
             if not (roles.expects_failure(call) or any(isinstance(block, Try) for block in call.blocks())):
                 yield _finding(call, context)
@@ -67,6 +69,18 @@ def _finding(call: Call, given: Ref) -> Finding:
         [None if feeds_loss else _detach(call, given)],
         None if found.is_certain and _is_whole_story(given) else Severity.WARNING,
     )
+
+
+def _is_weight_of_unknown(ref: Ref) -> bool:
+    """Exporters and converters read the weights of models that were frozen when they were loaded."""
+    found = graph(ref)
+    leaf = found.leaf or found.origin
+    if leaf is None or not isinstance(leaf.value, Attr) or objects.is_self(leaf.value.base):
+        return False
+    root = leaf.value.base
+    while isinstance(root, Attr | Item):
+        root = root.base
+    return not any(isinstance(each.value, Call) or objects.class_of(each) for each in objects.objects(leaf.at(root)))
 
 
 def _is_detached_sometimes(ref: Ref) -> bool:

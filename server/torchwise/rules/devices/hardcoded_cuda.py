@@ -12,6 +12,8 @@ from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Const, Param, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
+#: NCCL takes tensors on the current GPU.
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _KERNEL_WORDS = ("triton", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")
 
 
@@ -83,6 +85,8 @@ def _is_reported(call: Call, cls: Class) -> bool:
     if not (roles.is_on_forward_path(function) or _computes_on_inputs(function)) or roles.is_test(function):
         return False
     if call.receiver and (objects.is_self(call.receiver) or kinds.is_module(call.receiver)):
+        return False
+    if any(map(function.mentions, _COLLECTIVES)):
         return False
     return not (_is_optional(call) or _needs_cuda(cls) or _fetches_input(call))
 

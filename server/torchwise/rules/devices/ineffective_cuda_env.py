@@ -137,7 +137,9 @@ def _set_late(step: Store | Call, name: str) -> Iterator[Finding]:
 
 
 def _cuda_start(step: Value, name: str) -> Value | None:
-    hits = paths.look_back(step, lambda each: _started_by(each, name) is not None).hits
+    found = paths.look_back(step, lambda each: _started_by(each, name) is not None)
+    is_ever_in_time = found.reaches_end or found.reaches_unseen
+    hits = [hit for hit in found.hits if hit.value.function is step.function or not is_ever_in_time]
     return _started_by(hits[0], name) if hits else None
 
 

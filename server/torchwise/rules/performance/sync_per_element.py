@@ -104,7 +104,7 @@ def _indexed_tensor(item: Item, loop: Loop) -> Value | None:
 def _is_changed(tensor: Read, loop: Loop) -> bool:
     if any(each and loop.holds(each) for each in (*tensor.definitions, *tensor.carried)):
         return True
-    written = [each.target for each in loop.contents() if isinstance(each, Store)]
+    written: list[Value] = [each.target for each in loop.contents() if isinstance(each, Store)]
     written += [each.func for each in loop.contents() if isinstance(each, Call) and each.name.endswith("_")]
     return any(isinstance(part, Read) and part.path == tensor.path for each in written for part in each.walk())
 

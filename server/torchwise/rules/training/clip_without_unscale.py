@@ -76,6 +76,8 @@ def _judge(clip: Event) -> Finding | None:
         return None
     assert scaled.scaler is not None
     following = watch.next(clip.at, Action.UNSCALE, Action.STEP).events
+    if following and clip.at.value.guards() and not any(each.scaler for each in following):
+        return None  # the branch without a scaler
     return Finding(
         clip.at,
         f"The gradients are clipped while {quote(scaled.scaler)} still has them scaled, so the step gets far less",

@@ -160,7 +160,7 @@ def _earlier_drain(use: uses.Use, drains: Sequence[uses.Use], iterator: Value) -
         return earlier
     if len(sources.local_sources(use.ref)) != 1:
         return None
-    if isinstance(start.value, Loop) and _starts_again(start, use.ref):
+    if isinstance(start.value, Loop) and _starts_again(start, use.ref, iterator):
         return use
     if hits or use.ref.frame or use.consumer.function is iterator.function:
         return None
@@ -179,9 +179,9 @@ def _step(use: uses.Use) -> Ref:
     return use.ref.at(_loop_over(use.consumer) or paths.step_of(use.consumer))
 
 
-def _starts_again(loop: Ref, iterator: Ref) -> bool:
+def _starts_again(loop: Ref, read: Ref, iterator: Value) -> bool:
     """A loop around it repeats it, and makes no new iterator."""
-    makers = [each.value for each in sources.trail(iterator) if isinstance(each.value, Call | Collection)]
+    makers = [iterator, *(each.value for each in sources.trail(read) if isinstance(each.value, Call | Collection))]
     around = (outer for site in nesting.sites(loop) for outer in site.value.loops())
     return any(not any(map(outer.holds, makers)) for outer in around)
 

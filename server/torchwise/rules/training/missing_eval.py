@@ -107,12 +107,15 @@ def _judged(run: Pass, site: Ref) -> _Fault | None:
     setting = max(known, key=lambda each: each.is_explicit)
     if (len(known) < len(settings) or layer.origin is None) and not setting.is_explicit:
         return None
+    if not setting.is_explicit and setting.origin and roles.module_class(setting.origin.value.function):
+        return None  # a part of a larger model, whose mode reaches it
     if roles.module_class(site.value.function) and not _is_set_by_own_class(setting):
         return None  # whoever calls the method chooses the mode, and is told there
     is_meant = (
         (_is_training_batch(site) and not _is_in_other_phase(site))
         or (run.forward == site and _is_sampled_repeatedly(site))
         or _shows_generated_images(site)
+        or (_is_inside_step(site.value) and not _is_in_other_phase(site))
     )
     return _Fault(run, setting, layer) if _has_learned(run, known) and not is_meant else None
 
@@ -195,7 +198,20 @@ def _shows_generated_images(site: Ref) -> bool:
     module = site.value.function.module
     if not any(module.mentioning(word) for word in _SHOW_IMAGES):
         return False
-    return any(callee_name(each) in _NOISE for each in passes.inputs(site))
+    if any(callee_name(each) in _NOISE for each in passes.inputs(site)):
+        return True
+    clears = (call for root in module.mentioning("zero_grad") for call in root.body.calls if call.name == "zero_grad")
+    is_adversarial = len({getattr(call.receiver, "path", None) for call in clears}) > 1
+    return is_adversarial and site.value.function.mentions("save_image")
+
+
+def _is_inside_step(call: Value) -> bool:
+    """It stands between `zero_grad()` and `step()`, in their own loop."""
+    loops = call.loops()
+    around = [each for each in loops[0].contents() if isinstance(each, Call)] if loops else []
+    marks = [each for each in around if each.name in ("zero_grad", "step")]
+    before = [each.name for each in marks if each.order < call.order]
+    return before[-1:] == ["zero_grad"] and len(before) < len(marks) and marks[len(before)].name == "step"
 
 
 def _neighbours(call: Call) -> list[Call]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions, statements, training
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import roles
+from torchwise.flow import classes, roles
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.training import clipping, nesting, ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
@@ -48,6 +48,8 @@ def scaler_bypassed(call: Call) -> Iterator[Finding]:
     may_scale = any(map(call.function.module.mentioning, ("scale", "scaler", "GradScaler")))
     if call.arguments or not may_scale or roles.is_test(call.function):
         return
+    if (owner := call.function.owner) and classes.method(classes.lineage(owner), "scale"):
+        return  # the project's own scaler
     found = event(call)
     if found is None or found.action is not Action.STEP:
         return

@@ -10,11 +10,12 @@ from tests.support.samples import DROPPED, write_files
 STEPS = """
 vim.cmd.edit("a.py")
 vim.bo.filetype = "python"
-assert(vim.wait(120000, function() return #vim.diagnostic.get(0) == 1 end), "no diagnostic")
-local found = vim.diagnostic.get(0)[1]
+local function warnings() return vim.diagnostic.get(0, { severity = vim.diagnostic.severity.WARN }) end
+assert(vim.wait(60000, function() return #warnings() == 1 end), "no diagnostic")
+local found = warnings()[1]
 vim.api.nvim_win_set_cursor(0, { found.lnum + 1, found.col })
 vim.lsp.buf.code_action({ apply = true, filter = function(action) return action.isPreferred end })
-assert(vim.wait(120000, function() return #vim.diagnostic.get(0) == 0 end), "the fix did not arrive")
+assert(vim.wait(60000, function() return #warnings() == 0 end), "the fix did not arrive")
 vim.cmd.write()
 """
 

@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.samples import write_files
 
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = float(os.environ.get("TORCHWISE_TEST_PATIENCE", "90"))
 
 _SETTINGS = {
     "workbench.startupEditor": "none",

@@ -68,6 +68,9 @@ def test_notebook_fix_on_save_commands_and_settings_in_a_workspace_of_two_roots(
     project = write_files(tmp_path / "project", files)
     on_save = {"editor.codeActionsOnSave": {"source.fixAll.torchwise": "explicit"}}
     with vscode.window(project / "both.code-workspace", bare_path, on_save) as window:
+        # Until its extensions have loaded, VS Code opens a notebook as JSON.
+        window.open("loop.py")
+        window.see(".squiggly-hint")
         window.open("book.ipynb")
         window.see(".notebookOverlay .squiggly-warning")
         window.hover("batch.|to(", "returns a copy")
@@ -79,7 +82,7 @@ def test_notebook_fix_on_save_commands_and_settings_in_a_workspace_of_two_roots(
         window.save_until(project / "two/loop.py", lambda text: text == EMPTIES_FIXED)
         window.command("torchwise: Restart Server")
         window.command("torchwise: Check Workspace")
-        window.see(".notification-list-item-message", "1 finding in 3 files")
+        window.see(".notification-list-item-message", "2 findings in 3 files")
         window.open("closed.py")
         window.see(".squiggly-warning")
         (project / "two/torchwise.toml").write_text('severity.discarded-result = "error"')

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import compileall
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ import psutil
 
 from tests.benchmarks.packages import tool, unpacked
 from tests.support.commands import COMMAND
-from tests.support.editor import Editor, source_environment
+from tests.support.editor import SOURCE, Editor, source_environment
 from tests.support.projects import REPOSITORY
 
 WHEELS = ("stable-baselines3==2.9.2", "peft==0.21.2", "lightly==1.6.0")
@@ -38,7 +39,7 @@ def main():
     parser.add_argument("--slow-peers", action="store_true", help="also time TorchFix and torch-preflight")
     options = parser.parse_args()
     corpus = unpacked("speed", *WHEELS)
-    (corpus / "pyrefly.toml").write_text(f'python-interpreter-path = "{tool("python")}"\n')
+    compileall.compile_dir(SOURCE, quiet=1)  # as pip does
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHWISE_CACHE_DIR"] = cache
         for name in options.parts or parts:
@@ -98,18 +99,19 @@ class Typist:
 
 
 def measure_editors(corpus):
-    figures = {}
+    """As in a user's editor, all three servers see an environment with torch."""
+    figures, environment = {}, source_environment() | {"VIRTUAL_ENV": sys.prefix}
+    (corpus / "pyrefly.toml").write_text(f'python-interpreter-path = "{sys.executable}"\n')
     peers = {"pyrefly": [tool("pyrefly", "pyrefly"), "lsp"], "ty": [tool("ty", "ty"), "server"]}
     for server, command in {**peers, "torchwise": [*COMMAND, "server"]}.items():
-        options = {"interpreter": str(tool("python"))} if server == "torchwise" else None
         starts = []
         for _ in range(5):
             start = time.perf_counter()
-            with Editor(corpus, command=command, options=options, stderr=subprocess.DEVNULL) as editor:
+            with Editor(corpus, command=command, env=environment, stderr=subprocess.DEVNULL) as editor:
                 Typist(editor, corpus, next(iter(FILES)))
                 starts.append(time.perf_counter() - start)
         own = figures[server] = {("Process start to first squiggle", "s"): median(starts)}
-        with Editor(corpus, command=command, options=options, stderr=subprocess.DEVNULL) as editor:
+        with Editor(corpus, command=command, env=environment, stderr=subprocess.DEVNULL) as editor:
             for name in FILES:
                 typist = Typist(editor, corpus, name)
                 own[f"Edit to squiggle in {Path(name).name}, median", "ms"] = median(
@@ -149,6 +151,7 @@ def measure_busy_server(corpus):
 def measure_batch(corpus):
     parse = min(float(subprocess.check_output([sys.executable, "-c", BARE_PARSE], cwd=corpus)) for _ in range(2))
     report("libcst.parse_module alone", parse, "s")
+    (corpus / "pyrefly.toml").write_text(f'python-interpreter-path = "{tool("python")}"\n')
     report("pyrefly check, one thread", _seconds([tool("pyrefly", "pyrefly"), "check", "-j", "1"], corpus), "s")
     check, cold = [*COMMAND, "check", "--python", tool("python")], ["--jobs", "1", "--no-cache"]
     report("torchwise: Cold check, one core", _seconds([*check, *cold], corpus), "s", bare_parse=parse)

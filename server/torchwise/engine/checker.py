@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from torchwise.engine.diagnostics import Diagnostic, Location, Note, Repair
@@ -17,11 +17,16 @@ from torchwise.rules.registry import all_rules
 from torchwise.syntax.units import Place
 from torchwise.text.document import Document, Edit, Span
 
+#: Less code than this, in characters, is checked within a few milliseconds.
+_WORTH_PUTTING_OFF = 4000
+
 
 class Checker:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._outcomes: dict[Function, tuple[RuleSet, Outcome]] = {}
+        #: The last findings of functions whose own text is unchanged, but which read something that is not.
+        self._outdated: dict[Function, Sequence[Placed]] = {}
 
     def check(self, module: Module, selection: Selection) -> list[Diagnostic]:
         """The findings of a file, in order. Syntax errors are not among them."""
@@ -29,19 +34,17 @@ class Checker:
             location = Location(module.document, Span(0, 0, 0))
             fault = Diagnostic(module.error.rule, selection.level(module.error.rule), str(module.error), location)
             return [fault] if fault.rule in selection.names else []
-        rules = _rules(selection.names)
-        found = [each for root in module.roots for each in self._outcome(root, rules).findings]
-        diagnostics = [self._diagnostic(each, module.document, selection) for each in _root_causes(found)]
-        kept = apply_suppressions(module, diagnostics, selection)
-        return sorted(kept, key=lambda each: (each.location.span, each.rule))
+        return self._diagnostics(module, selection, put_off=())
 
-    def prepare(self, module: Module, selection: Selection) -> Iterator[None]:
-        """Does the work of `check` one function at a time, so that a server can answer in between."""
-        rules = _rules(selection.names)
-        for root in module.roots:
-            if root not in self._outcomes:
-                self._outcome(root, rules)
-                yield
+    def preview(self, module: Module, selection: Selection, near: Span | None = None) -> list[Diagnostic]:
+        """Like `check`, but quick after an edit in a large file.
+
+        Functions that only read the edited one keep their last findings, without fixes, unless they lie `near`.
+        """
+        waiting = [root for root in module.roots if root in self._outdated and not self._lies_near(root, near)]
+        if sum(len(unit.text) for root in waiting for unit in root.units) < _WORTH_PUTTING_OFF:
+            return self.check(module, selection)
+        return self._diagnostics(module, selection, put_off=set(waiting))
 
     def outcomes(self, module: Module) -> list[Outcome]:
         """What the last check of a file read, and which rules failed in it."""
@@ -50,16 +53,41 @@ class Checker:
     def invalidate(self, changed: Iterable[Hashable]) -> None:
         if stale := set(changed):
             self.program.shared.expire(stale)
-            self._outcomes = {root: kept for root, kept in self._outcomes.items() if stale.isdisjoint(kept[1].reads)}
+            for root in [root for root, kept in self._outcomes.items() if not stale.isdisjoint(kept[1].reads)]:
+                self._outdated[root] = self._outcomes.pop(root)[1].findings
+            self._outdated = {root: kept for root, kept in self._outdated.items() if root not in stale}
 
     def location(self, place: Place) -> Location:
         module = self.program.module(place.unit.path)
         assert module is not None
         return Location(module.document, place.span)
 
+    def _diagnostics(self, module: Module, selection: Selection, put_off: Container[Function]) -> list[Diagnostic]:
+        rules, found = _rules(selection.names), list[Placed]()
+        for root in module.roots:
+            found += self._last_findings(root) if root in put_off else self._outcome(root, rules).findings
+        diagnostics = [self._diagnostic(each, module.document, selection) for each in _root_causes(found)]
+        kept = apply_suppressions(module, diagnostics, selection)
+        return sorted(kept, key=lambda each: (each.location.span, each.rule))
+
+    def _last_findings(self, root: Function) -> Iterator[Placed]:
+        for finding in self._outdated[root]:
+            if self._still_stands(finding.place):
+                related = [each for each in finding.related if self._still_stands(each[0])]
+                yield finding._replace(related=related, fixes=())
+
+    def _still_stands(self, place: Place) -> bool:
+        module = self.program.module(place.unit.path)
+        return module is not None and place.unit in module.units
+
+    def _lies_near(self, root: Function, span: Span | None) -> bool:
+        units = (*root.units, *(each.place.unit for each in self._outdated[root]))
+        return span is not None and any(unit.touches(span) for unit in units)
+
     def _outcome(self, root: Function, rules: RuleSet) -> Outcome:
         if root not in self._outcomes or self._outcomes[root][0] is not rules:
             self._outcomes[root] = rules, run_rules(self.program, root, rules)
+            self._outdated.pop(root, None)
         return self._outcomes[root][1]
 
     def _diagnostic(self, finding: Placed, document: Document, selection: Selection) -> Diagnostic:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchwise.fixes.fix import Fix, Indent
 from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import BUDGET, Inquiry, TooComplexError, inquire
+from torchwise.flow.inquiry import BUDGET, Inquiry, TooComplexError, give_way, inquire
 from torchwise.flow.program import Program
 from torchwise.flow.values import Attr, Call, Name
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
@@ -109,6 +109,7 @@ def _may_apply(rule: Rule, root: Function, words: frozenset[str]) -> bool:
 
 
 def _run(inquiry: Inquiry, rule: Rule, subject: object, root: Function) -> list[Placed]:
+    give_way()
     inquiry.budget = BUDGET
     try:
         return [_placed(rule, finding, root) for finding in rule.check(subject)]

@@ -69,9 +69,7 @@ def inlay_hints(checker: Checker, module: Module, where: Span) -> Iterator[Inlay
 
 
 def _units_in(module: Module, span: Span) -> Iterator[tuple[Unit, Function]]:
-    for unit, root in module.units.items():
-        if unit.cell == span.cell and unit.offset <= span.end and span.start < unit.offset + len(unit.text):
-            yield unit, root
+    return ((unit, root) for unit, root in module.units.items() if unit.touches(span))
 
 
 def _value_at(module: Module, span: Span, word: str) -> Value | None:

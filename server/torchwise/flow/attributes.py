@@ -106,7 +106,10 @@ def _self_reads_in(cls: Class, name: str) -> Sequence[Attr]:
 
 
 def methods_mentioning(owners: Sequence[Class], word: str) -> Iterator[Function]:
-    return (function for cls in owners for function in cls.methods if function.mentions(word))
+    for cls in owners:
+        # Asking the file, not each method, keeps an edit of one method from making the answer stale.
+        roots = cls.module.mentioning(word)
+        yield from (function for function in cls.methods if function.root in roots)
 
 
 def enclosing_class(function: Function) -> Class | None:

@@ -124,7 +124,7 @@ class _Search:
             aliases = [alias for alias, original in module.renames.items() if original == name]
             for word in (name, *aliases):
                 for root in module.mentioning(word):
-                    if root.name != word or root.unit.text.count(word) > 1:
+                    if root.mentions(word) and (root.name != word or root.unit.text.count(word) > 1):
                         yield from self._reads_in(root, word)
 
     def _reads_in(self, root: Function, word: str) -> Iterator[Name | Attr]:

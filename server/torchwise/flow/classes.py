@@ -118,5 +118,11 @@ def _direct_subclasses(cls: Class) -> Iterator[Class]:
     for module in (cls.module, *filter(None, others)):
         for root in module.mentioning(cls.name):
             child = root.body_of
-            if child and child is not cls and cls.name in root.unit.words and cls in _bases(child):
+            if (
+                child
+                and child is not cls
+                and root.mentions(cls.name)
+                and cls.name in root.unit.words
+                and cls in _bases(child)
+            ):
                 yield child

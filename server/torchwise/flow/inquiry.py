@@ -30,6 +30,10 @@ class TooComplexError(Exception):
     """The budget is spent. Whatever asked stays silent."""
 
 
+class Interruption(BaseException):
+    """Something more urgent waits. Only finished answers are kept, so the check can simply be run again."""
+
+
 class Frame:
     """One activation of a function: by `call`, made in `caller`, on the object `receiver`.
 
@@ -92,6 +96,8 @@ class Inquiry:
         self.budget -= 1
         if self.budget < 0 or depth >= MAX_NESTING:
             raise TooComplexError
+        if not self.budget & 31:
+            give_way()
         pending[key], self._depth, self._rests_on = (on_cycle, depth), depth + 1, MAX_NESTING
         is_settled = True
         try:
@@ -112,6 +118,24 @@ class Inquiry:
 
 
 _active: list[Inquiry] = []
+
+
+_urgencies: list[Callable[[], bool]] = []
+
+
+@contextmanager
+def interruptible(is_urgent: Callable[[], bool]) -> Iterator[None]:
+    """The analysis inside raises `Interruption` soon after `is_urgent` turns true."""
+    _urgencies.append(is_urgent)
+    try:
+        yield
+    finally:
+        _urgencies.pop()
+
+
+def give_way() -> None:
+    if _urgencies and _urgencies[-1]():
+        raise Interruption
 
 
 def current() -> Inquiry:

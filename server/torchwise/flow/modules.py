@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from pathlib import PurePath
 
 from torchwise.flow.definitions import Class, Function
@@ -40,7 +41,7 @@ class Module:
         return list(dict.fromkeys([self.code, *self.units.values()]))
 
     def mentioning(self, word: str) -> list[Function]:
-        """The root functions whose text holds `word`."""
+        """The root functions whose text holds `word`. This does not count as reading them."""
         note_read((self, "mentions", word))
         if word not in self._mentions:
             found = (root for unit, root in self.units.items() if word in unit.written and word in unit.words)
@@ -91,11 +92,16 @@ class Module:
         self._mark_cell_ends(rebuild.changed)
         old_defined, self._defined = self._defined, {name for unit in self.units for name in unit.defining_words}
         changed = rebuild.changed | {(self, "defines", name) for name in old_defined ^ self._defined}
+        moved_words: dict[Function, frozenset[str]] = {}
         for unit in old_units.keys() ^ self.units.keys() if old_units or old_names else ():
-            changed |= {unit, old_units.get(unit) or self.units[unit]}
-            for word in unit.words:
-                self._mentions.pop(word, None)
-                changed.add((self, "mentions", word))
+            root = old_units.get(unit) or self.units[unit]
+            changed |= {unit, root}
+            # A function has one unit, so a word that is in both of its versions has not moved.
+            seen = moved_words.get(root, frozenset())
+            moved_words[root] = seen ^ unit.words if unit.kind is UnitKind.FUNCTION else seen | unit.words
+        for word in frozenset[str]().union(*moved_words.values()):
+            self._mentions.pop(word, None)
+            changed.add((self, "mentions", word))
         if self.code in changed:
             self._mentions.clear()
             self._renames = None
@@ -130,6 +136,7 @@ class Module:
         return signatures
 
 
+@lru_cache(maxsize=4096)
 def is_test_file(path: str) -> bool:
     """Named as pytest and unittest expect. A plain `test.py` is usually an evaluation script."""
     stem = PurePath(path).stem

@@ -120,8 +120,8 @@ def _passes(ref: Ref, depth: int) -> Iterator[Pass]:
 def _passes_in(frame: Frame, depth: int) -> Iterator[Pass]:
     for call in frame.function.body.calls:
         is_own = objects.is_self(call.func) or (call.receiver is not None and objects.is_self(call.receiver))
-        if (is_own or may_run_model(call)) and not constants.is_dead(Ref(call, frame)):
-            yield from _passes(Ref(call, frame), depth)
+        found = list(_passes(Ref(call, frame), depth)) if is_own or may_run_model(call) else []
+        yield from found if found and not constants.is_dead(Ref(call, frame)) else ()
 
 
 def _stands_in_training_step(forward: Ref) -> bool:

@@ -27,7 +27,7 @@ def code_actions(session: Session, params: types.CodeActionParams) -> list[types
     actions: list[types.CodeAction] = []
     if not only or _is_asked(KINDS[0], only):
         asked = session.convert.span(buffer.document, cell, params.range)
-        for diagnostic in session.workspace.check(buffer.path):
+        for diagnostic in session.workspace.preview(buffer.path, near=asked):
             if _touches(diagnostic, asked):
                 actions += _quick_fixes(session, buffer, diagnostic)
     # An editor asks each cell in turn and may apply all the answers, so each fixes only its own cell.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import logging
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -45,6 +46,7 @@ def serve() -> NoReturn:
     # Trees are many small objects that live long, and Python's usual thresholds would scan them all the time.
     gc.freeze()
     gc.set_threshold(50_000, 3, 3)
+    sys.setswitchinterval(0.0005)  # how long the reading thread waits for the analysis to let it run
     protocol.serve(output, session.work, session.close)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
 from torchwise.engine.catalogue import UnknownNameError
+from torchwise.engine.diagnostics import Diagnostic
+from torchwise.flow.inquiry import Interruption, interruptible
 from torchwise.lsp.buffers import Buffer, Buffers, path_of
 from torchwise.lsp.convert import Converter
 from torchwise.lsp.options import Options, parse_options
@@ -35,8 +37,8 @@ class Session:
         self.on_indirect_change: Callable[[], object] = lambda: None
         self._installed: InstalledPackages | None = None
         self._workspace: Workspace | None = None
-        #: Buffers to check, the most urgent last. Each has the check that is under way, if any.
-        self._pending: dict[Buffer, Iterator[None] | None] = {}
+        #: Buffers to check, the most urgent last.
+        self._pending: dict[Buffer, None] = {}
         self._published: dict[str, tuple[int, list[types.Diagnostic]]] = {}
         self._complaints: set[str] = set()
         self._unlisted: set[str] = set()
@@ -118,13 +120,15 @@ class Session:
         ordered = reversed(dict.fromkeys(reversed([*self.buffers.by_uri.values(), *urgent])))
         self._pending = dict.fromkeys(ordered)
 
-    def work(self) -> bool:
-        """One step towards publishing. Says whether there is more to do."""
+    def work(self, is_urgent: Callable[[], bool]) -> bool:
+        """Checks one buffer, unless something urgent comes up. Says whether there is more to do."""
         if self._pending:
-            buffer, steps = self._pending.popitem()
-            steps = steps or self._check(buffer)
-            if next(steps, False) is None:
-                self._pending[buffer] = steps
+            buffer, _ = self._pending.popitem()
+            try:
+                with interruptible(is_urgent):
+                    self._check(buffer)
+            except Interruption:
+                self._pending[buffer] = None
         return bool(self._pending)
 
     def is_checked(self, buffer: Buffer) -> bool:
@@ -148,12 +152,12 @@ class Session:
             self._installed.close()
         self._installed = None
 
-    def _check(self, buffer: Buffer) -> Iterator[None]:
-        workspace, path = self.workspace, buffer.path
-        module = workspace.module(path) if buffer.cells and self.is_checked(buffer) else None
-        if module:
-            yield from workspace.checker(path).prepare(module, workspace.selection(path))
-        found = workspace.check(path) if module else []
+    def _check(self, buffer: Buffer) -> None:
+        is_checked = buffer.cells and self.is_checked(buffer)
+        for look in (self.workspace.preview, self.workspace.check):
+            self._publish(buffer, look(buffer.path) if is_checked else [])
+
+    def _publish(self, buffer: Buffer, found: Sequence[Diagnostic]) -> None:
         for index, cell in enumerate(buffer.cells):
             listed = [self.convert.diagnostic(each) for each in found if each.location.span.cell == index]
             if self._published.get(cell.uri) != (cell.version, listed):

@@ -18,6 +18,8 @@ from pygls.protocol import LanguageServerProtocol
 
 from torchwise.project.stack import start_deep_thread
 
+_Work = Callable[[Callable[[], bool]], bool]
+
 log = logging.getLogger("torchwise")
 
 
@@ -44,8 +46,8 @@ class QueuedProtocol(LanguageServerProtocol):
                 self.post(partial(self._send_response, data["id"], None, error.to_response_error()))
             return None
 
-    def serve(self, output: BinaryIO, work: Callable[[], bool], close: Callable[[], None]) -> NoReturn:
-        """`work` does one small step, and says whether there is more."""
+    def serve(self, output: BinaryIO, work: _Work, close: Callable[[], None]) -> NoReturn:
+        """`work` goes on until its argument says that a message waits, and says whether there is more to do."""
         self.set_writer(StdoutWriter(output))
         start_deep_thread(partial(self._handle, work, close))
         try:
@@ -67,12 +69,12 @@ class QueuedProtocol(LanguageServerProtocol):
         if os.name == "posix" and parent > 0 and _is_alive(parent):
             threading.Thread(target=watch, daemon=True).start()
 
-    def _handle(self, work: Callable[[], bool], close: Callable[[], None]) -> None:
+    def _handle(self, work: _Work, close: Callable[[], None]) -> None:
         is_busy = False
         while True:
             try:
                 if is_busy and self._jobs.empty():
-                    is_busy = work()
+                    is_busy = work(lambda: not self._jobs.empty())
                 else:
                     is_busy = True
                     self._jobs.get()()

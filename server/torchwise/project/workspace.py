@@ -16,7 +16,7 @@ from torchwise.project.discovery import find_root
 from torchwise.project.files import ProjectFiles
 from torchwise.project.installed import InstalledPackages
 from torchwise.project.settings import SettingsFinder
-from torchwise.text.document import Document
+from torchwise.text.document import Document, Span
 
 
 class Workspace:
@@ -67,6 +67,10 @@ class Workspace:
     def check(self, path: str) -> list[Diagnostic]:
         module = self.module(path)
         return self.checker(path).check(module, self.selection(path)) if module else []
+
+    def preview(self, path: str, near: Span | None = None) -> list[Diagnostic]:
+        module = self.module(path)
+        return self.checker(path).preview(module, self.selection(path), near) if module else []
 
     def fix(self, document: Document, *, allow_unsafe: bool, cell: int | None = None) -> tuple[Document, int]:
         """Fixes a copy, or one cell of it. The workspace goes on seeing the text that it saw before."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import libcst as cst
-from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
+from torchwise.syntax.positions import Positions
 from torchwise.text.document import Span
 from torchwise.text.lines import NEWLINE, LineIndex
 from torchwise.text.words import defining_words, words_in
@@ -75,14 +75,14 @@ class Unit:
         """It has been parsed, and without an error."""
         return self.__dict__.get("_tree") is not None
 
+    def touches(self, span: Span) -> bool:
+        return self.cell == span.cell and self.offset <= span.end and span.start < self.offset + len(self.text)
+
     def place(self, node: cst.CSTNode) -> Place:
         """Where `node` stands, without the parentheses around it."""
         if node is NO_NODE:
             return Place(self, 0, 0)
-        found = self._ranges[node]
-        return Place(
-            self, self._offset(found.start.line, found.start.column), self._offset(found.end.line, found.end.column)
-        )
+        return Place(self, *(self._offset(row + 1, column) for row, column in self._positions.rows_and_columns(node)))
 
     @cached_property
     def _tree(self) -> cst.Module | None:
@@ -101,9 +101,9 @@ class Unit:
         return None
 
     @cached_property
-    def _ranges(self) -> Mapping[cst.CSTNode, CodeRange]:
+    def _positions(self) -> Positions:
         assert self._tree is not None
-        return MetadataWrapper(self._tree, unsafe_skip_copy=True).resolve(PositionProvider)
+        return Positions(self._tree)
 
     def _offset(self, line: int, column: int) -> int:
         row = max(line - (2 if self.indent else 1), 0)

@@ -93,7 +93,8 @@ def may_follow_another(found: Pass) -> bool:
     if found.ref.frame and len(callers.callers(found.call.function).frames) > 1:
         return True
     modules = dict.fromkeys(site.value.function.module for site in nesting.sites(found.ref))
-    roots = dict.fromkeys(root for module in modules for word in _WORDS for root in module.mentioning(word))
+    found_in = ((root, word) for module in modules for word in _WORDS for root in module.mentioning(word))
+    roots = dict.fromkeys(root for root, word in found_in if root.mentions(word))
     return sum(len(_CALL.findall(unit.text)) for root in roots for unit in root.units) > 1
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import libcst as cst
@@ -40,16 +41,17 @@ def _through(dotted: str, name: str, imported: Imported) -> str | None:
 
 
 def _visible_imports(where: Value) -> Iterator[tuple[str, Imported]]:
-    hidden: set[str] = set()
-    for scope in _scopes(where.function):
-        bindings = [value for value in scope.body.values if isinstance(value, Binding)]
-        hidden |= {each.name for each in bindings if not isinstance(each.value, Imported)}
-        for binding in bindings:
-            has_run = scope is not where.function or binding.order < where.order
-            is_certain = all(block in where.blocks() or not isinstance(block, Branch) for block in binding.blocks())
-            if isinstance(binding.value, Imported) and binding.name not in hidden and has_run and is_certain:
-                yield binding.name, binding.value
-        hidden |= {each.name for each in bindings}
+    scopes = list(_scopes(where.function))
+    for depth, scope in enumerate(scopes):
+        for name in scope.body.imported_names:
+            if not any(inner.body.bindings_of(name) for inner in scopes[:depth]):
+                in_force = (each.value for each in scope.body.bindings_of(name) if _has_run(each, where))
+                yield from ((name, each) for each in islice(in_force, 1) if isinstance(each, Imported))
+
+
+def _has_run(binding: Binding, where: Value) -> bool:
+    is_earlier = binding.function is not where.function or binding.order < where.order
+    return is_earlier and all(block in where.blocks() or not isinstance(block, Branch) for block in binding.blocks())
 
 
 def _scopes(function: Function | None) -> Iterator[Function]:

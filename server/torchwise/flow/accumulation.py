@@ -9,7 +9,7 @@ from torchwise.flow import calls, constants, kinds, objects, paths, roles, sourc
 from torchwise.flow.definitions import Function
 from torchwise.flow.fate import Fate, fate
 from torchwise.flow.grad_mode import Mode, local_grad_mode
-from torchwise.flow.graph import State, called_module, graph, model_call_of
+from torchwise.flow.graph import State, called_module, graph, may_be_model_call, model_call_of
 from torchwise.flow.inquiry import Frame, Ref, remembered
 from torchwise.flow.names import callee_name, outer_definitions
 from torchwise.flow.training import events, nesting
@@ -30,10 +30,8 @@ from torchwise.flow.values import (
     Value,
 )
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS
-from torchwise.spec.operations import TENSOR_METHODS
 
 _APPENDING = frozenset({"append", "appendleft", "extend", "insert"})
-_PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
 _JOINING = frozenset({"torch.cat", "torch.concat", "torch.vstack", "torch.hstack"})
 
 
@@ -65,7 +63,8 @@ def retention(step: Call | Definition) -> Retention | None:
         return None
     for each in [*_accumulations(step), *_delegations(step)]:
         loops = [loop for loop in step.loops() if _outlives(each, loop)]
-        if (loops or _is_lasting(each)) and (found := _retained(each, loops)):
+        may_pile_up = (loops and any(map(may_be_model_call, loops[-1].contents()))) or _is_lasting(each)
+        if may_pile_up and (found := _retained(each, loops)):
             return None if _follows_another(each) else found
     return None
 
@@ -75,7 +74,7 @@ def _may_meet_graph(function: Function) -> bool:
     """It may run a model or a backward pass. What a forward pass collects is for its caller to differentiate."""
     if function.name == "forward" or roles.is_on_forward_path(function):
         return False
-    return any(not callee_name(call) and call.name not in _PLAIN_METHODS for call in function.body.calls)
+    return any(map(may_be_model_call, function.body.calls))
 
 
 def _follows_another(accumulation: Accumulation) -> bool:

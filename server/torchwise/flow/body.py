@@ -59,6 +59,13 @@ class Body:
         return [value for value in self.values if isinstance(value, Defined)]
 
     @cached_property
+    def imported_names(self) -> list[str]:
+        """The names that only imports assign."""
+        return [
+            name for name, found in self._bindings.items() if all(isinstance(each.value, Imported) for each in found)
+        ]
+
+    @cached_property
     def methods(self) -> list[Function]:
         targets = (each.target for each in self.defined)
         return [target for target in targets if getattr(target, "owner", None)]  # type: ignore[misc]

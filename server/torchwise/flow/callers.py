@@ -10,7 +10,7 @@ from torchwise.flow import calls, classes, objects, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Frame, Ref, current
 from torchwise.flow.modules import Module, is_test_file
-from torchwise.flow.names import resolve
+from torchwise.flow.names import files_naming, resolve
 from torchwise.flow.sharing import shared
 from torchwise.flow.values import Attr, Binding, Call, Name, Unparsed
 from torchwise.text.words import definition_word
@@ -62,7 +62,7 @@ def importing_reads(binding: Binding) -> list[Name | Attr]:
     if not (scope.is_module_level or scope.body_of):
         return []
     program, own = current().program, scope.module
-    paths = _also_mentioning(program.files_mentioning(name), [own.stem])[:MAX_CALLER_FILES]
+    paths = _also_mentioning(files_naming(name, own), [own.stem])[:MAX_CALLER_FILES]
     others = [module for path in paths if path != own.path and (module := program.module(path))]
     roots = (root for module in ([own] if scope.body_of else []) + others for root in module.mentioning(name))
     reads = (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(name))
@@ -140,7 +140,7 @@ class _Search:
         if home.root is not home:
             return
         program = current().program
-        paths = [path for path in program.files_mentioning(name) if path != own.path]
+        paths = [path for path in files_naming(name, own) if path != own.path]
         is_method = name == self.function.name and self.function.owner is not None
         if not is_method:
             # Only a file that names this one, or a package around it, can import from it.

@@ -9,7 +9,7 @@ import libcst as cst
 
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import current
-from torchwise.flow.names import resolve
+from torchwise.flow.names import files_naming, resolve
 from torchwise.flow.sharing import shared
 from torchwise.flow.values import Defined, Definition, Item
 from torchwise.spec.kinds import Kind, kind_made_by
@@ -110,7 +110,7 @@ def _is_third_party(base: str) -> bool:
 
 def _direct_subclasses(cls: Class) -> Iterator[Class]:
     program = current().program
-    paths = program.files_mentioning(cls.name)
+    paths = files_naming(cls.name, cls.module)
     if len(paths) > MAX_SUBCLASS_FILES:
         importers = set(program.files_mentioning(cls.module.stem))
         paths = ([path for path in paths if path in importers] or paths)[:MAX_SUBCLASS_FILES]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchwise.flow import containers, kinds, layers, objects, roles, sources, trainable, uses
 from torchwise.flow.fate import fate, is_differentiation, is_integer_cast, selects_indices
 from torchwise.flow.grad_mode import Mode, grad_mode
-from torchwise.flow.graph import State, called_module, graph, is_attached, model_call_of
+from torchwise.flow.graph import State, called_module, graph, is_attached, may_be_model_call, model_call_of
 from torchwise.flow.inquiry import Ref, current, fact
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
@@ -56,6 +56,8 @@ def cuts_before(loss: Ref) -> list[Cut]:
 def cut_between_layers(rebuilt: Ref) -> Cut | None:
     """For a call that makes a new tensor: the cut behind it, if that keeps a trained layer from ever learning."""
     call = rebuilt.value
+    if not any(each.order < call.order and may_be_model_call(each) for each in call.function.body.calls):
+        return None
     cuts = [each for each in _survey(rebuilt).cuts if each.at.value.function is call.function]
     cut = next((each for each in cuts if _loses_floats(each, rebuilt)), None)
     origin = graph(cut.given).origin if cut else None

@@ -35,6 +35,7 @@ from torchwise.spec.names import makes_module
 from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
+_PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
 _ADD_IN_PLACE = frozenset({"add_", "sub_", "mul_", "copy_", "index_add_", "scatter_", "scatter_add_", "addcmul_"})
 
 
@@ -88,6 +89,11 @@ def is_attached(subject: Value | Ref) -> bool:
 
 def requires_grad(subject: Value | Ref) -> bool:
     return graph(subject).state >= State.LEAF
+
+
+def may_be_model_call(value: Value) -> bool:
+    """A cheap test: it calls neither a library's function nor a method of a tensor or a builtin."""
+    return isinstance(value, Call) and value.name not in _PLAIN_METHODS and not callee_name(value)
 
 
 def called_module(ref: Ref) -> Ref | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import builtins
+import os
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from torchwise.flow.definitions import Class, Function
@@ -12,7 +14,7 @@ from torchwise.flow.modules import Module
 from torchwise.flow.values import Attr, Call, Defined, Definition, Imported, Name, Value
 from torchwise.spec.names import LIBRARIES, canonical
 from torchwise.spec.operations import LAYERS, OPERATIONS
-from torchwise.text.words import attribute_word, definition_word
+from torchwise.text.words import attribute_word, class_word, definition_word
 
 _STATIC = (Name, Attr, Imported, Defined)
 _BUILTINS = frozenset(dir(builtins))
@@ -173,3 +175,22 @@ def _star_imported(module: Module, name: str) -> Sequence[Definition]:
 def _imports_from(value: Value, module: Module) -> bool:
     package = _module(value.module, value.level, value.function.module) if isinstance(value, Imported) else None
     return isinstance(package, Package) and package.path == module.path
+
+
+def files_naming(word: str, home: Module) -> Sequence[str]:
+    """The files that hold a word which `home` defines, but not those that belong to another copy of `home`.
+
+    Repositories often hold one project several times. A copy has the same folder and file name, and defines the word.
+    """
+    mentioning = current().program.files_mentioning
+    paths, defining = mentioning(word), (*mentioning(definition_word(word)), *mentioning(class_word(word)))
+    tail = os.sep + os.path.join(*PurePath(home.path).parts[-2:])
+    copies = [path for path in defining if path.endswith(tail) and path != home.path]
+    tops = tuple(_top_of_copy(copy, home.path) for copy in copies)
+    return [path for path in paths if not path.startswith(tops)] if tops else paths
+
+
+def _top_of_copy(copy: str, original: str) -> str:
+    """The largest folder that holds the one and not the other."""
+    folders = (os.path.join(each, "") for each in reversed(PurePath(copy).parents))
+    return next((folder for folder in folders if not original.startswith(folder)), copy)

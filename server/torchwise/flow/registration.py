@@ -11,7 +11,7 @@ from torchwise.flow.definitions import Class
 from torchwise.flow.derived import element_of
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
-from torchwise.flow.names import callee_name
+from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.values import Attr, Call, Choice, Collection, Const, Element, Item, Name, Op, Store, Value
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.modules import CONTAINER_METHODS
@@ -44,9 +44,7 @@ def unregistered(store: Store) -> Unregistered | None:
     if not isinstance(target, Attr) or isinstance(value, Const | Attr) or (isinstance(value, Op) and value.in_place):
         return None
     owner = attributes.enclosing_class(store.function) if objects.is_self(target.base) else None
-    if not (_is_written_out(value) or (owner and _is_used_as_container(owner, target.name))):
-        return None
-    if not _is_module(target.base, owner):
+    if not (_may_be_container(value, owner, target.name) and _is_module(target.base, owner)):
         return None
     found = [each for each in sources.sources(value) if members.is_plain_container(each)]
     # A container that is read from an attribute is reported there.
@@ -107,6 +105,14 @@ def _is_fixed_data(value: Value) -> bool:
     return bool(items) and all(isinstance(each, Const) and each.value is not None for each in items)
 
 
+def _may_be_container(value: Value, owner: Class | None, name: str) -> bool:
+    if _is_written_out(value):
+        return True
+    if owner is None or callee_name(value) or (isinstance(value, Call) and isinstance(resolve(value.func), Class)):
+        return False
+    return _is_module_class(owner) and _is_used_as_container(owner, name)
+
+
 def _is_written_out(value: Value) -> bool:
     if isinstance(value, Choice):
         return any(map(_is_written_out, value.options))
@@ -141,8 +147,10 @@ def _family(owner: Class) -> list[Class]:
 
 
 def _is_module(base: Value, owner: Class | None) -> bool:
-    if owner is None:
-        return kinds.is_module(base)
+    return _is_module_class(owner) if owner else kinds.is_module(base)
+
+
+def _is_module_class(owner: Class) -> bool:
     if classes.is_module_class(owner):
         return True
     # A mixin.

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from torchwise.flow import attributes, callers, calls, classes, objects, sources
 from torchwise.flow.containers import ANY_KEY, ITERATION_WRAPPERS, is_slice
-from torchwise.flow.definitions import Class
+from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Frame, Ref, as_ref, current, remembered
 from torchwise.flow.names import callee_name, outer_definitions, resolve
+from torchwise.flow.sharing import shared
 from torchwise.flow.values import (
     Attr,
     Binding,
@@ -195,13 +196,18 @@ def _all_reads(definition: Ref) -> list[Ref]:
 def _outside_reads(subject: tuple[Class, str]) -> Sequence[Attr]:
     """Those in the class's own file, and in the file that is being checked."""
     owner, name = subject
-    roots = (root for module in dict.fromkeys([owner.module, current().home]) for root in module.mentioning(name))
-    reads = (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(name))
+    modules = dict.fromkeys([owner.module, current().home])
     return [
-        read
-        for read in reads
-        if isinstance(read, Attr) and not objects.is_self(read.base) and _may_be_instance(read.base, owner)
+        read for module in modules for read in _reads_on_others(module.code, name) if _may_be_instance(read.base, owner)
     ]
+
+
+@shared(on_cycle=())
+def _reads_on_others(code: Function, name: str) -> Sequence[Attr]:
+    """Each `something.name` in a file, other than `self.name`."""
+    functions = (inner for root in code.module.mentioning(name) for inner in root.with_nested())
+    reads = (read for function in functions for read in function.body.reads_of(name))
+    return [read for read in reads if isinstance(read, Attr) and not objects.is_self(read.base)]
 
 
 def _may_be_instance(value: Value, cls: Class) -> bool:

@@ -10,6 +10,7 @@ from torchwise.text.scanner import STRING
 _BLANKS = bytes.maketrans(string.punctuation.replace("_", "").encode(), b" " * (len(string.punctuation) - 1))
 _COMMENT_OR_STRING = re.compile(rf"#[^\r\n]*|{STRING}", re.DOTALL)
 _FUNCTION = re.compile(r"def[ \t]+(\w+)")
+_CLASS = re.compile(r"class[ \t]+(\w+)")
 _ATTRIBUTES = (
     re.compile(r"self\.(\w+)[ \t]*[,:=]"),
     re.compile(r"_module\([ \t]*['\"](\w+)"),
@@ -33,13 +34,18 @@ def attribute_word(name: str) -> str:
     return f"self {name}"
 
 
+def class_word(name: str) -> str:
+    """The index entry of a file that defines a class called `name`."""
+    return f"class {name}"
+
+
 def defining_words(text: str) -> set[str]:
     attributes = {name for pattern in _ATTRIBUTES for name in pattern.findall(text)}
     return {*map(definition_word, (*attributes, *_FUNCTION.findall(text))), *map(attribute_word, attributes)}
 
 
 def index_words(text: str) -> set[str]:
-    return words_in(text) | defining_words(text)
+    return {*words_in(text), *defining_words(text), *map(class_word, _CLASS.findall(text))}
 
 
 def counted(number: int, noun: str) -> str:

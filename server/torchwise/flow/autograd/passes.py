@@ -10,8 +10,10 @@ from torchwise.flow import callers, calls, constants, kinds, objects, paths, rol
 from torchwise.flow.autograd import history, timeline
 from torchwise.flow.autograd.history import History, Node
 from torchwise.flow.autograd.nodes import Certainty
+from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
+from torchwise.flow.sharing import shared
 from torchwise.flow.training import nesting
 from torchwise.flow.values import Attr, Block, Call, Collection, Const, Definition, Loop, Read, Return, Value
 
@@ -93,9 +95,13 @@ def may_follow_another(found: Pass) -> bool:
     if found.ref.frame and len(callers.callers(found.call.function).frames) > 1:
         return True
     modules = dict.fromkeys(site.value.function.module for site in nesting.sites(found.ref))
-    found_in = ((root, word) for module in modules for word in _WORDS for root in module.mentioning(word))
-    roots = dict.fromkeys(root for root, word in found_in if root.mentions(word))
-    return sum(len(_CALL.findall(unit.text)) for root in roots for unit in root.units) > 1
+    return sum(_count_passes(module.code) for module in modules) > 1
+
+
+@shared(on_cycle=0)
+def _count_passes(code: Function) -> int:
+    roots = {root for word in _WORDS for root in code.module.mentioning(word) if root.mentions(word)}
+    return sum(len(_CALL.findall(unit.text)) for root in roots for unit in root.units)
 
 
 def reached(found: Pass, loop: Ref | None = None) -> History:

@@ -28,7 +28,7 @@ from torchwise.flow.sharing import shared
 from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Element, Item, Op, Param, Part, Store, Value
 from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind
-from torchwise.spec.names import makes_module
+from torchwise.spec.names import TENSOR_MEMBERS, makes_module
 from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
 
 OPERATORS = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<", "<=", ">", ">=", "==", "!="})
@@ -238,7 +238,8 @@ def _indexing(ref: Ref, item: Item) -> Meeting | None:
     indices = [each for each in indices if not isinstance(each, Const) and not containers.is_slice(each)]
     base = ref.at(item.base)
     is_written = isinstance(item.parent, Store) and item.parent.target is item
-    if not indices or is_written or not all_cpu(placement.devices(base)) or not kinds.is_tensor(base):
+    is_member = isinstance(item.parent, Attr) and item.parent.name not in TENSOR_MEMBERS
+    if not indices or is_written or is_member or not all_cpu(placement.devices(base)) or not kinds.is_tensor(base):
         return None
     sized = [each for each in map(ref.at, indices) if kinds.is_tensor(each) and not _may_be_one_index(each)]
     return Meeting(ref, [base, *sized]) if sized else None

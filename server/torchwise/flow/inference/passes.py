@@ -26,6 +26,10 @@ from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.operations import TENSOR_METHODS
 
 _MAX_HELPER_DEPTH = 2
+_EVALUATING_WORDS = (
+    *("eval", "volatile", "backward", "item", "numpy", "cpu", "detach", "tolist", "argmax", "max", "topk"),
+    *("print", "save_image", "imshow"),
+)
 _NEVER_PASSES = RETURN_THEIR_MODULE | {"append", "extend", "format", "items", "get", "zero_grad", "parameters"}
 
 
@@ -96,10 +100,17 @@ def _idle_pass(call: Call) -> IdlePass | None:
 
 def _passes_of(call: Call) -> list[Ref]:
     """An evaluation may be handed its model's class, so that only its callers tell what it runs."""
-    found = list(_model_calls(Ref(call), 0))
+    found = list(_model_calls(Ref(call), 0 if _may_waste_helper(call) else _MAX_HELPER_DEPTH))
     if found or not (call.receiver and _last_switch(Ref(call))):
         return found
     return [each for context in callers.contexts(Ref(call))[:1] for each in _model_calls(context, 0)]
+
+
+def _may_waste_helper(call: Call) -> bool:
+    """Spares most methods of a library the search through their helpers, whose results they only hand on."""
+    if call.function.owner is None or any(map(call.function.mentions, _EVALUATING_WORDS)):
+        return True
+    return bool(call.loops()) and not call.is_discarded
 
 
 def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:

@@ -10,7 +10,21 @@ from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import events, nesting, ownership
 from torchwise.flow.training.events import Action
-from torchwise.flow.values import Attr, Branch, Call, Collection, Definition, Element, Item, Op, Read, Store, Value
+from torchwise.flow.values import (
+    Attr,
+    Binding,
+    Branch,
+    Call,
+    Collection,
+    Definition,
+    Element,
+    Item,
+    Op,
+    Read,
+    Return,
+    Store,
+    Value,
+)
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 
@@ -114,12 +128,14 @@ def _of_model(definition: Definition) -> _Snapshot | None:
     model = definition.value
     if not (isinstance(model, Read) and model.path and definition.block and definition.loops()):
         return None
-    is_chosen = definition.guards() and kinds.is_module(model) and _is_record(definition)
+    is_chosen = definition.guards() and _is_record(definition) and kinds.is_module(model)
     return _Snapshot(model, model, definition) if is_chosen else None
 
 
 def _is_record(keeper: Value) -> bool:
     """It runs when a score beats a record, which is updated too."""
+    if not any(isinstance(each, Op) and each.operator in _ORDERINGS for each in keeper.function.body.values):
+        return False
     tests = (each for guard in keeper.guards() for each in nesting.ingredients(Ref(guard.test)))
     orderings = [each.value for each in tests if isinstance(each.value, Op) and each.value.operator in _ORDERINGS]
     compared = {each.path for op in orderings for each in op.walk() if isinstance(each, Read) and each.path}
@@ -225,7 +241,17 @@ def _changes(keeper: Ref, snapshot: _Snapshot, relying: list[Value]) -> list[Ref
     def ends(step: Ref) -> bool:
         return changes(step) or step.value in made or _makes_anew(step, snapshot)
 
-    return [hit for hit in paths.look_ahead(keeper, ends).hits if changes(hit)]
+    return [
+        hit
+        for hit in paths.look_ahead(keeper, ends, into_callers=_outlives_call(snapshot, relying)).hits
+        if changes(hit)
+    ]
+
+
+def _outlives_call(snapshot: _Snapshot, relying: list[Value]) -> bool:
+    keeper, function = snapshot.keeper, snapshot.keeper.function
+    is_local = isinstance(keeper, Binding) and keeper.name not in function.body.shared_names
+    return not is_local or any(each.function is not function or isinstance(each, Return) for each in relying)
 
 
 def _makes_anew(step: Ref, snapshot: _Snapshot) -> bool:
@@ -253,7 +279,8 @@ def _use_after(change: Ref, snapshot: _Snapshot, relying: list[Value], is_histor
     def ends(step: Ref) -> bool:
         return step.value in steps or (step.value is snapshot.keeper and not is_history)
 
-    return next((steps[hit.value] for hit in paths.look_ahead(change, ends).hits if hit.value in steps), None)
+    found = paths.look_ahead(change, ends)
+    return next((steps[hit.value] for hit in found.hits if hit.value in steps), None)
 
 
 def _fix(snapshot: _Snapshot) -> Fix | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
@@ -38,6 +39,8 @@ def callers(function: Function) -> Callers:
     name = function.name
     is_special = name.startswith("__") and name.endswith("__") and name != "__init__"
     if function.is_module_level or function.body_of or is_special or name in _CALLED_IMPLICITLY:
+        return Callers()
+    if any(map(function.is_decorated, ("property", "cached_property", "setter"))):
         return Callers()
     search = _Search(function)
     for read in search.mentions():
@@ -124,8 +127,15 @@ class _Search:
             aliases = [alias for alias, original in module.renames.items() if original == name]
             for word in (name, *aliases):
                 for root in module.mentioning(word):
-                    if root.mentions(word) and (root.name != word or root.unit.text.count(word) > 1):
+                    if root.mentions(word) and self._may_use(root, word):
                         yield from self._reads_in(root, word)
+
+    def _may_use(self, root: Function, word: str) -> bool:
+        """By its text, which spares parsing the many units that only name a class, or define a namesake."""
+        if self.function.owner is None:
+            return root.name != word or root.unit.text.count(word) > 1
+        use = rf"\b{word}\s*\(" if self.function.name == "__init__" else rf"\.\s*{word}\b"
+        return any(re.search(use, unit.text) for unit in root.units)
 
     def _reads_in(self, root: Function, word: str) -> Iterator[Name | Attr]:
         for inner in root.with_nested():

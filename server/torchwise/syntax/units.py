@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
+import sys
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -50,7 +51,8 @@ class Unit:
 
     @cached_property
     def words(self) -> frozenset[str]:
-        return frozenset(words_in(self.text if self.written is self.text else f"{self.text} {self.written}"))
+        text = self.text if self.written is self.text else f"{self.text} {self.written}"
+        return frozenset(map(sys.intern, words_in(text)))
 
     @cached_property
     def defining_words(self) -> set[str]:

@@ -56,13 +56,15 @@ def _names_device(call: Call) -> bool:
 
 def _is_borrowed(given: Value) -> bool:
     """It is a dtype, or the device of a tensor."""
+    if "type" in getattr(given, "name", "").lower():
+        return True
     if isinstance(given, Name):
         return all(each and isinstance(each.value, Attr) and _is_borrowed(each.value) for each in given.definitions)
     if not isinstance(given, Attr):
         return False
     if given.name == "device":
         return not objects.is_self(given.base) and kinds.is_tensor(given.base)
-    return given.name == "dtype" or kinds.kind(given) is Kind.DTYPE
+    return kinds.kind(given) is Kind.DTYPE
 
 
 def is_repeated(value: Value, clash: Clash) -> bool:

@@ -134,7 +134,8 @@ def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
 @shared(on_cycle=(), searches=True)
 def _ways_to_models(helper: Function, depth: int) -> Sequence[Call]:
     """The calls in a helper that run a Module, or that may for some caller."""
-    return [call for call in helper.body.calls if _may_run_model(call) and _may_lead_to_model(call, depth)]
+    used = (call for call in helper.body.calls if call.arguments and not call.is_discarded)
+    return [call for call in used if _may_run_model(call) and _may_lead_to_model(call, depth)]
 
 
 def _may_lead_to_model(call: Call, depth: int) -> bool:

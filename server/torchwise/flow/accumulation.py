@@ -259,10 +259,17 @@ def _retained(accumulation: Accumulation, loops: Sequence[Loop]) -> Retention | 
     if backward is None:
         is_repeated = called_module(origin) and any(loop.holds(site) for loop in loops)
         is_known = future.uses and future.is_never_differentiated and not (future.stores and _is_lasting(accumulation))
-        return Retention(accumulation, origin, None, future) if is_repeated and is_known else None
+        is_cause = is_repeated and is_known and not _is_recurrent(accumulation.added)
+        return Retention(accumulation, origin, None, future) if is_cause else None
     if _is_lasting(accumulation) or any(_runs_backward(loop, backward) for loop in loops):
         return Retention(accumulation, origin, backward, future)
     return None
+
+
+def _is_recurrent(added: Value) -> bool:
+    """It is the state that the next turn starts from, so its graph lives on whoever else keeps it."""
+    made = filter(None, getattr(added, "definitions", ()))
+    return any(each in read.carried and read.statement is each.statement for each in made for read in each.reads)
 
 
 def _is_copied_without_graph(accumulation: Accumulation) -> bool:

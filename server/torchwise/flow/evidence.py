@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from torchwise.flow import attributes, calls, classes, layers, objects
+from torchwise.flow import attributes, calls, classes, kinds, layers, objects
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.values import (
@@ -74,6 +74,8 @@ def is_tensor_call(call: Call) -> bool:
     """Only a Tensor has this method, or takes these arguments for it."""
     name, receiver = call.name, call.receiver
     if receiver is None or name not in TENSOR_METHODS or objects.is_self(receiver) or resolve(receiver):
+        return False
+    if name in ("softmax", "log_softmax") and call.args and kinds.is_tensor(call.args[0]):
         return False
     if name in TENSOR_ONLY_METHODS or name in MOSTLY_TENSOR_METHODS or "keepdim" in call.keywords:
         return True

@@ -36,6 +36,7 @@ from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
 _PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
+_RESULT_KEYS = ("out", "loss", "logit", "score", "hidden_state")
 _ADD_IN_PLACE = frozenset({"add_", "sub_", "mul_", "copy_", "index_add_", "scatter_", "scatter_add_", "addcmul_"})
 
 
@@ -324,12 +325,14 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Graph:
     if kinds.batch_loader(ref):
         return _NONE
     found = _computed(ref, [base])
-    if found.state is not State.ATTACHED or isinstance(value, Element) or kinds.is_tensor(base):
+    if found.state is not State.ATTACHED or isinstance(value, Element):
         return found
     # Beside its result, a model may return labels, masks or counts.
     index = value.index.value if isinstance(value.index, Const) else value.index
-    is_result = index in (0, "out", "loss", "logits") or isinstance(index, Value)
-    return found if is_result or kinds.is_tensor(ref) else _UNKNOWN
+    if isinstance(index, str):
+        return found if any(word in index for word in _RESULT_KEYS) else _UNKNOWN
+    is_result = index == 0 or isinstance(index, Value)
+    return found if is_result or kinds.is_tensor(base) or kinds.is_tensor(ref) else _UNKNOWN
 
 
 def _returns_several(ref: Ref) -> bool:

@@ -81,7 +81,8 @@ def kinds(ref: Ref) -> Kinds:
     found = _union(frozenset({_made(each)}) if each == ref else kinds(each) for each in sources.upstream(ref))
     if Kind.UNKNOWN in found and found <= _SILENT and isinstance(value, Definition | Read):
         shown = evidence.shown_by_uses(ref)
-        return frozenset({shown}) if shown else found
+        is_mistaken = shown is Kind.TENSOR and objects.is_foreign_instance(ref)
+        return frozenset({shown}) if shown and not is_mistaken else found
     if isinstance(value, Read) and value.statement.guards:
         return found - _excluded_kinds(value) or _UNKNOWN
     return found
@@ -101,7 +102,8 @@ def operation(ref: Ref) -> Operation | None:
     possible = kinds(ref.at(call.receiver))
     if Kind.TENSOR in possible and possible <= {Kind.TENSOR, Kind.NUMBER, *_SILENT}:
         return row
-    return row if possible <= _SILENT and evidence.is_tensor_call(call) else None
+    is_shown = possible <= _SILENT and evidence.is_tensor_call(call)
+    return row if is_shown and not objects.is_foreign_instance(ref.at(call.receiver)) else None
 
 
 def returns_several(call: Call, row: Operation) -> bool:

@@ -213,10 +213,14 @@ def _constructed_parts(instance: Ref, cls: Class) -> Iterator[Content]:
                 yield _highest(content_of(Ref(each, frame)) for each in made if not calls.callees(Ref(call, frame)))
 
 
+def _is_made_out_of_sight(source: Ref) -> bool:
+    return isinstance(source.value, Call) and objects.class_of(source) is None
+
+
 def _stored_content(stored: Ref, name: str, cls: Class) -> Content:
     held = objects.objects(stored)
     found = _highest(map(content, held))
-    if found is not Content.UNKNOWN or not any(isinstance(each.value, Call) for each in held):
+    if found is not Content.UNKNOWN or not any(map(_is_made_out_of_sight, held)):
         return found
     reads = attributes.self_reads(classes.lineage(cls), name)
     is_called = any(isinstance(read.parent, Call) and read.parent.func is read for read in reads)

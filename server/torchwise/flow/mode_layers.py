@@ -166,6 +166,8 @@ def _built_by(ref: Ref) -> ModeLayer | None:
 def _is_unused(call: Value) -> bool:
     """It is put into eval mode for good, or kept under a name that its class never reads."""
     holder, owner = call.parent, call.function.owner
+    while holder and callee_name(holder) == layers.SEQUENTIAL:
+        holder = holder.parent
     if isinstance(holder, Attr):
         return holder.name == "eval"
     if not (isinstance(holder, Store) and isinstance(holder.target, Attr) and owner):

@@ -76,6 +76,15 @@ def classes_of(subject: Value | Ref) -> list[Class]:
     return list(dict.fromkeys(cls for each in prototypes(subject) if (cls := class_of(each))))
 
 
+def is_foreign_instance(ref: Ref) -> bool:
+    """A class of another library than torch makes it, so it is no Tensor, whatever its methods are called."""
+    names = [callee_name(each).split(".") for each in sources.local_sources(ref)]
+    return bool(names) and all(
+        parts[0] != "torch" and parts[-1][:1].isupper() and not parts[-1].endswith(("Tensor", "Variable", "Parameter"))
+        for parts in names
+    )
+
+
 def is_self(value: Value) -> bool:
     """It reads the first parameter of the method that it is written in, or nested in."""
     if not isinstance(value, Name):

@@ -122,13 +122,22 @@ def _outer(ref: Ref, name: Name) -> list[Ref]:
         return []
     scope = definitions[0].function
     entry = _entered_from(ref.frame, scope)
-    if entry and entry.call and len(bindings := scope.body.bindings_of(name.name)) > 1:
+    moment = _definition_around(name, scope) or (entry.call if entry else None)
+    if moment and len(bindings := scope.body.bindings_of(name.name)) > 1:
         # The name is assigned again later, as notebooks do: this call sees what came before it.
-        earlier = [each for each in bindings if each.order < entry.call.order]
-        around = (None, *entry.call.blocks())
+        earlier = [each for each in bindings if each.order < moment.order]
+        around = (None, *moment.blocks())
         last_certain = max((index for index, each in enumerate(earlier) if each.block in around), default=0)
         definitions = [*earlier[last_certain:], *(each for each in definitions if each.function is not scope)]
     return [Ref(each, entry.caller if entry and each.function is scope else None) for each in definitions]
+
+
+def _definition_around(name: Name, scope: Function) -> Value | None:
+    """For a parameter's default: the `def` at which it is evaluated."""
+    function = name.function
+    if name.statement is not function.body.entry.statement or function.parent is not scope:
+        return None
+    return next((each for each in scope.body.defined if each.target is function), None)
 
 
 def _entered_from(frame: Frame | None, scope: Function) -> Frame | None:

@@ -161,8 +161,12 @@ def switches(ref: Ref) -> list[Store | Call]:
     read = ref.value
     if not isinstance(read, Read) or not any(read.function.mentions(w) for w in ("requires_grad", "requires_grad_")):
         return []
-    others = dict.fromkeys(each for definition in read.definitions if definition for each in definition.reads)
-    return [step for other in others if other is not read for step in _switch_on(other)]
+    # A switch at the top of a loop reaches the value from the loop's end only if another turn follows.
+    found = [
+        [step for other in each.reads if other is not read and each not in other.carried for step in _switch_on(other)]
+        for each in filter(None, read.definitions)
+    ]
+    return list(dict.fromkeys(step for steps in found for step in steps)) if all(found) else []
 
 
 def _switch_on(read: Read) -> Iterator[Store | Call]:

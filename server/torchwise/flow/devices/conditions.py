@@ -12,7 +12,9 @@ from torchwise.flow.modules import Module, is_test_file
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Const, Name, Read, Value, With
 
-_DEVICE_WORD = re.compile(r"cuda|gpu|cpu|device|accel|proxy|(?<![a-z])(?:mps|xla|tpu|dev)(?![a-z])", re.IGNORECASE)
+_DEVICE_WORD = re.compile(
+    r"cuda|gpu|cpu|device|accel|proxy|onnx|tracing|(?<![a-z])(?:mps|xla|tpu|dev)(?![a-z])", re.IGNORECASE
+)
 _TYPE_WORD = re.compile(r"isinstance|tensor|array|numpy|^torch$|^pt$|^np$", re.IGNORECASE)
 _GPU_FLAG = re.compile(r"(?!no|not|disable)\w*(?:cuda|gpu)\w*$|is_available$", re.IGNORECASE)
 _DEFAULT_SETTERS = ("set_default_device", "set_default_tensor_type")

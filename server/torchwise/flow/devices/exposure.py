@@ -6,7 +6,7 @@ from torchwise.flow import attributes, callers, classes, kinds, roles
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import conditions
 from torchwise.flow.devices.clashes import Clash
-from torchwise.flow.devices.device import Device, Devices, Where, has_cpu
+from torchwise.flow.devices.device import Device, Devices, Gpu, Where
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.values import Attr, Binding, Call, Const, Op, Param, Value
 
@@ -26,7 +26,7 @@ def exposed(found: Devices) -> Device | None:
     """A device that one of `found` resolves to, if it is a named one or that of a Module at work."""
     passed = resolved(found)
     reached = [each for each in passed if each.where is Where.NAMED or is_module_bound(each)]
-    if not reached and not has_cpu(passed):
+    if not reached and all(each.gpu is not Gpu.NO for each in passed):
         reached = [each for each in found if _is_generic_helper(each)]
     return max(reached, key=lambda each: each.gpu, default=None)
 

@@ -96,6 +96,8 @@ def operands_of(ref: Ref, call: Call) -> list[Ref]:
             return []
         leading: list[Value] = []
     elif call.receiver and call.name in TENSOR_METHODS and (operation in table.POINTWISE or operation in table.STRICT):
+        if objects.is_foreign_instance(ref.at(call.receiver)):
+            return []
         leading = [call.receiver]
     else:
         return []

@@ -98,7 +98,7 @@ def _supersedes(option: Ref, joined: Ref) -> bool:
     """This alternative is the one that a machine with a GPU takes, or it replaces the others by moved copies."""
     value, read = option.value, joined.value
     if isinstance(read, Choice) and read.test and conditions.is_device_test(read.test):
-        return True
+        return isinstance(value, Call) or not any(getattr(each, "name", "") == "cpu" for each in read.options)
     if conditions.is_under_device_test(value) or (isinstance(value, Store) and value.function is not read.function):
         return True
     if isinstance(read, Read) and value in read.carried:

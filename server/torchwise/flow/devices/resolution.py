@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchwise.flow import callers, sources
-from torchwise.flow.devices import placement
+from torchwise.flow.devices import conditions, placement
 from torchwise.flow.devices.device import UNKNOWN, Device, Devices, Gpu, Where, following, union
 from torchwise.flow.inquiry import Ref, as_ref, fact
 from torchwise.flow.values import Attr, Element, Item, Param, Part, Value
@@ -40,9 +40,13 @@ def _from_callers(subject: Ref) -> Devices:
     if isinstance(value, Param) and value.is_receiver:
         frames = callers.callers(value.function).frames
         return union(resolved(placement.devices(Ref(value, frame))) for frame in frames) or following(subject)
-    return union(
-        _unseen(each) if each == subject else resolved(placement.devices(each)) for each in sources.upstream(subject)
-    )
+    return union(_unseen(each) if each == subject else _of_argument(each) for each in sources.upstream(subject))
+
+
+def _of_argument(argument: Ref) -> Devices:
+    if conditions.may_be_cpu_branch(argument.value):
+        return (Device(Where.UNKNOWN, gpu=Gpu.NO),)
+    return resolved(placement.devices(argument))
 
 
 def _unseen(subject: Ref) -> Devices:

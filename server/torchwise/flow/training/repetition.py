@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchwise.flow import attributes, callers, classes, objects, roles, sources
 from torchwise.flow.containers import ITERATION_WRAPPERS
 from torchwise.flow.definitions import Function
-from torchwise.flow.inquiry import Ref
+from torchwise.flow.inquiry import Ref, remembered
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside
@@ -57,6 +57,12 @@ def repeat_without(reset: Action, step: Event, start: Ref, watch: Watch) -> Repe
 
 def varies(ref: Ref, loop: Ref) -> bool:
     """It may be another object on each turn of the loop."""
+    return _varies((ref, loop))
+
+
+@remembered(on_cycle=False)
+def _varies(subject: tuple[Ref, Ref]) -> bool:
+    ref, loop = subject
     trail = sources.trail(ref, into_callers=False)
     return any(_makes_variety(each, loop) for each in trail if nesting.is_inside(each, loop))
 

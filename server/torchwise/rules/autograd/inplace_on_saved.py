@@ -12,7 +12,7 @@ from torchwise.flow.autograd.saved import Saver
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Choice, Item, Name, Op, Read, Store, Value
+from torchwise.flow.values import Attr, Call, Choice, Item, Name, Op, Param, Read, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.operations import TENSOR_METHODS
 from torchwise.spec.saving import MUTATORS, OPERATIONS, VIEWS, Saves
@@ -117,11 +117,19 @@ def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:
     function = change.value.function
     if not (function.name == "training_step" or roles.is_on_forward_path(function)) or _is_mode_tested(change.value):
         return None
+    if _refills_cache(change.value):
+        return None
     for step in function.body.returns:
         is_reached = step.value and timeline.runs_before(change, change.at(step)) and not _is_mode_tested(step)
         if is_reached and step.value and history.history(change.at(step.value)).get(node):
             return change.at(step), False
     return None
+
+
+def _refills_cache(step: Value) -> bool:
+    """`state.copy_(new)` on an argument serves step-by-step decoding, which is not trained."""
+    given = getattr(step.receiver, "definitions", ()) if isinstance(step, Call) and step.name == "copy_" else ()
+    return any(each and isinstance(each.value, Param) for each in given)
 
 
 def _is_mode_tested(value: Value) -> bool:

@@ -127,7 +127,7 @@ def _gathering_call(ref: Ref) -> Ref | None:
         return None
     base = ref.at(value.base)
     if isinstance(value, Item):
-        is_entry = isinstance(value.index, Const) and kinds.kind(base) is not Kind.TENSOR
+        is_entry = isinstance(value.index, Const) and kinds.kind(base) is not Kind.TENSOR and not _is_used_whole(base)
     while (
         is_entry
         and not isinstance(base.value, Call)
@@ -136,6 +136,11 @@ def _gathering_call(ref: Ref) -> Ref | None:
     ):
         base = earlier[0]
     return _gathering_call(base) if is_entry and isinstance(base.value, Call) else None
+
+
+def _is_used_whole(output: Ref) -> bool:
+    definitions = filter(None, getattr(output.value, "definitions", ()))
+    return any(isinstance(read.parent, Call | Op) for each in definitions for read in each.reads)
 
 
 @fact(on_cycle=False)

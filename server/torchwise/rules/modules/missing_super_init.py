@@ -52,6 +52,8 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     cls = function.owner
     if function.name != "__init__" or cls is None or not function.body.params:
         return
+    if isinstance(getattr(function.body.statements[-1].node, "value", None), cst.Ellipsis):
+        return  # a stub
     base_calls = [call for call in function.body.calls if _may_initialise(call)]
     first = base_calls[0].order if base_calls else len(function.body.values)
     early = [store for store in function.body.stores if store.order < first and _is_own_attribute(store)]

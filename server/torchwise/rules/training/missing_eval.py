@@ -147,10 +147,11 @@ def _has_learned(run: Pass, settings: list[ModuleMode]) -> bool:
     """It was trained or given weights, and nobody asked for train mode since. A new network's output means nothing."""
     origins = [each.origin for each in settings if each.origin]
     switches = {each.value for each in origins if modes.is_switch(each.value)}
-    found = paths.look_back(run.forward, lambda step: step.value in switches or _teaches(step))
-    if any(hit.value not in switches for hit in found.hits):
-        return True
     makers = [each.value for each in origins if isinstance(each.value, Call) and each.value not in switches]
+    starts = {*switches, *(each for each in makers if each.function is run.forward.value.function)}
+    found = paths.look_back(run.forward, lambda step: step.value in starts or _teaches(step))
+    if any(hit.value not in starts for hit in found.hits):
+        return True
     is_loaded = not found.hits and found.reaches_unseen and any(map(_is_loaded_where_made, makers))
     return is_loaded or any(map(_is_pretrained, makers))
 

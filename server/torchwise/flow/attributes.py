@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from torchwise.flow import calls, classes, objects, sources
+from torchwise.flow import calls, classes, containers, objects, sources
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import Package, callee_name, imported_definitions, resolve
@@ -170,6 +170,8 @@ def _field(instance: Ref, name: str, cls: Class | None) -> Sequence[Ref]:
     call = instance.value
     if not isinstance(call, Call):
         return ()
+    if callee_name(call) == "torch.nn.ModuleDict":
+        return [entry.value for entry in containers.entries(instance) if entry.key == name]
     names = record_fields(instance, cls)
     if name not in names and callee_name(call) not in _RECORDS:
         return ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 import libcst as cst
 
@@ -51,9 +52,9 @@ def method(classes: Sequence[Class], name: str) -> Function | None:
 def is_abstract(function: Function) -> bool:
     """It only raises, passes or documents, for a subclass to fill in."""
     body = function.body
-    nodes = (statement.node for statement in body.statements)
+    nodes = takewhile(lambda node: not isinstance(node, cst.Raise), (each.node for each in body.statements))
     return not body.is_broken and all(
-        isinstance(node, cst.Raise | cst.Pass)
+        isinstance(node, cst.Pass)
         or (isinstance(node, cst.Expr) and isinstance(node.value, cst.SimpleString | cst.Ellipsis))
         for node in nodes
     )

@@ -156,6 +156,8 @@ def _signs(value: Value) -> Iterator[str]:
     if isinstance(use, Attr):
         call = use.parent if isinstance(use.parent, Call) and use.parent.func is use else None
         yield f"{use.name}()" if call else use.name
+        if call and use.name == "forward":
+            yield "<called>"
         if is_tensor_call(call) if call else use.name in ("grad", "grad_fn"):
             yield "<tensor>"
     elif isinstance(use, Call) and use.func is value:

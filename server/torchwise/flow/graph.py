@@ -109,9 +109,20 @@ def called_module(ref: Ref) -> Ref | None:
     if func is call.func and call.receiver and not objects.is_self(call.receiver) and _is_only_method(call.name):
         return None
     kind = kinds.kind(ref.at(func))
-    is_variable = isinstance(func, Name) or (isinstance(func, Attr) and objects.is_self(func.base))
-    is_model = kind is Kind.UNKNOWN and is_variable and trainable.is_model_if_called(ref.at(func))
-    return ref.at(func) if kind is Kind.MODULE or is_model else None
+    if kind is not Kind.UNKNOWN:
+        return ref.at(func) if kind is Kind.MODULE else None
+    if isinstance(func, Attr) and not objects.is_self(func.base):
+        return ref.at(func.base) if _is_part_of_unseen_model(ref.at(func)) else None
+    return ref.at(func) if isinstance(func, Name | Attr) and trainable.is_model_if_called(ref.at(func)) else None
+
+
+def _is_part_of_unseen_model(part: Ref) -> bool:
+    """`model.encoder`, where we cannot tell the model's class, but the project's classes have such a layer."""
+    read = part.value
+    assert isinstance(read, Attr)
+    if not (isinstance(read.base, Name | Attr) and is_attribute_in_project(read.name)):
+        return False
+    return kinds.is_module(part.at(read.base)) and not objects.classes_of(part.at(read.base))
 
 
 def _is_only_method(name: str) -> bool:

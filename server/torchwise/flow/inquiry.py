@@ -22,7 +22,7 @@ T_co = TypeVar("T_co", covariant=True)
 K = TypeVar("K", bound=Hashable)
 
 #: How many new answers one rule may ask for about one value, and how deep they may nest.
-BUDGET = 6000
+BUDGET = 20_000
 MAX_NESTING = 300
 
 

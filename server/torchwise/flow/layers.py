@@ -34,7 +34,8 @@ def called_objects(ref: Ref) -> Sequence[Ref]:
     if isinstance(func, Attr) and not objects.is_self(func.base):
         if func.name == "forward":
             return objects.prototypes(ref.at(func.base))
-        if func.name in TENSOR_METHODS or not is_attribute_in_project(func.name):
+        may_be_key = isinstance(func.base, Attr) and func.function.module.mentioning("ModuleDict")
+        if func.name in TENSOR_METHODS or not (may_be_key or is_attribute_in_project(func.name)):
             return ()
     elif objects.is_own_method(func):
         return ()

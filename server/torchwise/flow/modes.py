@@ -72,7 +72,9 @@ def last_settings(module: Ref) -> Sequence[ModuleMode]:
         return (ModuleMode(Mode.UNKNOWN, module),)
     found = paths.look_back(_next_step(module), lambda step: bool(settings_by((step, module))))
     settings = [each for hit in found.hits for each in settings_by((hit, module))]
-    if found.reaches_unseen or found.reaches_end or not settings:
+    # On a path that passes none of its makers, as after an `if` with no `else`, the name is unbound.
+    may_be_older = found.reaches_end and len(_makers(module)) < len(objects.objects(module))
+    if found.reaches_unseen or may_be_older or not settings:
         settings += (not settings and _lifelong_settings(module)) or (_UNKNOWN,)
     return list(dict.fromkeys(settings))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from torchwise.flow import attributes, callers, calls, classes, objects, sources
+from torchwise.flow import attributes, callers, calls, classes, kinds, objects, sources
 from torchwise.flow.containers import ANY_KEY, ITERATION_WRAPPERS, is_slice
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Frame, Ref, as_ref, current, remembered
@@ -227,7 +227,9 @@ def _held_by(container: Ref, wrapping: Wrapping, found: Uses) -> _Onward:
     if isinstance(value, Call) and value.name in ("setdefault", "get") and value.receiver and value.args:
         return _held_by(container.at(value.receiver), (*wrapping, _key(value.args[0])), found)
     holders = [each for each in sources.trail(container) if isinstance(each.value, Definition)]
-    if not all(isinstance(each.value, Collection | Call | Op | Const) for each in sources.sources(container)):
+    made = [each.value for each in sources.sources(container)]
+    is_own = all(isinstance(each, Collection | Call | Op | Const) for each in made)
+    if not is_own and (any(isinstance(each, Param | Attr) for each in made) or not kinds.is_tensor(container)):
         found.escapes.append(container)
     return [(read, wrapping) for holder in holders for read in _all_reads(holder)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import constants, graph, kinds, layers, objects, sources, trainable
+from torchwise.flow import classes, constants, graph, kinds, layers, objects, sources, trainable
 from torchwise.flow.autograd import nodes
 from torchwise.flow.containers import is_slice
 from torchwise.flow.definitions import Class
@@ -132,6 +132,8 @@ def leaf(source: Ref) -> Leaf | None:
     if isinstance(value, Call):
         held = source.at(value.parent) if isinstance(value.parent, Definition) else source
         return Leaf(source) if makes_leaf(source) and trainable.is_frozen(held) is False else None
+    if is_optimised(source.value):
+        return Leaf(source)
     owner = _owner(source)
     if owner is None or trainable.is_frozen(source) is not False or trainable.is_frozen(owner) is not False:
         return None
@@ -140,6 +142,14 @@ def leaf(source: Ref) -> Leaf | None:
         return None  # an older way to freeze
     is_seen = all(layers.layer_of(each) or objects.class_of(each) or _is_sequential(each) for each in made)
     return Leaf(source, is_certain=bool(made) and is_seen)
+
+
+def is_optimised(value: Value) -> bool:
+    """It is an element of `group["params"]`, in the `step` of a subclass of Optimizer."""
+    listed, function = getattr(value, "base", None), value.function
+    if not (isinstance(value, Element) and isinstance(listed, Item) and function.name == "step" and function.owner):
+        return False
+    return getattr(listed.index, "value", None) == "params" and classes.instance_kind(function.owner) is Kind.OPTIMIZER
 
 
 def makes_leaf(ref: Ref) -> bool:
@@ -221,7 +231,7 @@ def _shows_leaf(value: Value) -> bool:
     if isinstance(value, Call):
         return "requires_grad" in value.keywords or value.name in _LEAF_MAKERS
     if not isinstance(value, Name | Attr):
-        return False
+        return is_optimised(value)
     if (isinstance(value, Attr) and value.name in ("weight", "bias")) or switches(Ref(value)):
         return True
     if isinstance(value, Attr):

@@ -63,7 +63,9 @@ def _is_generic_helper(device: Device) -> bool:
         return False  # a dummy input is often sent through a Module before it is moved
     if isinstance(binding, Binding) and all(map(_is_used_as_number, binding.reads)):
         return False
-    if function.owner or function.mentions("numpy") or not function.module.mentioning("device"):
+    if function.mentions("numpy") or not function.module.mentioning("device"):
+        return False
+    if function.owner and (roles.module_class(function) or is_data_code(function) or not function.mentions("device")):
         return False
     return not any(each.call and is_data_code(each.call.function) for each in callers.callers(function).frames)
 

@@ -89,7 +89,18 @@ def _makes_variety(ref: Ref, loop: Ref) -> bool:
 def _repeating_loop(ref: Ref) -> Ref | None:
     found = event(ref)
     held = [each for each in (found.subject, found.scaler) if each] if found else []
-    return next((loop for loop in nesting.loops_around(ref) if not any(varies(each, loop) for each in held)), None)
+    loops = nesting.loops_around(ref)
+    return next((loop for loop in loops if all(_mostly_lasts(each, loop) for each in held)), None)
+
+
+def _mostly_lasts(ref: Ref, loop: Ref) -> bool:
+    """It is the same object on each turn, or is made before the loop and again only under a condition."""
+    if not varies(ref, loop):
+        return True
+    made = sources.local_sources(ref)
+    inside = [each.value for each in made if nesting.is_inside(each, loop)]
+    is_occasional = all(isinstance(each, Call) and set(each.guards()) - set(loop.value.guards()) for each in inside)
+    return 0 < len(inside) < len(made) and is_occasional
 
 
 def _is_same_optimizer(first: Event, second: Event) -> bool:

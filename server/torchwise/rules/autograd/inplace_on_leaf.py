@@ -14,6 +14,7 @@ from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.values import Attr, Call, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.kinds import Kind
 from torchwise.spec.saving import MUTATORS
 
 _SHOW_A_LEAF = {
@@ -121,6 +122,8 @@ def _has_foreign_base(function: Function) -> bool:
 
 
 def _is_called_by_torch(function: Function) -> bool:
+    if function.name == "step" and function.owner:
+        return classes.instance_kind(function.owner) is Kind.OPTIMIZER
     return function.name == "__init__" or (function.name == "forward" and roles.module_class(function) is not None)
 
 

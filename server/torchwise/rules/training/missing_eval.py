@@ -7,7 +7,7 @@ import libcst as cst
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Changes, Fix, unsafe
-from torchwise.flow import constants, modes, objects, passes, paths, roles, sources
+from torchwise.flow import attributes, callers, classes, constants, modes, objects, passes, paths, roles, sources
 from torchwise.flow.grad_mode import local_grad_mode
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.mode_layers import ModeLayer, possible_mode_layer
@@ -15,13 +15,14 @@ from torchwise.flow.modes import Mode, ModuleMode
 from torchwise.flow.names import callee_name
 from torchwise.flow.passes import Pass
 from torchwise.flow.training import events, nesting
-from torchwise.flow.values import Call, Const, Definition, Loop, Read, Return, Statement, Step, Value
+from torchwise.flow.values import Attr, Call, Const, Definition, Loop, Read, Return, Statement, Step, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec import modes as spec
 
 #: A unit that evaluates a model turns autograd off, or takes numbers out of the result.
 _WORDS = {"no_grad", "inference_mode", "set_grad_enabled", "volatile", "load_state_dict", "item", "numpy", "cpu"}
 _WORDS |= {"data", "detach", "tolist", "argmax", "max", "topk", "softmax", "sigmoid", "generate", "predict"}
+_WORDS |= {"cross_entropy", "nll_loss", "mse_loss"}
 _NOISE = frozenset({"torch.randn", "torch.randn_like", "torch.normal", "numpy.random.normal", "numpy.random.randn"})
 _SHOW_IMAGES = ("save_image", "make_grid", "imshow")
 _SUMMARISE_REPEATS = ("stack", "std", "var", "time", "perf_counter", "Event")
@@ -102,6 +103,8 @@ def _judged(run: Pass, site: Ref) -> _Fault | None:
         return None
     settings = [each for each in modes.last_settings(run.module) if not _is_other_kind_of_model(each, run)]
     known = [each for each in settings if each.origin]
+    if not known and (left := _left_by_other_method(run, site)):
+        return _Fault(run, left, layer)
     if not known or any(each.mode is not Mode.TRAIN for each in known):
         return None
     setting = max(known, key=lambda each: each.is_explicit)
@@ -118,6 +121,24 @@ def _judged(run: Pass, site: Ref) -> _Fault | None:
         or (_is_inside_step(site.value) and not _is_in_other_phase(site))
     )
     return _Fault(run, setting, layer) if _has_learned(run, known) and not is_meant else None
+
+
+def _left_by_other_method(run: Pass, site: Ref) -> ModuleMode | None:
+    """Its class calls `train()` on the model, and `eval()` before its other evaluations, but not before this one."""
+    model, call = run.module.value, site.value
+    function, owner = call.function, call.function.owner
+    if not (owner and run.forward == site and isinstance(model, Attr) and objects.is_self(model.base)):
+        return None
+    if site.frame or function.mentions("eval") or function.mentions("train") or not local_grad_mode(site):
+        return None
+    if not any(_iterates_data(each) and _takes_element(site, each) for each in call.loops()):
+        return None
+    is_driven = set(classes.library_bases(owner)) - {"object"}
+    if is_driven or any(each.function.mentions("eval") for each in callers.callers(function).possible):
+        return None
+    uses = (getattr(read.parent, "parent", None) for read in attributes.self_reads([owner], model.name))
+    switches = {each.name: each for each in uses if isinstance(each, Call) and modes.is_switch(each)}
+    return ModuleMode(Mode.TRAIN, Ref(switches["train"])) if len(switches) == 2 else None
 
 
 def _is_other_kind_of_model(setting: ModuleMode, run: Pass) -> bool:

@@ -1,12 +1,14 @@
 """After any series of edits, incremental and cached results equal those of a fresh run."""
 
 import random
+from itertools import count
 
 import pytest
 
 from tests.support.projects import REPOSITORY, document_of, path_of, workspace_of
 from tests.support.samples import write_files
 from torchwise.engine import checker
+from torchwise.flow.inquiry import Interruption, interruptible
 from torchwise.project.batch import Setup
 from torchwise.project.environment import Environment
 from torchwise.project.records import record_of
@@ -41,10 +43,10 @@ def _project():
     }
 
 
-def _edits(seed, count):
+def _edits(seed, turns):
     original, choose = _project(), random.Random(seed)
     files = dict(original)
-    for _ in range(count):
+    for _ in range(turns):
         name = choose.choice(sorted(files))
         lines = files[name].split("\n")
         row, other = choose.randrange(len(lines)), choose.randrange(len(lines))
@@ -97,3 +99,35 @@ def test_a_keystroke_redoes_only_what_read_the_function(monkeypatch):
     workspace.set_text(path_of("a.py"), document_of("a.py", "# moved down\n" + text.replace("f7(x)", "f7(x, y)")))
     assert len(workspace.check(path_of("a.py"))) == 20
     assert redone == ["f7"]
+
+
+def _large_file(guard):
+    """`report` is the only caller of a long function, which keeps a graph unless that caller prevents it."""
+    padding = "".join(f"    size{number} = len(loader)\n" for number in range(200))
+    helper = f"def score(model, loader):\n{padding}    model.eval()\n    return [model(x).argmax() for x in loader]\n"
+    return f"import torch\n{helper}def report(net, data):\n    with {guard}:\n        print(score(net, data))\n"
+
+
+def test_a_preview_puts_off_only_what_is_neither_edited_nor_near():
+    path, workspace = path_of("a.py"), workspace_of({"a.py": _large_file("timer()")})
+    (before,) = workspace.check(path)
+    edited = "# moved down\n" + _large_file("torch.no_grad()") + "    torch.ones(1).to('gpu')\n"
+    workspace.set_text(path, document_of("a.py", edited))
+    kept, new = workspace.preview(path)
+    assert (kept.rule, kept.repairs, new.rule) == ("missing-no-grad", [], "invalid-device-string")
+    assert kept.location.span.start == before.location.span.start + len("# moved down\n")
+    assert workspace.preview(path, near=kept.location.span) == workspace.check(path) == [new]
+
+
+@pytest.mark.parametrize("patience", [1, 40, 400])
+def test_an_interrupted_check_loses_nothing(patience):
+    files, polls, interruptions = _project(), count(1), 0
+    workspace = workspace_of(files)
+    for name in [*files] * 20:
+        try:
+            with interruptible(lambda: next(polls) % patience == 0):
+                workspace.check(path_of(name))
+        except Interruption:
+            interruptions += 1
+    assert interruptions
+    assert _records(workspace, files) == _records(workspace_of(files), files)

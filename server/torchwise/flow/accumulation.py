@@ -9,8 +9,9 @@ from torchwise.flow import calls, constants, kinds, objects, paths, roles, sourc
 from torchwise.flow.definitions import Function
 from torchwise.flow.fate import Fate, fate
 from torchwise.flow.grad_mode import Mode, local_grad_mode
-from torchwise.flow.graph import State, called_module, graph, may_be_model_call, model_call_of
+from torchwise.flow.graph import State, graph
 from torchwise.flow.inquiry import Frame, Ref, remembered
+from torchwise.flow.model_calls import called_module, may_be_model_call, model_call_of
 from torchwise.flow.names import callee_name, outer_definitions
 from torchwise.flow.training import events, nesting
 from torchwise.flow.values import (

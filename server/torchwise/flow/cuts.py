@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torchwise.flow import containers, kinds, layers, objects, roles, sources, trainable, uses
 from torchwise.flow.fate import fate, is_differentiation, is_integer_cast, selects_indices
 from torchwise.flow.grad_mode import Mode, grad_mode
-from torchwise.flow.graph import State, called_module, graph, is_attached, may_be_model_call, model_call_of
+from torchwise.flow.graph import State, graph, is_attached
 from torchwise.flow.inquiry import Ref, current, fact
+from torchwise.flow.model_calls import called_module, may_be_model_call, model_call_of
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import events, ownership

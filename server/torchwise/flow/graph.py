@@ -6,13 +6,24 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchwise.flow import callers, calls, constants, containers, kinds, layers, objects, sources, trainable
-from torchwise.flow.fate import is_differentiation, is_integer_cast, selects_indices
+from torchwise.flow import (
+    backpropagated,
+    callers,
+    calls,
+    constants,
+    containers,
+    kinds,
+    layers,
+    objects,
+    sources,
+    trainable,
+)
+from torchwise.flow.fate import is_integer_cast, selects_indices
 from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, is_attribute_in_project, is_defined_in_project, qualified_name
+from torchwise.flow.model_calls import called_module
+from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
-from torchwise.flow.training.nesting import sites
 from torchwise.flow.values import (
     Attr,
     Call,
@@ -21,7 +32,6 @@ from torchwise.flow.values import (
     Definition,
     Element,
     Item,
-    Name,
     Op,
     Param,
     Part,
@@ -35,7 +45,6 @@ from torchwise.spec.names import makes_module
 from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
-_PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
 _RESULT_KEYS = ("out", "loss", "logit", "score", "hidden_state")
 _ADD_IN_PLACE = frozenset({"add_", "sub_", "mul_", "copy_", "index_add_", "scatter_", "scatter_add_", "addcmul_"})
 
@@ -79,7 +88,11 @@ def graph(ref: Ref) -> Graph:
         return found
     if isinstance(value, Call) and calls.callees(ref) and _is_model_call(ref):
         return _model_output(ref, value)._replace(is_certain=False) if _is_float_result(ref) else found
-    if isinstance(value, Definition) and _is_loss(ref, value) and grad_mode(ref).mode is not Mode.OFF:
+    if (
+        isinstance(value, Definition)
+        and backpropagated.is_backpropagated(ref, value)
+        and grad_mode(ref).mode is not Mode.OFF
+    ):
         return Graph(State.ATTACHED, ref.at(value.value))
     return found
 
@@ -90,52 +103,6 @@ def is_attached(subject: Value | Ref) -> bool:
 
 def requires_grad(subject: Value | Ref) -> bool:
     return graph(subject).state >= State.LEAF
-
-
-def may_be_model_call(value: Value) -> bool:
-    """A cheap test: it calls neither a library's function nor a method of a tensor or a builtin."""
-    return isinstance(value, Call) and value.name not in _PLAIN_METHODS and not callee_name(value)
-
-
-def called_module(ref: Ref) -> Ref | None:
-    """`model` for `model(x)` and `model.forward(x)`, if it is known to be a Module."""
-    call = ref.value
-    if not isinstance(call, Call) or callee_name(call):
-        return None
-    func = call.receiver if call.name == "forward" and call.receiver else call.func
-    is_tensor_method = call.receiver and call.name in TENSOR_METHODS and not objects.is_self(call.receiver)
-    if is_tensor_method or objects.is_own_method(func):
-        return None
-    if func is call.func and call.receiver and not objects.is_self(call.receiver) and _is_only_method(call.name):
-        return None
-    kind = kinds.kind(ref.at(func))
-    if kind is not Kind.UNKNOWN:
-        return ref.at(func) if kind is Kind.MODULE else None
-    if isinstance(func, Attr) and not objects.is_self(func.base):
-        return ref.at(func.base) if _is_part_of_unseen_model(ref.at(func)) else None
-    return ref.at(func) if isinstance(func, Name | Attr) and trainable.is_model_if_called(ref.at(func)) else None
-
-
-def _is_part_of_unseen_model(part: Ref) -> bool:
-    """`model.encoder`, where we cannot tell the model's class, but the project's classes have such a layer."""
-    read = part.value
-    assert isinstance(read, Attr)
-    if not (isinstance(read.base, Name | Attr) and is_attribute_in_project(read.name)):
-        return False
-    return kinds.is_module(part.at(read.base)) and not objects.classes_of(part.at(read.base))
-
-
-def _is_only_method(name: str) -> bool:
-    return is_defined_in_project(name) and not is_attribute_in_project(name)
-
-
-def model_call_of(origin: Ref) -> Ref:
-    """An origin inside a Module's `forward`, seen from outside: the call of that Module."""
-    found = origin
-    for site in sites(origin):
-        if site.frame and site.frame.call and site.frame.function.name == "forward":
-            found = Ref(site.frame.call, site.frame.caller)
-    return found
 
 
 def _highest(options: Iterable[Graph]) -> Graph:
@@ -225,48 +192,6 @@ def _flagged(step: Ref, setting: Value | None, before: Graph) -> Graph:
     if not verdict:
         return Graph(State.NONE, step)
     return before if before.state is State.ATTACHED else Graph(State.LEAF, step)
-
-
-def _is_loss(ref: Ref, definition: Definition) -> bool:
-    """Its own function backpropagates it, perhaps scaled, or as one term of a sum."""
-    queue: list[tuple[Value, bool]] = [(read, False) for read in definition.reads]
-    for value, is_term in queue:
-        use = value.parent
-        step = use.parent if isinstance(use, Attr) else use
-        is_output = isinstance(step, Call) and is_differentiation(step) and _is_output(value, step)
-        if is_output and (not is_term or _takes_graph(ref.at(definition.value))):
-            return True
-        is_sum = is_term or (isinstance(use, Op) and use.operator in ("+", "-") and len(use.operands) > 1)
-        queue += [(each, is_sum) for each in _scaled(ref, value) if (each, is_sum) not in queue]
-    return False
-
-
-def _is_output(value: Value, backward: Call) -> bool:
-    """`loss` in `loss.backward(gradient)` or in `accelerator.backward(loss)`."""
-    if value is backward.receiver:
-        return not backward.args
-    return value is backward.argument(0) and not (backward.receiver and kinds.is_tensor(backward.receiver))
-
-
-def _scaled(ref: Ref, value: Value) -> Iterable[Value]:
-    use = value.parent
-    if isinstance(use, Definition):
-        return use.reads
-    if isinstance(use, Attr) and use.name in ("mean", "sum") and use.parent:
-        return [use.parent]
-    if isinstance(use, Call) and (use.name == "scale" or callee_name(use) in ("torch.mean", "torch.sum")):
-        return [use]
-    if not isinstance(use, Op):
-        return []
-    if use.operator == "*":
-        return [use] if any(kinds.kind(ref.at(each)) is Kind.NUMBER for each in use.operands) else []
-    return [use] if use.operator in ("+", "-") or (use.operator == "/" and value is use.operands[0]) else []
-
-
-def _takes_graph(ref: Ref) -> bool:
-    """It is the result of an unseen criterion, which was given an attached tensor."""
-    call = ref.value
-    return isinstance(call, Call) and any(is_attached(ref.at(each)) for each in call.arguments)
 
 
 def _made(ref: Ref) -> Graph:

@@ -11,6 +11,7 @@ from torchwise.flow.derived import is_derived
 from torchwise.flow.fate import is_integer_cast
 from torchwise.flow.grad_mode import Mode, local_grad_mode
 from torchwise.flow.inquiry import Ref, fact
+from torchwise.flow.model_calls import called_module
 from torchwise.flow.names import callee_name
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import nesting
@@ -121,7 +122,7 @@ def called_modules(ref: Ref) -> list[Ref]:
     found: list[Ref] = []
     for site in nesting.sites(ref):
         for call in dict.fromkeys((site.value, site.value.function.body.values[site.value.order])):
-            found += filter(None, [graph.called_module(site.at(call))])
+            found += filter(None, [called_module(site.at(call))])
     return found
 
 

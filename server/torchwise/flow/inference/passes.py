@@ -12,10 +12,11 @@ from torchwise.flow import callers, calls, constants, kinds, layers, modes, obje
 from torchwise.flow.definitions import Function
 from torchwise.flow.fate import Fate, escapes_attached, fate, is_differentiation
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode, switch
-from torchwise.flow.graph import State, called_module, graph, is_attached, model_call_of
+from torchwise.flow.graph import State, graph, is_attached
 from torchwise.flow.inference.budget import attempt
 from torchwise.flow.inference.interior import Interior, interior
 from torchwise.flow.inquiry import Frame, Ref, remembered
+from torchwise.flow.model_calls import called_module, model_call_of
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.sharing import shared
 from torchwise.flow.trainable import Weights

@@ -12,11 +12,12 @@ from torchwise.flow import calls, kinds, layers, objects, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.fate import fate, is_differentiation
 from torchwise.flow.grad_mode import local_grad_mode
-from torchwise.flow.graph import State, called_module, graph
+from torchwise.flow.graph import State, graph
 from torchwise.flow.inference.budget import attempt
 from torchwise.flow.inference.interior import Interior, interior
 from torchwise.flow.inference.passes import IdlePass, Purpose
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.model_calls import called_module
 from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.training.nesting import sites
 from torchwise.flow.values import Attr, Call, Collection, Loop, Read, Return, Statement, Value, With

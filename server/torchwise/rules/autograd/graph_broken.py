@@ -7,8 +7,9 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
 from torchwise.flow import containers, cuts, kinds, roles, shapes, sources
 from torchwise.flow.cuts import Cut
-from torchwise.flow.graph import graph, is_attached, model_call_of
+from torchwise.flow.graph import graph, is_attached
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.model_calls import model_call_of
 from torchwise.flow.values import Call, Collection
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import REBUILDERS

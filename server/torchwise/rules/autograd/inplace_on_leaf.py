@@ -12,6 +12,7 @@ from torchwise.flow.autograd.leaves import Change, Leaf
 from torchwise.flow.definitions import Function
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.model_calls import called_module
 from torchwise.flow.values import Attr, Call, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
@@ -167,4 +168,4 @@ def _written(change: Change) -> list[Value]:
 def _is_computed_by_model(value: Value) -> bool:
     """Its graph starts at a model's output. An average of weights needs none."""
     origin = graph.graph(value).origin
-    return origin is not None and graph.called_module(origin) is not None
+    return origin is not None and called_module(origin) is not None

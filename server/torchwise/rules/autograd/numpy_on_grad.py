@@ -7,8 +7,9 @@ from torchwise.fixes.fix import Fix, safe
 from torchwise.flow import arrays, constants, cuts, kinds, objects, roles, sources
 from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
-from torchwise.flow.graph import State, graph, model_call_of, requires_grad
+from torchwise.flow.graph import State, graph, requires_grad
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.model_calls import model_call_of
 from torchwise.flow.training import nesting
 from torchwise.flow.values import Attr, Call, Item, Try
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule

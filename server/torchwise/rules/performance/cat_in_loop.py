@@ -6,7 +6,7 @@ from torchwise.flow import objects, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Binding, Call, Choice, Collection, Const, Definition, Loop, Op, Read, Value
-from torchwise.rules.rule import Finding, Severity, quote, rule
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "vstack", "hstack"})
 _FEW_TURNS = 4
@@ -38,19 +38,26 @@ def cat_in_loop(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the loop has only a few turns, or the pieces are tiny.
     """
+    around = call.loops()[0].contents() if _growth(call) else ()
+    grown = [(each, growth) for each in around if isinstance(each, Call) and (growth := _growth(each))]
+    grown = [pair for pair in grown if pair[0].loops() == call.loops()]
+    if grown and grown[0][0] is call:
+        yield Finding(
+            call,
+            f"{quote(grown[0][1])} is copied whole on every turn; gather the pieces in a list, and join them once",
+            [Related(each, f"so is {quote(growth)}") for each, growth in grown[1:]],
+        )
+
+
+def _growth(call: Call) -> Definition | None:
     loops, parts = call.loops(), call.argument(0, "tensors")
     if not loops or not isinstance(parts, Collection) or callee_name(call).removeprefix("torch.") not in _JOINS:
-        return
+        return None
     result = call.parent if isinstance(call.parent, Choice) else call
     growth = result.parent
     if not isinstance(growth, Definition) or not any(growth in getattr(part, "carried", ()) for part in parts.items):
-        return
-    if _has_few_turns(loops[0]) or _is_needed_early(growth, loops[0]):
-        return
-    yield Finding(
-        call,
-        f"{quote(growth)} is copied whole on every turn; gather the pieces in a list, and join them after the loop",
-    )
+        return None
+    return None if _has_few_turns(loops[0]) or _is_needed_early(growth, loops[0]) else growth
 
 
 def _has_few_turns(loop: Loop) -> bool:

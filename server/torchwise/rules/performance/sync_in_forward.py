@@ -50,14 +50,18 @@ def sync_in_forward(call: Call) -> Iterator[Finding]:
     When the value is needed on the CPU, as for an algorithm that only SciPy has. Sizes, packed lengths and fetches
     under a condition are not reported.
     """
+    fetches = (each for each in call.statement.values if isinstance(each, Call) and each.name in _FETCHES)
+    if next(filter(_waits, fetches), None) is call:
+        yield Finding(call, f"{quote(call)} makes every forward pass wait for the GPU")
+
+
+def _waits(call: Call) -> bool:
     tensor = call.receiver
     if tensor is None or call.arguments or _is_conditional(call) or _is_fetched(tensor):
-        return
+        return False
     if not roles.is_on_forward_path(call.function) or not _runs_every_pass(call.function, set()):
-        return
-    if not _is_tensor(tensor) or device_of(tensor).is_cpu or _is_needed_on_host(call):
-        return
-    yield Finding(call, f"{quote(call)} makes every forward pass wait for the GPU")
+        return False
+    return _is_tensor(tensor) and not device_of(tensor).is_cpu and not _is_needed_on_host(call)
 
 
 def _is_conditional(value: Value) -> bool:

@@ -274,7 +274,10 @@ def _is_recurrent(added: Value) -> bool:
 
 
 def _is_copied_without_graph(accumulation: Accumulation) -> bool:
-    """With autograd off, a sum or a write into a tensor takes only the numbers. A list still takes the object."""
+    """With autograd off or through `.data`, a sum or a write takes only the numbers. A list still takes the object."""
+    holders = _chain(accumulation.holder)
+    if any(isinstance(each, Attr) and each.name == "data" and not objects.is_self(each.base) for each in holders):
+        return isinstance(accumulation.step, Definition)
     mode = local_grad_mode(accumulation.step)
     if mode is None or mode.mode is Mode.ON or not isinstance(accumulation.step, Definition):
         return False

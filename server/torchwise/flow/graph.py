@@ -26,12 +26,14 @@ from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
 from torchwise.flow.values import (
     Attr,
+    Branch,
     Call,
     Collection,
     Const,
     Definition,
     Element,
     Item,
+    Name,
     Op,
     Param,
     Part,
@@ -82,6 +84,8 @@ def graph(ref: Ref) -> Graph:
     ):
         return _NONE
     found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
+    if found.state is State.ATTACHED and isinstance(value, Name) and _depends_on_mode(ref, value):
+        return _UNKNOWN
     if found.state is State.ATTACHED and isinstance(value, Item | Part | Element) and _may_be_other_entry(ref):
         return _UNKNOWN
     if found.state is not State.UNKNOWN:
@@ -113,6 +117,18 @@ def _highest(options: Iterable[Graph]) -> Graph:
         if best.state is State.ATTACHED and best.is_certain:
             break
     return best
+
+
+def _depends_on_mode(ref: Ref, read: Name) -> bool:
+    """A test of `self.training` chooses between a value with a graph and one without."""
+    if len(read.definitions) < 2 or not read.function.mentions("training"):
+        return False
+    chosen = [each for each in read.definitions if each and any(map(_tests_mode, each.guards()))]
+    return len(chosen) > 1 and not all(is_attached(ref.at(each)) for each in chosen)
+
+
+def _tests_mode(guard: Branch) -> bool:
+    return any(isinstance(each, Attr) and each.name == "training" for each in guard.test.walk())
 
 
 def _may_be_other_entry(ref: Ref) -> bool:

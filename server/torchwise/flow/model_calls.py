@@ -16,6 +16,17 @@ from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS
 
 _PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
+_MODULE_METHOD_PREFIXES = (
+    "named_",
+    "register_",
+    "load_",
+    "state_dict",
+    "get_",
+    "set_",
+    "add_module",
+    "apply",
+    "update",
+)
 
 
 def may_be_model_call(value: Value) -> bool:
@@ -38,7 +49,7 @@ def called_module(ref: Ref) -> Ref | None:
     if kind is not Kind.UNKNOWN:
         return ref.at(func) if kind is Kind.MODULE else None
     if isinstance(func, Attr) and not objects.is_self(func.base):
-        return ref.at(func.base) if _is_part_of_unseen_model(ref.at(func)) else None
+        return ref.at(func.base) if call.args and _is_part_of_unseen_model(ref.at(func)) else None
     return ref.at(func) if isinstance(func, Name | Attr) and trainable.is_model_if_called(ref.at(func)) else None
 
 
@@ -46,6 +57,8 @@ def _is_part_of_unseen_model(part: Ref) -> bool:
     """`model.encoder`, where we cannot tell the model's class, but the project's classes have such a layer."""
     read = part.value
     assert isinstance(read, Attr)
+    if read.name in _PLAIN_METHODS or read.name.startswith(_MODULE_METHOD_PREFIXES):
+        return False
     if not (isinstance(read.base, Name | Attr) and is_attribute_in_project(read.name)):
         return False
     return kinds.is_module(part.at(read.base)) and not objects.classes_of(part.at(read.base))

@@ -229,7 +229,8 @@ def _same_items(use: uses.Use) -> Iterator[Ref]:
 
 
 def _is_optimised(use: uses.Use) -> bool:
-    return use.passed_to is not None and _makes_optimizer(use.passed_to)
+    call = use.passed_to
+    return call is not None and (_makes_optimizer(call) or callee_name(call) == "torch.autograd.grad")
 
 
 def _makes_optimizer(call: Call) -> bool:

@@ -9,7 +9,7 @@ from torchwise.flow import attributes, classes, objects
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.names import callee_name
 from torchwise.flow.sharing import shared
-from torchwise.flow.values import Attr, Value, With
+from torchwise.flow.values import Attr, Handler, Try, Value, With
 from torchwise.spec.names import FRAMEWORKS, is_framework_class
 
 _LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
@@ -87,3 +87,10 @@ def expects_failure(value: Value) -> bool:
         or getattr(context, "name", "").startswith(("assertRaises", "assertWarns"))
         for context in contexts
     )
+
+
+def is_fallback_for_torch(value: Value) -> bool:
+    """It stands in the handler of a `try` that calls torch."""
+    handlers = (block for block in value.blocks() if isinstance(block, Handler))
+    tries = (each for handler in handlers for each in handler.statement.values if isinstance(each, Try))
+    return any(callee_name(each).startswith("torch.") for block in tries for each in block.contents())

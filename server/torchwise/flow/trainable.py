@@ -333,10 +333,10 @@ def _varies(setting: Value | None, loop: Value) -> bool:
 
 def _under(step: Ref, flagging: _Flagging) -> _Flagging:
     """A flag that is set under a condition which we cannot decide is not certain."""
-    guards = [guard for guard in step.value.guards() if not _is_main_guard(guard.test)]
+    guards = [guard for guard in step.value.guards() if not is_main_guard(guard.test)]
     is_sure = all(constants.truth(step.at(guard.test)) is guard.taken for guard in guards)
     return flagging if is_sure else flagging._replace(is_certain=False)
 
 
-def _is_main_guard(test: Value) -> bool:
+def is_main_guard(test: Value) -> bool:
     return any(getattr(each, "name", None) == "__name__" for each in test.children())

@@ -33,12 +33,12 @@ POINTWISE = _names(
     """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow atan2 hypot xlogy lerp
     addcmul addcdiv eq ne lt le gt ge less greater less_equal greater_equal not_equal min max minimum maximum fmin fmax
     logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor logaddexp where masked_fill clamp clip
-    mse_loss l1_loss smooth_l1_loss huber_loss kl_div"""
+    mse_loss l1_loss smooth_l1_loss huber_loss kl_div isclose allclose"""
 )
 #: Every tensor must be on the one device.
 STRICT = _names(
     """matmul mm bmm mv dot inner outer ger kron cross tensordot einsum addmm addmv addbmm baddbmm spmm cdist dist solve
-    lstsq solve_triangular polar complex equal allclose isclose isin bucketize searchsorted meshgrid cartesian_prod
+    lstsq solve_triangular polar complex equal isin bucketize searchsorted meshgrid cartesian_prod
     gather scatter scatter_add scatter_reduce index_select index_add index_copy index_fill take take_along_dim
     masked_select masked_scatter linear bilinear embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d
     conv_transpose3d grid_sample layer_norm group_norm batch_norm scaled_dot_product_attention stft istft

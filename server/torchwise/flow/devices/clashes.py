@@ -11,7 +11,7 @@ from torchwise.flow.devices import conditions, meetings, placement, presumption,
 from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name
+from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Element, Handler, Item, Op, Param, Part, Try, Value
 from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES
 from torchwise.spec.kinds import Kind
@@ -88,7 +88,16 @@ def is_excused(ref: Ref) -> bool:
         return True
     function = ref.value.function
     is_test = roles.is_test(function) or (function.name.startswith("test_") and function.mentions("assert"))
-    return is_test or constants.is_dead(ref) or _has_fallback(ref.value)
+    return is_test or constants.is_dead(ref) or _has_fallback(ref.value) or _is_for_other_type(ref.value)
+
+
+def _is_for_other_type(value: Value) -> bool:
+    """It runs only where torch has refused the value, or where a test has shown that it is no Module."""
+    if roles.is_fallback_for_torch(value):
+        return True
+    failed = (test for test, outcome in constants.conditions(value) if not outcome)
+    tested = (each for test in failed if callee_name(test) == "isinstance" for each in test.walk())
+    return any(qualified_name(each) == "torch.nn.Module" for each in tested)
 
 
 def clashes_of_made(maker: Value) -> Iterator[Clash]:

@@ -65,6 +65,8 @@ def _is_generic_helper(device: Device) -> bool:
         return False
     if function.mentions("numpy") or not function.module.mentioning("device"):
         return False
+    if not function.mentions("device") and (function.body.is_generator or function.mentions("backward")):
+        return False  # it makes batches or trains, and would speak of a device if it used one
     if function.owner and (roles.module_class(function) or is_data_code(function) or not function.mentions("device")):
         return False
     return not any(each.call and is_data_code(each.call.function) for each in callers.callers(function).frames)

@@ -262,7 +262,15 @@ def _joined(sequence: Ref) -> list[Ref]:
     if len(found) != 1 or not isinstance(found[0].value, Collection):
         return []
     entries = containers.entries(found[0])
-    return [] if any(isinstance(each.where, Store) for each in entries) else [each.value for each in entries]
+    if any(isinstance(each.where, Store) or _has_alternative(each, entries) for each in entries):
+        return []
+    return [each.value for each in entries]
+
+
+def _has_alternative(entry: containers.Entry, entries: Sequence[containers.Entry]) -> bool:
+    """Another entry is added in the other branch of an `if`, so the list may never hold both."""
+    ours = entry.where.guards()
+    return any(a.test is b.test and a is not b for other in entries for a in other.where.guards() for b in ours)
 
 
 def _module_call(ref: Ref, call: Call) -> Meeting | None:

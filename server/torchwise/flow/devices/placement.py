@@ -84,6 +84,8 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
     found = union(option[1] for option in options)
     if isinstance(ref.value, Item | Element) and has_cpu(found) and not all_cpu(found):
         return UNKNOWN  # we cannot tell which entry is read
+    if _is_brought_back(options):
+        return found
     if has_cpu(found) and any(_supersedes(each, ref) for each, held in options if held and not all_cpu(held)):
         return without_cpu(found)
     return found
@@ -92,6 +94,14 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
 def is_open(ref: Ref) -> bool:
     """It is a parameter that no call has filled."""
     return isinstance(ref.value, Param) and (ref.frame is None or ref.frame.call is None)
+
+
+def _is_brought_back(options: Sequence[tuple[Ref, Devices]]) -> bool:
+    """The last assignment is `if use_gpu: x = x.cpu()`, which undoes an earlier move under such a test."""
+    last, held = max(options, key=lambda option: option[0].value.order, default=(None, ()))
+    if last is None or not isinstance(last.value, Definition) or not all_cpu(held):
+        return False
+    return not any(each.is_default for each in held) and conditions.is_under_device_test(last.value)
 
 
 def _supersedes(option: Ref, joined: Ref) -> bool:

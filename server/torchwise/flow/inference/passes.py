@@ -21,7 +21,8 @@ from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.sharing import shared
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import nesting, ownership
-from torchwise.flow.values import Attr, Call, Const, Name, Param, Read, Return, Value
+from torchwise.flow.values import Attr, Call, Const, Loop, Name, Param, Read, Return, Value
+from torchwise.spec.devices import FACTORIES
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.operations import TENSOR_METHODS
@@ -116,7 +117,8 @@ def _may_waste_helper(call: Call) -> bool:
 
 def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
     if module := called_module(ref):
-        if trainable.weights(module) >= Weights.LIKELY and not _switches_inside(ref):
+        has_input = bool(getattr(ref.value, "arguments", ()))
+        if has_input and trainable.weights(module) >= Weights.LIKELY and not _switches_inside(ref):
             yield ref
         return
     for frame in paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ():
@@ -169,7 +171,7 @@ def _judged(call: Call, model_call: Ref) -> IdlePass | None:
         return None
     if _is_read_by_numpy(found) and not is_attached(model_call):
         return None  # that would raise if there were a graph
-    if _is_only_checked(found) or _is_left_to_callers(call, found):
+    if _is_smoke_test(call) or _is_only_checked(found) or _is_left_to_callers(call, found):
         return None
     nearby = _last_switch(model_call) or _last_switch(Ref(call))
     evaluating = nearby if nearby and _turns_to_eval(nearby) else None
@@ -194,6 +196,21 @@ def _is_only_checked(found: Fate) -> bool:
     """A smoke test, or the check of an export, runs once on a made-up input."""
     readings = _readings(found)
     return bool(readings) and not found.unseen and all(map(_is_check, readings))
+
+
+def _is_smoke_test(call: Call) -> bool:
+    """A file that only defines a model tries it out on made-up input when it is run."""
+    module = call.function.module
+    is_demo = call.function.is_module_level and any(map(trainable.is_main_guard, (each.test for each in call.guards())))
+    if not is_demo or any(map(module.mentioning, ("backward", "load_state_dict", "DataLoader"))):
+        return False
+    given = [each for argument in call.args for each in sources.local_sources(argument)]
+    is_made_up = all(callee_name(each) in FACTORIES for each in given)
+    return is_made_up and bool(module.mentioning("forward")) and not any(map(_counts_turns, call.loops()))
+
+
+def _counts_turns(loop: Loop) -> bool:
+    return loop.iterable is None or callee_name(loop.iterable) == "range"
 
 
 def _is_check(reading: Ref) -> bool:

@@ -49,11 +49,18 @@ def numpy_on_grad(call: Call) -> Iterator[Finding]:
     given = arrays.converted(call)
     if not given or ((mode := local_grad_mode(call)) and mode.mode is not Mode.ON):
         return
+    if roles.is_fallback_for_torch(call):
+        return
     for each in given:
         if _is_weight_of_unknown(each):
             continue
         if not _is_detached_sometimes(each) and requires_grad(each) and (context := _failing_context(each)):
-            if not (roles.expects_failure(call) or any(isinstance(block, Try) for block in call.blocks())):
+            is_guess_in_test = not graph(context).is_certain and roles.is_test(call.function)
+            if not (
+                is_guess_in_test
+                or roles.expects_failure(call)
+                or any(isinstance(block, Try) for block in call.blocks())
+            ):
                 yield _finding(call, context)
             return
 

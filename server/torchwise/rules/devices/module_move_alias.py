@@ -10,7 +10,7 @@ from torchwise.flow.devices import Where, placement, targets
 from torchwise.flow.devices.device import Devices, all_cpu, off_cpu
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Attr, Call, Definition, Read, Value
+from torchwise.flow.values import Attr, Binding, Call, Definition, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.names import RETURN_THEIR_MODULE
 
@@ -45,6 +45,8 @@ def module_move_alias(move: Call) -> Iterator[Finding]:
     """
     module, alias = move.receiver, _assignment_of(move)
     if not isinstance(module, Read) or alias is None or alias.path in (module.path, None, "_"):
+        return
+    if isinstance(alias, Binding) and not (alias.reads or alias.function.is_module_level):
         return
     if not kinds.is_module(module) or not (moved := targets.destination(move)):
         return

@@ -42,7 +42,9 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
     When the other tensor is always on the CPU.
     """
     name, function = callee_name(call), call.function
-    if "device" in call.keywords or not (name in FACTORIES or name in CPU_CONSTRUCTORS) or function.is_module_level:
+    if not (name in FACTORIES or name in CPU_CONSTRUCTORS) or function.is_module_level:
+        return
+    if "device" in call.keywords or "generator" in call.keywords:
         return
     if clashes.is_moved_at_once(call) or roles.is_test(function) or exposure.is_data_code(function):
         return

@@ -62,6 +62,8 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     layer = next((store for store in early if _must_be_registered(store)), None)
     related = [Related(layer, "This assignment raises")]
     if not base_calls:
+        if not (layer or classes.method(classes.lineage(cls), "forward") or _has_library_forward(cls)):
+            return  # nothing uses it as a Module
         yield Finding(
             function,
             f"`{cls.name}.__init__` never calls `super().__init__()`, so the Module cannot hold layers or be called",
@@ -76,6 +78,10 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
             [Related(base_calls[0], "It runs only here")],
             [_move(base_calls[0], function)],
         )
+
+
+def _has_library_forward(cls: Class) -> bool:
+    return any(base != _MODULE and kind_made_by(base) is Kind.MODULE for base in classes.library_bases(cls))
 
 
 def _may_initialise(call: Call) -> bool:

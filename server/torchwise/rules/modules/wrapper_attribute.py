@@ -80,6 +80,8 @@ def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value]) -> Finding 
     if any(_is_checked(each, wrappers) for each in trail if each is read.base or each in carriers):
         return None
     is_certain = len(wrappers) == len(options)
+    if not is_certain and any(isinstance(each, Store) and isinstance(each.value, Attr) for each in trail):
+        return None  # a second attribute often keeps the model as it was before the wrapping
     if (not is_certain or _is_reassigned(trail, read)) and not _runs_after(ref, wrap):
         return None
     is_always = is_certain and all(callee_name(each) in WRAPPER_ATTRIBUTES for each in _options(Ref(read.base)))

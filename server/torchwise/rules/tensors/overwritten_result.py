@@ -44,7 +44,7 @@ def overwritten_result(binding: Binding) -> Iterator[Finding]:
     if later is None or subject is None or subject.path == binding.name or _is_alternative(value, later.value):
         return
     again = next((each for each in later.value.walk() if _reads_same(each, subject)), None)
-    is_placeholder = value.name.endswith("_like") or value.name.startswith("new")
+    is_placeholder = value.name.endswith("_like") or value.name.startswith(("new", "clone"))
     if (
         again
         and not is_placeholder

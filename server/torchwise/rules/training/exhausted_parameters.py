@@ -59,6 +59,8 @@ def exhausted_parameters(call: Call) -> Iterator[Finding]:
     if not drains or not _is_generator(call):
         return
     for use in drains:
+        if iterator.guards() and use.ref.frame is None and use.consumer.function is not iterator.function:
+            continue  # this call of the function may not have made it
         if not _may_be_converted(use.ref) and (first := _earlier_drain(use, drains, iterator)):
             yield _finding(iterator, use, first)
             return

@@ -228,12 +228,14 @@ def _shows_generated_images(site: Ref) -> bool:
 
 
 def _is_inside_step(call: Value) -> bool:
-    """It stands between `zero_grad()` and `step()`, in their own loop."""
+    """It stands between `zero_grad()` or `backward()` and the `step()` that applies those gradients."""
     loops = call.loops()
-    around = [each for each in loops[0].contents() if isinstance(each, Call)] if loops else []
-    marks = [each for each in around if each.name in ("zero_grad", "step")]
-    before = [each.name for each in marks if each.order < call.order]
-    return before[-1:] == ["zero_grad"] and len(before) < len(marks) and marks[len(before)].name == "step"
+    around = [each for each in loops[-1].contents() if isinstance(each, Call)] if loops else []
+    marks = [each for each in around if each.name in ("zero_grad", "backward", "step")]
+    before = [each for each in marks if each.order < call.order]
+    following = next((each for each in marks[len(before) :] if each.name != "backward"), None)
+    is_open = bool(before) and before[-1].loops() == loops
+    return is_open and before[-1].name != "step" and following is not None and following.name == "step"
 
 
 def _neighbours(call: Call) -> list[Call]:

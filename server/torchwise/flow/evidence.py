@@ -62,7 +62,7 @@ def shown_by_uses(ref: Ref) -> Kind | None:
         return Kind.SCHEDULER
     if signs & _TORCH_LIKE and signs & _ARRAY_LIKE - {"size()"} and not _has_foreign_sign(signs):
         return Kind.TENSOR
-    return Kind.TENSOR if any(map(_is_passed_as_tensor, reads)) else None
+    return Kind.TENSOR if not _has_foreign_sign(signs) and any(map(_is_passed_as_tensor, reads)) else None
 
 
 def is_used_unlike_tensor(values: Iterable[Value]) -> bool:

@@ -78,6 +78,8 @@ class Inquiry:
         self.budget = BUDGET
         #: The open questions and the answers that rest on one, each with the depth of that open question.
         self._pending: dict[Hashable, tuple[Any, int]] = {}
+        #: Questions that used up most of a budget, or nested too deep. Asking again would cost the same.
+        self._hopeless: set[Hashable] = set()
         self._depth = 0
         self._rests_on = MAX_NESTING
 
@@ -93,16 +95,20 @@ class Inquiry:
             self._rests_on = min(self._rests_on, known[1])
             return known[0]
         depth, outer, count = self._depth, self._rests_on, len(pending)
-        self.budget -= 1
-        if self.budget < 0 or depth >= MAX_NESTING:
+        budget = self.budget = self.budget - 1
+        if budget < 0 or depth >= MAX_NESTING or (self._hopeless and key in self._hopeless):
             raise TooComplexError
-        if not self.budget & 31:
+        if not budget & 31:
             give_way()
         pending[key], self._depth, self._rests_on = (on_cycle, depth), depth + 1, MAX_NESTING
         is_settled = True
         try:
             answer = compute(subject)
             is_settled = self._rests_on >= depth
+        except TooComplexError:
+            if budget - self.budget > BUDGET // 2 or (depth == 0 and self.budget >= 0):
+                self._hopeless.add(key)
+            raise
         finally:
             self._depth = depth
             if is_settled:

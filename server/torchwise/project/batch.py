@@ -29,8 +29,8 @@ Task = Callable[[Workspace, str], FileResult]
 
 #: Fewer files than this do not repay starting a process.
 FILES_PER_PROCESS = 12
-#: Trees take about 100 bytes per character of source; past this many they are dropped and rebuilt on demand.
-MAX_LOADED_CHARACTERS = 6_000_000
+#: Trees take about 80 bytes per character of source; past this many they are dropped and rebuilt on demand.
+MAX_LOADED_CHARACTERS = 9_000_000
 
 log = logging.getLogger("torchwise")
 

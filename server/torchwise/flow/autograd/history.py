@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from torchwise.flow import constants, containers, kinds, sources
 from torchwise.flow.autograd import nodes, timeline
 from torchwise.flow.autograd.nodes import Certainty
-from torchwise.flow.inquiry import Ref, remembered
+from torchwise.flow.inquiry import Ref, current, remembered
 from torchwise.flow.training import nesting
 from torchwise.flow.values import (
     Attr,
@@ -95,6 +95,7 @@ def _history(subject: tuple[Ref, Ref | None]) -> History:
         if seen.get(ref, -1) >= certainty:
             continue
         seen[ref] = certainty
+        current().spend()
         reached, onward = _expand(ref, loop)
         for node, own in reached.items():
             found[node] = max(found.get(node, Certainty.POSSIBLE), min(certainty, own))

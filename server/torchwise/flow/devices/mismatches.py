@@ -64,7 +64,7 @@ def _is_borrowed(given: Value) -> bool:
         return False
     if given.name == "device":
         return not objects.is_self(given.base) and kinds.is_tensor(given.base)
-    return kinds.kind(given) is Kind.DTYPE
+    return "device" not in given.name and kinds.kind(given) is Kind.DTYPE
 
 
 def is_repeated(value: Value, clash: Clash) -> bool:

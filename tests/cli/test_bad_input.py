@@ -99,6 +99,7 @@ EXTREME = {
     "loops": {
         "a.py": "x = torch.ones(1)\n" + _nested("for i in a:", 19, ["x = x + net(x)", "x.backward()", "opt.step()"])
     },
+    "doubled lists": {"a.py": "x = [torch.ones(1)]\n" + "x = x + x\n" * 60 + "x[0].float()\nprint(x)\n"},
     "call tree": {"a.py": _call_tree(40)},
     "import cycle": {
         "a.py": "from b import *\nfrom b import x, B\nclass A(B): ...\nA()(x).item()\n",

@@ -131,3 +131,12 @@ def test_an_interrupted_check_loses_nothing(patience):
             interruptions += 1
     assert interruptions
     assert _records(workspace, files) == _records(workspace_of(files), files)
+
+
+def test_a_cell_marker_in_a_script_makes_the_line_above_it_a_displayed_value():
+    text = "import torch\nx = torch.ones(2)\nx.softmax(0)\n{}\nprint(x)\n"
+    workspace, counts = workspace_of({"a.py": text}), []
+    for comment in ("# note", "# %%", "# In[3]:", "# note"):
+        workspace.set_text(path_of("a.py"), document_of("a.py", text.format(comment)))
+        counts.append(len(workspace.check(path_of("a.py"))))
+    assert counts == [1, 0, 0, 1]

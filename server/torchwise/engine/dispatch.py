@@ -11,7 +11,7 @@ from torchwise.fixes.fix import Fix, Indent
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import BUDGET, Inquiry, TooComplexError, give_way, inquire
 from torchwise.flow.program import Program
-from torchwise.flow.values import Attr, Call, Name
+from torchwise.flow.values import Attr, Branch, Call, Const, Name, Value
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
 from torchwise.syntax.units import Place
 
@@ -112,9 +112,15 @@ def _run(inquiry: Inquiry, rule: Rule, subject: object, root: Function) -> list[
     give_way()
     inquiry.budget = BUDGET
     try:
-        return [_placed(rule, finding, root) for finding in rule.check(subject)]
+        return [_placed(rule, finding, root) for finding in rule.check(subject) if not _never_runs(finding.at)]
     except TooComplexError:
         return []
+
+
+def _never_runs(at: object) -> bool:
+    """It stands under `if False:`, or in the `else` of `if True:`."""
+    branches = (each for each in at.blocks() if isinstance(each, Branch)) if isinstance(at, Value) else ()
+    return any(isinstance(each.test, Const) and bool(each.test.value) is not each.taken for each in branches)
 
 
 def _placed(rule: Rule, finding: Finding, root: Function) -> Placed:

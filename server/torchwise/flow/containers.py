@@ -109,7 +109,7 @@ def is_slice(index: Value) -> bool:
 
 
 def _gathered(holders: Sequence[Ref], key: Hashable) -> Sequence[Ref] | None:
-    return [each for holder in holders for each in select((holder, key)) or ()] or None
+    return list(dict.fromkeys(each for holder in holders for each in select((holder, key)) or ())) or None
 
 
 def _from_entries(source: Ref, key: Hashable) -> Sequence[Ref] | None:

@@ -104,6 +104,8 @@ class Inquiry:
         is_settled = True
         try:
             answer = compute(subject)
+            if type(answer) is list and len(answer) > BUDGET:
+                raise TooComplexError
             is_settled = self._rests_on >= depth
         except TooComplexError:
             if budget - self.budget > BUDGET // 2 or (depth == 0 and self.budget >= 0):

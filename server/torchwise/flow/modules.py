@@ -10,7 +10,7 @@ from pathlib import PurePath
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import note_read
 from torchwise.flow.values import Defined, Definition, Imported
-from torchwise.syntax.outline import Piece, outline
+from torchwise.syntax.outline import Piece, cell_ends, outline
 from torchwise.syntax.units import Unit, UnitKind
 from torchwise.text.document import Document, InputError
 
@@ -112,9 +112,9 @@ class Module:
         return changed
 
     def _mark_cell_ends(self, changed: set[Hashable]) -> None:
-        last = {unit.cell: unit for unit in self.units} if self.document.is_notebook else {}
+        last = cell_ends(self.document, list(self.units))
         for unit, root in self.units.items():
-            if unit.ends_cell != (last.get(unit.cell) is unit):
+            if unit.ends_cell != (unit in last):
                 unit.ends_cell = not unit.ends_cell
                 changed.add(root)
 

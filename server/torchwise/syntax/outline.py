@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.syntax.limits import check_nesting, check_size
-from torchwise.syntax.units import UnitKind
+from torchwise.syntax.units import Unit, UnitKind
 from torchwise.text.document import Document
 from torchwise.text.magics import mask_magics
 from torchwise.text.scanner import logical_lines
@@ -15,6 +16,7 @@ from torchwise.text.scanner import logical_lines
 _DEFINITION = re.compile(r"(?:(?:async[ \t]+)?(def)|class)[ \t]+(\w+)")
 _CONTINUATION = re.compile(r"(?:else|elif|except|finally)\b")
 
+_CELL_MARKER = re.compile(r"(?:^|(?<=[\r\n]))# ?(?:%%|In\[)")
 _Line = tuple[int, int, int]
 
 
@@ -77,3 +79,12 @@ def _statements(text: str, lines: Sequence[_Line], width: int) -> Iterator[tuple
 
 def _indent(text: str, line: _Line) -> str:
     return text[line[0] : line[1]].lstrip("\ufeff").rpartition("\f")[2]
+
+
+def cell_ends(document: Document, units: Sequence[Unit]) -> set[Unit]:
+    """The last unit of each cell: of a notebook, or of a script that is divided by `# %%` or `# In[1]:`."""
+    if document.is_notebook:
+        return set({unit.cell: unit for unit in units}.values())
+    text = document.cells[0]
+    markers = [match.start() for match in _CELL_MARKER.finditer(text)] if "%%" in text or "In[" in text else []
+    return set({bisect(markers, unit.offset): unit for unit in units}.values()) if markers else set()

@@ -10,7 +10,7 @@ from torchwise.flow.devices.device import Device, Devices, Gpu, Where
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.values import Attr, Binding, Call, Const, Op, Param, Value
 
-_SETUP_WORDS = ("init", "reset", "build", "load", "setup", "state_dict")
+_SETUP_WORDS = ("init", "reset", "build", "load", "setup", "state_dict", "export", "onnx")
 
 
 def exposed_in(clash: Clash) -> Device | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import kinds, objects, roles
+from torchwise.flow import constants, kinds, objects, roles
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import clashes, conditions, placement, targets
 from torchwise.flow.devices.clashes import Cause, Clash
@@ -86,9 +86,18 @@ def _left_here(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
     for clash in clashes.clashes_among(meeting, local):
         is_always = all_cpu(placement.devices(clash.behind)) or _is_first_turn(clash.behind.value)
         is_blamed = clashes.blame(clash) is Cause.MISSING_MOVE and (is_always or clashes.is_default_made(clash.cpu))
-        if is_blamed and (moved := _named(resolved(clash.elsewhere))):
+        if is_blamed and (moved := _named(resolved(clash.elsewhere))) and not _is_harmless(clash, moved[0]):
             cpu = clash.cpu._replace(is_presumed=clash.cpu.is_presumed or not is_always)
             yield clash._replace(cpu=cpu, elsewhere=moved)
+
+
+def _is_harmless(clash: Clash, moved: Device) -> bool:
+    """The caller gives a wrapper that moves its inputs, or both moves spell their device alike."""
+    if moved.moves_inputs and clash.other == clash.meeting.operands[0]:
+        return True
+    move = clash.cpu.origin.value if clash.cpu.origin else None
+    given = move.argument(0, "device") if isinstance(move, Call) and move.name == "to" else None
+    return bool(given and moved.subject and constants.is_same_expression(given, moved.subject.value))
 
 
 def _is_first_turn(value: Value) -> bool:

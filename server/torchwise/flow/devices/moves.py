@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow import attributes, classes, constants, kinds, objects, roles, sources
+from torchwise.flow import attributes, classes, constants, kinds, layers, objects, roles, sources
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.devices import conditions, meetings, placement, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cpu, named, off_cpu, on_cpu, union
@@ -225,9 +225,16 @@ def _comes_later(origin: Ref, read: Read) -> bool:
     if not (isinstance(move, Call) and move.name in MOVES) or read.carried or not isinstance(read, Name):
         return False
     is_local = all(read.definitions)
-    return is_local and any(
-        site.function is read.function and site.order > read.order for site in conditions.call_sites(origin)
-    )
+    here = [site for site in conditions.call_sites(origin) if site.function is read.function]
+    return is_local and (any(site.order > read.order for site in here) if here else _is_still_private(read))
+
+
+def _is_still_private(read: Name) -> bool:
+    """Its function has just built the layer, and has handed it to nobody."""
+    made = list(filter(None, read.definitions))
+    earlier = (other for each in made for other in each.reads if other.order < read.order)
+    is_new = all(layers.layer_of(Ref(each.value)) for each in made) and not read.function.is_module_level
+    return is_new and all(isinstance(other.parent, Attr) for other in earlier)
 
 
 def _may_be_refilled(read: Read) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torchwise.flow import containers, kinds, layers, objects, roles, sources, trainable, uses
+from torchwise.flow.autograd import leaves
 from torchwise.flow.fate import fate, is_differentiation, is_integer_cast, selects_indices
 from torchwise.flow.grad_mode import Mode, grad_mode
 from torchwise.flow.graph import State, graph, is_attached
@@ -16,7 +17,20 @@ from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import events, ownership
 from torchwise.flow.uses import Use
-from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Element, Item, Op, Part, Return, Value
+from torchwise.flow.values import (
+    Attr,
+    Call,
+    Collection,
+    Const,
+    Definition,
+    Element,
+    Item,
+    Name,
+    Op,
+    Part,
+    Return,
+    Value,
+)
 from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
 
@@ -148,6 +162,11 @@ def _survey(term: Ref) -> _Survey:
     return found
 
 
+def _is_weight(ref: Ref) -> bool:
+    """It is taken from a trainable model's `parameters()`."""
+    return isinstance(ref.value, Name) and graph(ref).state is State.LEAF and leaves.is_listed_parameter(ref)
+
+
 def _is_optimized(ref: Ref) -> bool:
     """It is a new leaf whose gradient is wanted: to be looked at, carried over by hand, or given to an optimizer."""
     for read in ref.value.reads if isinstance(ref.value, Definition) else ():
@@ -163,7 +182,7 @@ def _visit(ref: Ref, found: _Survey, *, is_behind: bool) -> list[tuple[Ref, bool
     value, own = ref.value, graph(ref)
     inputs = _inputs(ref)
     if inputs is not None and _cuts(ref) and not (own.state is State.ATTACHED and own.origin != ref):
-        given = next((each for each in inputs if is_attached(each)), None)
+        given = next((each for each in inputs if is_attached(each) or _is_weight(each)), None)
         if given and grad_mode(ref).mode is Mode.ON:
             found.cuts.append(Cut(ref, given))
             return []
@@ -259,6 +278,8 @@ def _unconverted(ref: Ref) -> Ref:
 
 def _is_mistake(cut: Cut) -> bool:
     """The cut is not a plain `detach()`, and the value reaches the loss in no other way."""
+    if _is_weight(cut.given):
+        return True  # a penalty on the weights is there for its gradient alone
     if getattr(cut.at.value, "name", "") in _ON_PURPOSE and not _goes_to_numpy(cut.at.value):
         return False
     return not any(fate(each).needs_graph for each in sources.sources(cut.given))

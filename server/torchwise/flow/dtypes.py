@@ -77,9 +77,32 @@ def _made(ref: Ref) -> Typed | None:
         return _call(ref, value)
     if isinstance(value, Op):
         return _operator(ref, value)
+    if isinstance(value, Attr) and value.name == "values" and _is_parsed_table(ref.at(value.base)):
+        return Typed(Dtype.DOUBLE, ref)
     if isinstance(value, Attr):
         return typed(ref.at(value.base)) if value.name in ("T", "data") else None
     return _selection(ref, value) if isinstance(value, Item | Part | Element) else None
+
+
+@fact(on_cycle=True)
+def _is_parsed_table(ref: Ref) -> bool:
+    """pandas has read it from text, which gives 64-bit numbers, and its file converts nothing."""
+    module = ref.value.function.module
+    if not module.mentioning("pandas") or module.mentioning("astype") or module.mentioning("downcast"):
+        return False
+    found = sources.sources(ref)
+    return bool(found) and all(map(_selects_from_parsed_table, found))
+
+
+def _selects_from_parsed_table(source: Ref) -> bool:
+    value = source.value
+    if isinstance(value, Call):
+        if callee_name(value) in table.TABLE_READERS:
+            return "dtype" not in value.keywords and not value.has_unpacking
+        kept = value.receiver if value.name in table.TABLE_KEEPING else None
+        return kept is not None and _is_parsed_table(source.at(kept))
+    is_selection = isinstance(value, Item) or (isinstance(value, Attr) and value.name in ("loc", "iloc"))
+    return is_selection and isinstance(value, Item | Attr) and _is_parsed_table(source.at(value.base))
 
 
 def _selection(ref: Ref, value: Item | Part | Element) -> Typed | None:
@@ -137,6 +160,8 @@ def _call(ref: Ref, call: Call) -> Typed | None:
         return _library(ref, call, name)
     if name in table.MAKES_INTEGERS:
         return Typed(Dtype.INTEGER, ref)
+    if call.name == "to_numpy" and call.receiver and not call.args and _is_parsed_table(ref.at(call.receiver)):
+        return Typed(Dtype.DOUBLE, ref)
     if step:
         return _operation(step)
     if call.receiver and call.name in table.GENERATOR_DOUBLES:
@@ -146,6 +171,8 @@ def _call(ref: Ref, call: Call) -> Typed | None:
     if call.receiver and call.name in ("fit_transform", "transform") and call.args:
         makers = {callee_name(each) for each in sources.local_sources(ref.at(call.receiver))}
         is_scaler = makers and all(each.startswith("sklearn.") and each.endswith("Scaler") for each in makers)
+        if is_scaler and _is_parsed_table(ref.at(call.args[0])):
+            return Typed(Dtype.DOUBLE, ref)
         return _doubles(ref.at(call.args[0])) if is_scaler else None
     layer = layers.called_layer(ref)
     is_kept = layer and layer.name.rpartition(".")[2] in _LAYERS_KEEPING_DTYPE and not layer.has_weights

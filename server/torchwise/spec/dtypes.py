@@ -41,3 +41,8 @@ def dtype_named(name: str) -> Dtype | None:
     if name == "torch.float":
         return None
     return Dtype.DOUBLE if _DOUBLE.fullmatch(name) else Dtype.INTEGER if _INTEGER.fullmatch(name) else None
+
+
+TABLE_READERS = frozenset({"pandas.read_csv", "pandas.read_table", "pandas.read_excel"})
+#: Methods of a DataFrame that keep the types of its columns.
+TABLE_KEEPING = frozenset({"drop", "dropna", "fillna", "copy", "sample", "head", "reset_index", "sort_values"})

@@ -108,7 +108,7 @@ def clashes_of_made(maker: Value) -> Iterator[Clash]:
 
     def through(use: uses.Use) -> list[Ref]:
         result = result_of(use)
-        return [result] if result and is_from_maker(result) else []
+        return [result] if result and (is_from_maker(result) or _is_loss_built_on(use)) else []
 
     if not is_from_maker(Ref(maker)):
         return
@@ -117,6 +117,11 @@ def clashes_of_made(maker: Value) -> Iterator[Clash]:
         for meeting in meetings_of(result) if (result := result_of(use)) else ():
             found = clashes_among(meeting, [presumption.devices_or_presumed(each) for each in meeting.operands])
             yield from (each for each in found if _is_from(each.cpu, maker) and not _is_worked_out_on_host(each))
+
+
+def _is_loss_built_on(use: uses.Use) -> bool:
+    layer = layers.layer_of(use.ref.at(use.consumer))
+    return layer is not None and layer.is_loss
 
 
 def _draws_others(use: uses.Use) -> bool:

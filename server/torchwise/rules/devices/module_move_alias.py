@@ -44,7 +44,7 @@ def module_move_alias(move: Call) -> Iterator[Finding]:
     When code that torchwise cannot see moves the Module back.
     """
     module, alias = move.receiver, _assignment_of(move)
-    if not isinstance(module, Read) or alias is None or alias.path in (module.path, None, "_"):
+    if not isinstance(module, Read) or (alias.path in (module.path, None, "_") if alias else not _is_lent(move)):
         return
     if isinstance(alias, Binding) and not (alias.reads or alias.function.is_module_level):
         return
@@ -57,11 +57,18 @@ def module_move_alias(move: Call) -> Iterator[Finding]:
             copy = spell("copy.deepcopy", move)
             yield Finding(
                 move,
-                f"{quote(move)} moves {quote(module)} itself, so {quote(alias)} is no copy",
+                f"{quote(move)} moves {quote(module)} itself, so {quote(alias) if alias else 'the result'} is no copy",
                 [Related(use, f"{quote(module)} is used here as if it had stayed")],
                 [unsafe("deepcopy", "Move a copy", copy.changes, expressions.wrap_in_call(module, copy.text))],
             )
             return
+
+
+def _is_lent(move: Call) -> bool:
+    """`torch.save(model.cpu(), path)`, or the same with `.state_dict()`."""
+    use = move.parent
+    is_taken = use.name == "state_dict" if isinstance(use, Attr) else isinstance(use, Call) and use.func is not move
+    return move.name == "cpu" and is_taken
 
 
 def _assignment_of(call: Value) -> Definition | None:
@@ -98,10 +105,12 @@ def _comes_through(called: Ref, module: Read) -> bool:
     return any(isinstance(each.value, Call) and _is_chained(each.value, module) for each in sources.sources(called))
 
 
-def _expects_old_device(use: Ref, moved: Devices, module: Read, alias: Definition) -> bool:
+def _expects_old_device(use: Ref, moved: Devices, module: Read, alias: Definition | None) -> bool:
     call = use.value
     assert isinstance(call, Call)
     if targets.is_move(call):
+        if alias is None:
+            return False
         # Two names for two devices, both in use: the second move takes the first name along.
         second, again = _assignment_of(call), targets.destination(use) or ()
         is_rival = second and second.function is alias.function and second.path not in (module.path, alias.path)

@@ -51,6 +51,7 @@ REFUSED = {
     "cookie.py": ("# coding: klingon\n", "unreadable-file", "encoding"),
     "cut.ipynb": (notebook(DROPPED)[:50], "unreadable-file", "not valid JSON"),
     "deep.ipynb": ("[" * 200_000, "unreadable-file", "not valid JSON"),
+    "SHOUTED.IPYNB": ('{"cells": 1}', "unreadable-file", "nbformat 4"),
     "old.ipynb": ('{"worksheets": []}', "unreadable-file", "nbformat 4"),
     "cell.ipynb": ('{"cells": [{"cell_type": "code", "source": [1]}]}', "unreadable-file", "not text"),
     "python2.py": ("print 'a'\n", "syntax-error", "print"),

@@ -49,7 +49,7 @@ def walk(folder: str, settings: SettingsFinder) -> Iterator[str]:
         inner = []
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)
-            if entry.name.startswith(".") or not (is_folder or entry.name.endswith(SUFFIXES)):
+            if entry.name.startswith(".") or not (is_folder or entry.name.lower().endswith(SUFFIXES)):
                 continue
             path = os.path.join(entry.path, "") if is_folder else entry.path
             if own.excludes(path) or _is_ignored(path, ignores):

@@ -25,7 +25,7 @@ class StoredFile:
 
 
 def decode(path: str, raw: bytes) -> StoredFile:
-    is_notebook = path.endswith(".ipynb")
+    is_notebook = path.lower().endswith(".ipynb")
     if b"\0" in raw:
         raise InputError("unreadable-file", "The file holds NUL bytes: it is binary or UTF-16, not Python source")
     try:

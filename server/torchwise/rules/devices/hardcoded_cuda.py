@@ -13,7 +13,7 @@ from torchwise.flow.values import Attr, Call, Const, Param, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 #: NCCL takes tensors on the current GPU.
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 _KERNEL_WORDS = ("triton", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")
 
 

@@ -2,13 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.fixes.activations import pass_logits
-from torchwise.fixes.fix import unsafe
-from torchwise.flow import losses
 from torchwise.flow.definitions import Function
 from torchwise.flow.values import Call
-from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.losses import Loss, Scale
+from torchwise.rules.probabilities import misfed_probabilities
+from torchwise.rules.rule import Finding, Severity, rule
+from torchwise.spec.losses import Loss
 
 _DAMAGE = "cross-entropy applies softmax itself, so the gradients are flattened"
 
@@ -41,19 +39,4 @@ def softmax_before_cross_entropy(subject: Call | Function) -> Iterator[Finding]:
     ## When to ignore
     When you reproduce results that were trained this way.
     """
-    if isinstance(subject, Function):
-        group = losses.misfed_elsewhere(subject, Loss.CROSS_ENTROPY)
-    else:
-        group = losses.misfed(subject, Loss.CROSS_ENTROPY, Scale.PROBABILITIES)
-    if not group:
-        return
-    first = group[0]
-    fixes = [unsafe("pass-logits", "Pass the logits", pass_logits(group))]
-    origins = [each.origin for each in first.scores]
-    if isinstance(subject, Call):
-        related = [Related(each, "The probabilities are made here") for each in origins]
-        related += [Related(each.call, "This loss gets them too") for each in group[1:]]
-        yield Finding(subject, f"{quote(first.input)} holds probabilities; {_DAMAGE}", related, fixes)
-    elif own := [each for each in origins if each.value.function.module is subject.module]:
-        related = [Related(first.call, "The loss"), *(Related(each, "And from here") for each in own[1:])]
-        yield Finding(own[0], f"The result of {quote(own[0])} goes into a loss; {_DAMAGE}", related, fixes)
+    return misfed_probabilities(subject, Loss.CROSS_ENTROPY, _DAMAGE)

@@ -31,10 +31,19 @@ def assigned(ref: Ref) -> Sequence[Ref]:
         held = attribute_of((instance, read.name))
         if is_assigned_here or (read.function.name == "__init__" and objects.is_self(read.base)):
             # This function's own assignments are among the read's definitions already, or are still to come.
-            found += [each for each in held if each.value.function is not read.function] if held else (ref,)
+            others = [each for each in held if each.value.function is not read.function]
+            found += [each for each in others if not _comes_after_construction(each.value, read)] if held else (ref,)
         else:
             found += held or (ref,)
     return found if found or is_assigned_here else (ref,)
+
+
+def _comes_after_construction(store: Value, read: Attr) -> bool:
+    """`read` is in a constructor, and `store` in a method of that class which no other method calls."""
+    method, owner = store.function, read.function.owner
+    if not isinstance(store, Store) or read.function.name != "__init__" or not owner or method.owner is not owner:
+        return False
+    return not (method.name.startswith("_") or any(self_reads(classes.lineage(owner), method.name)))
 
 
 @remembered(on_cycle=())

@@ -6,11 +6,11 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchwise.flow import callers, calls, constants, roles, sources
+from torchwise.flow import callers, calls, constants, roles, sources, uses
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, qualified_name, resolve
-from torchwise.flow.values import Call, Value, With
+from torchwise.flow.values import Call, Return, Value, With
 
 _SWITCHES = {"torch.no_grad": False, "torch.inference_mode": False, "torch.enable_grad": True}
 
@@ -45,6 +45,7 @@ def grad_mode(ref: Ref) -> GradMode:
     sites = [Ref(each.call, each.caller) for each in known.frames if each.call] + [Ref(call) for call in known.possible]
     if known.has_broken_caller:
         return _UNKNOWN
+    sites = sites or _calls_of_returned(function)
     return _joined(map(grad_mode, sites)) if sites else _without_callers(function)
 
 
@@ -84,6 +85,16 @@ def switch(ref: Ref) -> GradMode | None:
     inner = ref.at(value.func) if isinstance(value, Call) and sources.sources(ref) == [ref] else ref
     options = [switch(each) for each in sources.local_sources(inner) if each != ref]
     return _joined(each or _UNKNOWN for each in options) if any(options) else None
+
+
+def _calls_of_returned(function: Function) -> list[Ref]:
+    """Where a closure is called, under whatever name its maker's caller keeps it."""
+    if function.owner or function.parent is None or function.root is function:
+        return []
+    reads = function.parent.body.reads_of(function.name)
+    returned = [read for read in reads if isinstance(read.parent, Return)]
+    found = (use for read in returned for use in uses.follow(read, lambda _: ()).uses)
+    return [Ref(use.consumer) for use in found if isinstance(use.consumer, Call) and use.consumer.func is use.ref.value]
 
 
 def _without_callers(function: Function) -> GradMode:

@@ -88,6 +88,8 @@ def graph(ref: Ref) -> Graph:
         return _UNKNOWN
     if found.state is State.ATTACHED and isinstance(value, Item | Part | Element) and _may_be_other_entry(ref):
         return _UNKNOWN
+    if found.state is State.ATTACHED and isinstance(value, Call) and _runs_frozen_module(ref, value):
+        return _UNKNOWN
     if found.state is not State.UNKNOWN:
         return found
     if isinstance(value, Call) and calls.callees(ref) and _is_model_call(ref):
@@ -117,6 +119,13 @@ def _highest(options: Iterable[Graph]) -> Graph:
         if best.state is State.ATTACHED and best.is_certain:
             break
     return best
+
+
+def _runs_frozen_module(ref: Ref, call: Call) -> bool:
+    """Seen from inside its `forward`, the weights of a frozen copy look like those of the original."""
+    if not call.function.mentions("requires_grad_") or (module := called_module(ref)) is None:
+        return False
+    return bool(trainable.is_frozen(module)) and not any(requires_grad(ref.at(each)) for each in call.arguments)
 
 
 def _depends_on_mode(ref: Ref, read: Name) -> bool:

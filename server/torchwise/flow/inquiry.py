@@ -104,7 +104,7 @@ class Inquiry:
         is_settled = True
         try:
             answer = compute(subject)
-            if type(answer) is list and len(answer) > BUDGET:
+            if isinstance(answer, list) and len(answer) > BUDGET:
                 raise TooComplexError
             is_settled = self._rests_on >= depth
         except TooComplexError:

@@ -55,10 +55,9 @@ def weights(module: Ref) -> Weights:
 def is_frozen(ref: Ref) -> bool | None:
     """Whether `requires_grad` is off for the whole of a Module or Parameter. None if only sometimes."""
     found = _flaggings((ref, ()))
-    freezing = [each for each in found if each.setting is not True]
-    whole = [each for each in freezing if not each.path and each.is_whole]
+    whole = list(filter(_freezes_all, found))
     if not whole:
-        return False
+        return None if _may_be_copied_frozen(ref) else False
     thawing = [each for each in found if each.setting is True]
     if any(not each.path and each.is_whole for each in thawing):
         return None
@@ -88,6 +87,17 @@ def is_copy_of_another(module: Ref) -> bool:
     methods = (read.value.parent for read in _names(module))
     loads = (each.parent for each in methods if isinstance(each, Attr) and each.name == "load_state_dict")
     return any(isinstance(each, Call) and getattr(each.argument(0), "name", "") == "state_dict" for each in loads)
+
+
+def _freezes_all(flagging: _Flagging) -> bool:
+    return flagging.setting is not True and not flagging.path and flagging.is_whole
+
+
+def _may_be_copied_frozen(module: Ref) -> bool:
+    """A copy stays frozen when its original is thawed later."""
+    copies = (each for each in objects.objects(module) if callee_name(each) == "copy.deepcopy")
+    originals = (each.at(original) for each in copies for original in each.value.children()[1:2])
+    return any(_freezes_all(each) for original in originals for each in _flaggings((original, ())))
 
 
 def _held_weights(module: Ref) -> Weights:

@@ -11,7 +11,7 @@ from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cp
 from torchwise.flow.devices.history import history, places
 from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Branch, Call, Item, Name, Read, Store
+from torchwise.flow.values import Attr, Branch, Call, Item, Name, Read, Return, Store
 from torchwise.spec.devices import MOVES
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, RETURN_THEIR_MODULE
@@ -30,7 +30,7 @@ def at_read(ref: Ref, read: Read) -> Devices:
     if move:
         return _after_statement(ref, read, move)
     found = placement.as_assigned(ref, read)
-    if has_cpu(found) and _may_be_refilled(read):
+    if has_cpu(found) and (_may_be_refilled(read) or _is_returned_refilled(ref, read)):
         return UNKNOWN
     is_early = any(each.is_elsewhere and each.origin and _comes_later(each.origin, read) for each in found)
     return UNKNOWN if is_early else found
@@ -241,6 +241,15 @@ def _may_be_refilled(read: Read) -> bool:
     """A batch's entries may have been replaced by moved ones: `batch[key] = ..`, or a helper called for its effect."""
     earlier = (each for definition in read.definitions if definition for each in definition.reads)
     return any(each.order < read.order and _refills(each) and not kinds.is_tensor(each) for each in earlier)
+
+
+def _is_returned_refilled(ref: Ref, read: Read) -> bool:
+    """A helper hands a batch back after `batch["x"] = x`, where `x` need not be on the CPU."""
+    if not (isinstance(read.parent, Return) and isinstance(read, Name)) or kinds.is_tensor(ref):
+        return False
+    entries = (f"{read.name}[", f"{read.name}.")
+    stores = (each for each in read.function.body.stores if (each.path or "").startswith(entries))
+    return any(not each.is_cpu for store in stores for each in placement.devices(ref.at(store.value)))
 
 
 def _refills(read: Read) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import libcst as cst
 
 from torchwise.flow import constants, kinds, objects, roles, sources
@@ -51,7 +53,7 @@ def target(expression: Ref, origin: Ref) -> Devices | None:
     found = sources.local_sources(expression)
     if all(isinstance(each.value, Const) and each.value.value is None for each in found):
         return UNKNOWN if any(isinstance(each.value, Param) for each in sources.trail(expression)) else None
-    if any(isinstance(each.value, Entered) for each in found):
+    if any(isinstance(each.value, Entered) for each in found) or _is_looked_up(found):
         return UNKNOWN
     gpu = gpu_chance(expression)
     return on_cpu(origin) if gpu is Gpu.NO else named(origin, expression, gpu)
@@ -141,6 +143,12 @@ def _owner_of_device(expression: Ref) -> Ref | None:
         return owner if roles.module_class(value.function) else None
     is_known = not kinds.kinds(owner).isdisjoint((Kind.TENSOR, Kind.MODULE))
     return owner if is_known or roles.is_on_forward_path(value.function) else None
+
+
+def _is_looked_up(found: Sequence[Ref]) -> bool:
+    """It is the device of one thing or another, as a `device_of(x)` helper returns it."""
+    asked = [each for each in found if isinstance(each.value, Attr) and each.value.name == "device"]
+    return len(asked) > 1 and all(each in asked or _chance(each) in (None, Gpu.NO, Gpu.UNKNOWN) for each in found)
 
 
 def _beside(other: Ref, origin: Ref) -> Devices:

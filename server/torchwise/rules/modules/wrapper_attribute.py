@@ -88,6 +88,8 @@ def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value]) -> Finding 
     name = callee_name(wrap).rpartition(".")[2]
     is_here = read.function.module is wrap.function.module
     is_reached = is_here or not read.guards()
+    if not (is_certain or is_reached):
+        return None  # a shared helper's branch may be meant for another kind of model
     return Finding(
         read if is_here else wrap,
         f"{quote(read.base)} {'is' if is_always else 'may be'} a `{name}`, so `{read.name}` is on its `.module`",

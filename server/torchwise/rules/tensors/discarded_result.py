@@ -7,7 +7,8 @@ import libcst as cst
 
 from torchwise.fixes import results
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import kinds, purity, rebinding, roles
+from torchwise.flow import graph, kinds, purity, rebinding, roles
+from torchwise.flow.grad_mode import Mode, local_grad_mode
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Choice, Collection, Op, Read, Value
@@ -81,11 +82,21 @@ def _is_wasted(value: Value) -> bool:
     if not purity.is_pure(value) or purity.is_measured(value) or _follows_write(value):
         return False
     subject = purity.input_of(value)
+    if isinstance(value, Call) and ("generator" in value.keywords or _detaches_nothing(value)):
+        return False
     if subject is None:
         # `torch.zeros(1).cuda()` starts CUDA, and `torch.rand(1)` advances the generator.
         reads_tensor = any(isinstance(each, Read) and _holds_tensor(each) for each in value.walk())
         return reads_tensor and not (purity.may_probe(value) or _is_test_support(value))
     return not purity.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
+
+
+def _detaches_nothing(call: Call) -> bool:
+    """The tensor was made under `no_grad`, so it is already what the author wants."""
+    if call.name != "detach" or not isinstance(call.receiver, Read):
+        return False
+    mode = local_grad_mode(call)
+    return mode is not None and mode.mode is Mode.OFF and graph.graph(call.receiver).state is graph.State.NONE
 
 
 def _holds_tensor(read: Read) -> bool:

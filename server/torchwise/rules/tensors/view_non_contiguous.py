@@ -47,6 +47,8 @@ def view_non_contiguous(call: Call) -> Iterator[Finding]:
     for receiver in _activations(call.receiver):
         found = layout(receiver)
         wanted = sizes_in(receiver, call.args) if found else None
+        if found and wanted and wanted[0] == 1 and None in found.sizes:
+            continue  # written for a batch of one, which moves no data when it is reordered
         if found and wanted and wanted != (None,) and _crosses_runs(found.runs(), wanted, found.is_rank_exact):
             yield _finding(call, found)
             return

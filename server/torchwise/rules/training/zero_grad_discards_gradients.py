@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import constants, kinds, roles
+from torchwise.flow import constants, kinds, objects, roles
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting, ownership
 from torchwise.flow.training.events import Action, Event, closure_of, event, events_beside
 from torchwise.flow.training.order import Watch
@@ -132,8 +133,15 @@ def _cut_short(clearing: Event, step: Event, watch: Watch, pending: list[Event])
         return repeated if is_inner or _periodic(step, repeated) else None
     suite = clearing.at.value.statement.siblings
     is_straight = all(each.at.value.statement.siblings is suite for each in (*pending, *last))
-    is_earlier = pending[0].at.value.order < clearing.at.value.order
+    is_earlier = pending[0].at.value.order < clearing.at.value.order and not _is_made_after(step, pending[0])
     return pending[0] if is_straight and is_earlier and len(events_beside(step.at, Action.STEP)) == 1 else None
+
+
+def _is_made_after(step: Event, backward: Event) -> bool:
+    """A backward pass from before the optimizer existed was not meant for its step."""
+    earlier = backward.at.value
+    made = [each.value for each in objects.objects(step.subject) if callee_name(each)] if step.subject else []
+    return any(each.function is earlier.function and each.order > earlier.order for each in made)
 
 
 def _periodic(step: Event, backward: Event) -> bool:

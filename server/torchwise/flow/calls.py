@@ -47,7 +47,18 @@ def results(ref: Ref) -> Sequence[Ref]:
         function = frame.function
         is_made_here = function.name == "__init__" or function.body.is_generator or function.body.is_broken
         found += (ref,) if is_made_here or function.returns_int else returned(frame) or (ref,)
+    if found and _may_be_other_callback(ref):
+        found.append(ref)
     return list(dict.fromkeys(found)) or (ref,)
+
+
+def _may_be_other_callback(ref: Ref) -> bool:
+    """It calls a variable that holds one of the project's closures for some callers, and is unknown for others."""
+    func = getattr(ref.value, "func", None)
+    if not isinstance(func, Name) or resolve(func) is not None:
+        return False
+    held = [each.value for each in objects.prototypes(ref.at(func))]
+    return any(isinstance(each, Defined) for each in held) and sum(isinstance(each, Param) for each in held) > 1
 
 
 def returned(frame: Frame) -> Sequence[Ref]:

@@ -310,9 +310,14 @@ def _is_only_call(module: Ref) -> bool:
     name = getattr(read, "name", "")
     functions = (inner for root in read.function.module.mentioning(name) for inner in root.with_nested())
     others = [each for function in functions for each in function.body.reads_of(name) if each is not read]
-    return bool(name) and not any(
-        isinstance(each.parent, Call) and (each.parent.func is each or not callee_name(each.parent)) for each in others
-    )
+    return bool(name) and not any(map(_may_run, others))
+
+
+def _may_run(module: Value) -> bool:
+    use = module.parent
+    if isinstance(use, Attr):
+        return use.name == "forward"
+    return isinstance(use, Call) and (use.func is module or not callee_name(use))
 
 
 def _should_learn(module: Ref, rebuilt: Ref) -> bool:

@@ -10,7 +10,7 @@ from torchwise.flow.definitions import Class, Function
 from torchwise.flow.derived import element_of
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.names import callee_name, qualified_name, resolve
-from torchwise.flow.values import Attr, Branch, Call, Element, Item, Name, Store, Value
+from torchwise.flow.values import Attr, Branch, Call, Element, Item, Name, Param, Store, Value
 from torchwise.spec import modes as spec
 
 _HOLDERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "TransformerEncoder", "TransformerDecoder"})
@@ -164,7 +164,7 @@ def _built_by(ref: Ref) -> ModeLayer | None:
 
 
 def _is_unused(call: Value) -> bool:
-    """It is put into eval mode for good, or kept under a name that its class never reads."""
+    """It is put into eval mode for good, or its class never reads it, or only when an argument asks for it."""
     holder, owner = call.parent, call.function.owner
     while holder and callee_name(holder) == layers.SEQUENTIAL:
         holder = holder.parent
@@ -175,7 +175,13 @@ def _is_unused(call: Value) -> bool:
     if not objects.is_self(holder.target.base) or not classes.method([owner], "forward"):
         return False
     reads = attributes.self_reads(classes.lineage(owner), holder.target.name)
-    return not any(read is not holder.target for read in reads)
+    return all(read is holder.target or _is_on_request(read) for read in reads)
+
+
+def _is_on_request(read: Value) -> bool:
+    """It stands under `if is_training`, where that is a parameter of the method."""
+    flags = (test for test, outcome in constants.conditions(read) if outcome and isinstance(test, Name))
+    return any(isinstance(each.value, Param) for flag in flags for each in sources.local_sources(flag))
 
 
 def _applied_in(function: Function, instance: Ref) -> ModeLayer | None:

@@ -150,7 +150,7 @@ def _is_held_by(subject: tuple[Ref, Ref]) -> bool:
     part, whole = subject
     for maker in objects.objects(whole):
         call = maker.value
-        if isinstance(call, Call) and not callee_name(call).startswith("copy."):
+        if isinstance(call, Call) and not spec.copies_module(callee_name(call)):
             for given in map(maker.at, _given(call)):
                 if objects.is_part_of(part, given) or _is_held_by((part, given)):
                     return True
@@ -224,9 +224,9 @@ def _may_hold_module(name: Name) -> bool:
 
 
 def _hides_switch(frame: Frame, module: Ref) -> bool:
-    """The callee sets a mode, but not in the order in which its text reads: it is decorated, or a context manager."""
+    """The callee sets a mode, but not in the order in which its text reads: by a decorator, context or closure."""
     function, call = frame.function, frame.call
-    if _has_switching_decorator(function):
+    if _has_switching_decorator(function) or _returns_switching_closure(function):
         return True
     if function.name == "__init__" and function.owner:
         entered = classes.method(classes.lineage(function.owner), "__enter__")
@@ -235,6 +235,14 @@ def _hides_switch(frame: Frame, module: Ref) -> bool:
         return False
     block = call.parent
     return not isinstance(block, With) or any(block.holds(each.value) for each in nesting.sites(module))
+
+
+def _returns_switching_closure(function: Function) -> bool:
+    if not (function.body.defined and _mentions_switch(function)):
+        return False
+    returned = (resolve(each.value) for each in function.body.returns if isinstance(each.value, Name))
+    closures = (each for each in returned if isinstance(each, Function) and each.parent is function)
+    return any(is_switch(call) for closure in closures for call in closure.body.calls)
 
 
 def _has_switching_decorator(function: Function) -> bool:

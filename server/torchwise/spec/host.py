@@ -36,3 +36,11 @@ HEAVY_OPERATIONS = frozenset(
     {"backward", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "linear", "cdist", "sort", "topk"}
     | {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "scaled_dot_product_attention"}
 )
+
+#: Given numbers, these NumPy functions return a number.
+NUMPY_ELEMENTWISE = frozenset(
+    {"abs", "ceil", "cos", "deg2rad", "exp", "float32", "float64", "floor", "log", "log10", "log1p", "log2", "power"}
+    | {"radians", "sin", "sqrt", "tan", "tanh", "random.normal", "random.uniform", "random.randint", "random.beta"}
+)
+#: Without an axis, these return a number.
+NUMPY_REDUCTIONS = frozenset({"max", "mean", "median", "min", "prod", "std", "sum", "var", "linalg.norm"})

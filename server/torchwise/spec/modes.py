@@ -86,3 +86,8 @@ def starts_in_train_mode(dotted: str) -> bool:
 
 def is_always_pretrained(dotted: str) -> bool:
     return dotted.endswith(".from_pretrained") or dotted.startswith("pytorch_fid.")
+
+
+def copies_module(dotted: str) -> bool:
+    """What it returns does not hold the Module that it is given, and so has a mode of its own."""
+    return dotted.startswith("copy.") or dotted.endswith("swa_utils.AveragedModel")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow import containers, kinds, layers, objects, roles, shapes, sources
+from torchwise.flow import arrays, containers, kinds, layers, objects, roles, shapes, sources
 from torchwise.flow.devices import batches, conditions, meetings, moves, placement, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, union
 from torchwise.flow.inquiry import Ref
@@ -108,7 +108,8 @@ def _factory(ref: Ref, call: Call, name: str) -> Devices:
     if "**" in call.keywords or "out" in call.keywords or _is_placeholder(call, name):
         return UNKNOWN
     if name in table.CONVERTERS and call.arguments:
-        data = ref.at(call.arguments[0])
+        # `torch.normal(0, spread)` follows its second argument.
+        data = ref.at(next((each for each in call.args[:2] if not isinstance(each, Const)), call.arguments[0]))
         if not isinstance(data.value, Collection) and (kind := kinds.kind(data)) not in (*_NOT_TENSORS, Kind.CONTAINER):
             return placement.devices(data) if kind is Kind.TENSOR else _converted(ref, call, data)
     if name != "torch.from_numpy" and conditions.default_may_differ(ref):
@@ -145,7 +146,8 @@ def _may_make_scalar(ref: Ref, call: Call, name: str) -> bool:
     if name in table.CPU_CONSTRUCTORS or first is None:
         return False
     if name in table.CONVERTERS and name != "torch.normal":
-        return not isinstance(first, Collection) and kinds.kind(ref.at(first)) not in (Kind.CONTAINER, Kind.ARRAY)
+        kind = Kind.CONTAINER if isinstance(first, Collection) else kinds.kind(ref.at(first))
+        return arrays.may_be_scalar(ref.at(first)) if kind is Kind.ARRAY else kind is not Kind.CONTAINER
     return call.name == "scalar_tensor" or any(
         isinstance(each, Collection) and not each.items for each in call.arguments
     )

@@ -118,7 +118,7 @@ def _may_waste_helper(call: Call) -> bool:
 def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
     if module := called_module(ref):
         has_input = bool(getattr(ref.value, "arguments", ()))
-        if has_input and trainable.weights(module) >= Weights.LIKELY and not _switches_inside(ref):
+        if has_input and trainable.weights(module) >= Weights.LIKELY and not (_switches_inside(ref) or _looks_up(ref)):
             yield ref
         return
     for frame in paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ():
@@ -153,6 +153,12 @@ def _trains(frame: Frame) -> bool:
     """A function that training and validation share may be told not to."""
     backwards = filter(is_differentiation, frame.function.body.calls) if frame.function.mentions("backward") else ()
     return not all(constants.is_dead(Ref(each, frame)) for each in backwards)
+
+
+def _looks_up(model_call: Ref) -> bool:
+    """An embedding table keeps only its indices for the backward pass."""
+    layer = layers.called_layer(model_call)
+    return layer is not None and layer.name == "torch.nn.Embedding"
 
 
 def _switches_inside(model_call: Ref) -> bool:

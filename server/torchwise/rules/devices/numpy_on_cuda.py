@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
 from torchwise.flow import arrays, attributes, containers, graph, kinds, roles, sources
-from torchwise.flow.definitions import Function
 from torchwise.flow.devices import Device, Gpu, Where, clashes, conditions, exposure, placement
 from torchwise.flow.devices.device import has_cpu
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Call, Collection, Element, Value
+from torchwise.flow.values import Call, Collection, Element, Param, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import ARRAY_READER_WORDS
 from torchwise.spec.kinds import Kind
@@ -85,15 +84,18 @@ def _device(tensor: Ref) -> Device | None:
         return None
     device = exposure.exposed(found)
     if device and device.subject and device.where is Where.FOLLOWS:
-        return device if _expects_gpu(device.subject.value.function) else None
+        return device if _expects_gpu(device.subject.value) else None
     return device
 
 
-def _expects_gpu(function: Function) -> bool:
+def _expects_gpu(subject: Value) -> bool:
     """Its class asks for a device. Outside `forward`, where exports run on the CPU, it asks for that of its weights."""
+    function = subject.function
     cls = attributes.enclosing_class(function)
     if cls is None or not roles.module_class(function):
         return False
+    if not (roles.is_on_forward_path(function) or (isinstance(subject, Param) and subject.is_receiver)):
+        return False  # an argument, such as a dataset, need not be where the weights are
     aware = [method for method in cls.methods if method.mentions("device") or method.mentions("cuda")]
     return any(roles.is_on_forward_path(function) or method.mentions("parameters") for method in aware)
 

@@ -10,7 +10,7 @@ from torchwise.flow import calls, kinds, paths, sources, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting
-from torchwise.flow.values import Call, Choice, Collection, Definition, Element, Loop, Read, Return, Value
+from torchwise.flow.values import Call, Collection, Definition, Element, Loop, Read, Return, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 
@@ -59,7 +59,7 @@ def exhausted_parameters(call: Call) -> Iterator[Finding]:
     if not drains or not _is_generator(call):
         return
     for use in drains:
-        if isinstance(use.ref.value, Choice) and use.consumer.statement is iterator.statement:
+        if not isinstance(use.ref.value, Read) and use.consumer.statement is iterator.statement:
             continue  # it is made anew for this use
         if iterator.guards() and use.ref.frame is None and use.consumer.function is not iterator.function:
             continue  # this call of the function may not have made it

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from torchwise.fixes.fix import Fix, Indent
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import BUDGET, Inquiry, TooComplexError, give_way, inquire
+from torchwise.flow.modules import Module
 from torchwise.flow.program import Program
 from torchwise.flow.values import Attr, Branch, Call, Const, Name, Value
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
+from torchwise.spec.names import LOOKALIKES
 from torchwise.syntax.units import Place
 
 _NAMED = (Call, Attr, Name)
@@ -90,11 +92,15 @@ def _subjects(root: Function, rules: RuleSet) -> Iterator[tuple[Rule, object]]:
     words = root.words | {original for alias, original in renames.items() if alias in root.words}
     words &= rules.words
     relevant = {rule for rule in rules.rules if _may_apply(rule, root, words)}
-    for function in root.with_nested() if relevant else ():
+    for function in root.with_nested() if relevant and not _is_for_other_library(root.module) else ():
         for subject in () if function.body.is_broken else (function.body_of or function, *function.body.values):
             for rule in rules.asking_for(subject, renames):
                 if rule in relevant:
                     yield rule, subject
+
+
+def _is_for_other_library(module: Module) -> bool:
+    return not module.mentioning("torch") and any(map(module.mentioning, LOOKALIKES))
 
 
 def _may_apply(rule: Rule, root: Function, words: frozenset[str]) -> bool:

@@ -6,13 +6,15 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchwise.flow import callers, calls, constants, roles, sources, uses
+from torchwise.flow import callers, calls, classes, constants, roles, sources, uses
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, qualified_name, resolve
 from torchwise.flow.values import Call, Return, Value, With
 
 _SWITCHES = {"torch.no_grad": False, "torch.inference_mode": False, "torch.enable_grad": True}
+
+_EVALUATION_HOOKS = frozenset({"validation_step", "val_step", "eval_step", "test_step", "predict_step"})
 
 
 class Mode(enum.Enum):
@@ -100,6 +102,8 @@ def _calls_of_returned(function: Function) -> list[Ref]:
 def _without_callers(function: Function) -> GradMode:
     if roles.is_framework_method(function):
         return _ON if function.name == "training_step" else _UNKNOWN
+    if function.owner and function.name in _EVALUATION_HOOKS and classes.lineage(function.owner)[1:]:
+        return _UNKNOWN  # the project's own trainer calls it, most likely with autograd off
     if function.owner is None and function.parent and function.root is not function:
         definition = next((each for each in function.parent.body.defined if each.target is function), None)
         # A callback runs in the mode of whatever calls it, which may turn autograd on again.

@@ -286,6 +286,8 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Graph:
     if kinds.batch_loader(ref):
         return _NONE
     found = _computed(ref, [base])
+    if found.origin == ref and found.state is State.NONE and not kinds.is_tensor(base):
+        return _UNKNOWN  # what is taken from a list keeps its graph, even with autograd off
     if found.state is not State.ATTACHED or isinstance(value, Element):
         return found
     # Beside its result, a model may return labels, masks or counts.

@@ -50,6 +50,8 @@ PREPARING_METHODS = frozenset(
 FRAMEWORKS = frozenset(
     {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed", "fastai", "ignite", "skorch"}
 )
+#: Libraries whose tensors, layers and optimizers are spelled like torch's, and behave otherwise.
+LOOKALIKES = ("chainer", "jittor", "megengine", "mindspore", "mlx", "mxnet", "oneflow", "paddle", "tinygrad")
 _FRAMEWORK_CLASS = re.compile(r"lightning\.|transformers\.(?:\w+\.)*\w*Trainer$|trl\.\w*Trainer$|fastai\.")
 
 _MODULE_BASE = re.compile(

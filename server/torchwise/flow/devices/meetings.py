@@ -18,6 +18,7 @@ from torchwise.flow import (
     roles,
     shapes,
     sources,
+    trainable,
 )
 from torchwise.flow.definitions import Function
 from torchwise.flow.devices import conditions, placement, targets
@@ -169,6 +170,7 @@ def _presumed_forward(ref: Ref, frames: Sequence[Frame]) -> Meeting | None:
         return None
     module = ref.at(call.func)
     is_moved = any(each.where is Where.NAMED for each in placement.devices(module))
+    is_moved = is_moved and trainable.weights(module) >= trainable.Weights.LIKELY
     if not (is_moved or all(frame.receiver and _builds_weights(frame.receiver) for frame in frames)):
         return None
     if any(_may_move_input(frame.function) for frame in frames):
@@ -290,9 +292,15 @@ def _module_call(ref: Ref, call: Call) -> Meeting | None:
     if all(map(has_weights, called)):
         spread = [each for operand in inputs for each in _spread(operand)]
         return Meeting(ref, [module, *spread])
-    if not any(rows) and call.name != "generate" and kinds.is_module(module):
+    if not any(rows) and call.name != "generate" and kinds.is_module(module) and not any(map(_is_any_child, called)):
         return Meeting(ref, [module, *inputs[:1]], is_certain=False)
     return None
+
+
+def _is_any_child(module: Ref) -> bool:
+    """A loop over `children()` may meet only transforms, which have no weights."""
+    listing = module.value.base if isinstance(module.value, Element) else None
+    return isinstance(listing, Call) and listing.name in ("children", "modules")
 
 
 def _spread(operand: Ref) -> list[Ref]:

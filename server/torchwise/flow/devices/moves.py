@@ -11,7 +11,7 @@ from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cp
 from torchwise.flow.devices.history import history, places
 from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Branch, Call, Item, Name, Read, Return, Store
+from torchwise.flow.values import Attr, Branch, Call, Element, Item, Name, Read, Return, Store
 from torchwise.spec.devices import MOVES
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, RETURN_THEIR_MODULE
@@ -30,7 +30,7 @@ def at_read(ref: Ref, read: Read) -> Devices:
     if move:
         return _after_statement(ref, read, move)
     found = placement.as_assigned(ref, read)
-    if has_cpu(found) and (_may_be_refilled(read) or _is_returned_refilled(ref, read)):
+    if has_cpu(found) and (_may_be_refilled(read) or _is_handed_on_refilled(ref, read)):
         return UNKNOWN
     is_early = any(each.is_elsewhere and each.origin and _comes_later(each.origin, read) for each in found)
     return UNKNOWN if is_early else found
@@ -77,8 +77,14 @@ def of_member(owner: Ref, held: Sequence[Ref]) -> Devices:
     if not any(each.is_default for each in found):
         return tuple(each._replace(moves_inputs=False) for each in found)
     makers = [source for each in held for source in sources.local_sources(each)]
-    is_placed = any(isinstance(each.value, Call) and each.value.name in MOVES for each in makers)
-    return UNKNOWN if is_placed else found
+    return UNKNOWN if any(places(each.value) for each in makers) else found
+
+
+def is_moved_holder(ref: Ref) -> bool:
+    """It is no Module, and its own `to()` or `cpu()` has been called, which may have replaced its fields."""
+    read = ref.value
+    made = _moves_by_path(read.function).get(read.path or "", ()) if isinstance(read, Read) else ()
+    return any(each.order < read.order for each in made) and not kinds.is_module(ref)
 
 
 def of_output(module: Ref) -> Devices:
@@ -114,9 +120,16 @@ def _as_built(ref: Ref, call: Call) -> Devices:
     return UNKNOWN if is_given_placed or conditions.default_may_differ(ref) else on_cpu(ref, is_default=True)
 
 
+@remembered(on_cycle=False)
 def _builds_on_device(function: Function) -> bool:
-    """It builds a layer with a device, or hands a device to what it builds."""
+    """It builds a layer or a parameter with a device, or hands a device to what it builds, or that does so."""
     for store in function.body.stores:
+        if callee_name(store.value) == "torch.nn.Parameter" and places(store.value):
+            return True
+        part = objects.class_of(store.value)
+        constructor = classes.method(classes.lineage(part), "__init__") if part else None
+        if constructor and _builds_on_device(constructor):
+            return True
         is_given_device = isinstance(store.value, Call) and any(map(conditions.is_device_test, store.value.arguments))
         if (is_given_device or places(store.value)) and kinds.kind(store.value) in (Kind.MODULE, Kind.UNKNOWN):
             return True
@@ -243,9 +256,9 @@ def _may_be_refilled(read: Read) -> bool:
     return any(each.order < read.order and _refills(each) and not kinds.is_tensor(each) for each in earlier)
 
 
-def _is_returned_refilled(ref: Ref, read: Read) -> bool:
-    """A helper hands a batch back after `batch["x"] = x`, where `x` need not be on the CPU."""
-    if not (isinstance(read.parent, Return) and isinstance(read, Name)) or kinds.is_tensor(ref):
+def _is_handed_on_refilled(ref: Ref, read: Read) -> bool:
+    """A whole batch is returned or unpacked after `batch["x"] = x`, where `x` need not be on the CPU."""
+    if not (isinstance(read.parent, Return | Element) and isinstance(read, Name)) or kinds.is_tensor(ref):
         return False
     entries = (f"{read.name}[", f"{read.name}.")
     stores = (each for each in read.function.body.stores if (each.path or "").startswith(entries))

@@ -150,6 +150,8 @@ def _attribute(ref: Ref, read: Attr) -> Devices:
     held = [each for each in sources.upstream(ref) if each != ref]
     if any(map(moves.is_registered, held)) and (roles.module_class(read.function) if is_own else kinds.is_module(base)):
         return moves.of_member(base, held)
+    if held and not is_own and moves.is_moved_holder(base):
+        return UNKNOWN
     return from_upstream(ref) if held or is_own else _of_unseen_attribute(ref, read)
 
 

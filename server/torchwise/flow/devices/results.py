@@ -9,7 +9,7 @@ from torchwise.flow.devices import batches, conditions, meetings, moves, placeme
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, union
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Collection, Const, Item, Name, Op, Part, Value
+from torchwise.flow.values import Call, Collection, Const, Item, Name, Op, Part, Store, Value
 from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -118,7 +118,10 @@ def _factory(ref: Ref, call: Call, name: str) -> Devices:
 
 
 def _is_placeholder(call: Call, name: str) -> bool:
-    """An empty tensor stands for one that is still to come."""
+    """An empty tensor stands for one that is still to come, and so does that in `self.cache = [torch.zeros(1)] * n`."""
+    repeated = call.parent.parent if isinstance(call.parent, Collection) else None
+    if isinstance(repeated, Op) and repeated.operator == "*" and isinstance(repeated.parent, Store):
+        return True
     if not call.args:
         return not call.keywords
     first = call.args[0]

@@ -127,13 +127,21 @@ def _set_late(step: Store | Call, name: str) -> Iterator[Finding]:
     module = step.function.module
     if roles.is_test(step.function) or any(module.mentioning(word) for word in _STARTS_A_PROCESS):
         return
-    if start := _cuda_start(step, name):
+    if (start := _cuda_start(step, name)) and not _is_set_before(start, step, name):
         yield Finding(
             step.target if isinstance(step, Store) else step,
             f"`{name}` is set after {quote(start)} has started CUDA, so it has no effect",
             related=[Related(start, "CUDA starts here")],
             fixes=[_move_up(step, name)],
         )
+
+
+def _is_set_before(start: Value, step: Store | Call, name: str) -> bool:
+    """The function that starts CUDA first makes the very same setting, so that repeating it does no harm."""
+    earlier = (each for each in start.function.body.stores if each.order < start.order)
+    return isinstance(step, Store) and any(
+        _variable_set_by(each) == name and constants.is_same_expression(each.value, step.value) for each in earlier
+    )
 
 
 def _cuda_start(step: Value, name: str) -> Value | None:

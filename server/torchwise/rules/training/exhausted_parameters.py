@@ -13,6 +13,7 @@ from torchwise.flow.training import nesting
 from torchwise.flow.values import Call, Collection, Definition, Element, Loop, Read, Return, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
+from torchwise.spec.names import LOOKALIKES
 
 _LAZY = frozenset({"filter", "map", "zip", "enumerate", "iter", "itertools.chain"})
 _DRAINING = frozenset(
@@ -125,7 +126,7 @@ def _is_generator(call: Call) -> bool:
     assert call.receiver is not None
     if frames := calls.callees(call):
         return all(frame.function.body.is_generator for frame in frames)
-    is_torch = not any(call.function.module.mentioning(word) for word in ("paddle", "mlx", "jittor"))
+    is_torch = not any(call.function.module.mentioning(word) for word in LOOKALIKES)
     return is_torch and kinds.kind(call.receiver) in (Kind.MODULE, Kind.UNKNOWN)
 
 

@@ -19,6 +19,7 @@ from torchwise.flow.values import (
     Definition,
     Element,
     Item,
+    Name,
     Op,
     Read,
     Return,
@@ -251,6 +252,8 @@ def _changes(keeper: Ref, snapshot: _Snapshot, relying: list[Value]) -> list[Ref
 def _outlives_call(snapshot: _Snapshot, relying: list[Value]) -> bool:
     keeper, function = snapshot.keeper, snapshot.keeper.function
     is_local = isinstance(keeper, Binding) and keeper.name not in function.body.shared_names
+    if isinstance(keeper, Store) and isinstance(keeper.target, Item) and isinstance(holder := keeper.target.base, Name):
+        is_local = all(each and isinstance(each.value, Collection) for each in holder.definitions)
     return not is_local or any(each.function is not function or isinstance(each, Return) for each in relying)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 from torchwise.cli.main import run
@@ -12,6 +13,7 @@ def main() -> None:
 
 
 def _serve() -> int:
+    gc.disable()  # imports make no garbage; the server turns it on again
     from torchwise.lsp.server import serve  # only this command pays for importing pygls
 
     return serve()

@@ -82,7 +82,7 @@ class Module:
         """Takes the file's new text, keeps the units that did not change, and returns what did."""
         self.document, self.error = document, None
         try:
-            pieces = outline(document)
+            pieces = outline(document, (unit for unit in self.units if unit.is_known_valid))
         except InputError as error:
             self.error, pieces = error, []
         old_units, old_names = self.units, self._global_signatures() if self.code.is_interpreted else None

@@ -38,7 +38,7 @@ class Statement:
 
     @property
     def place(self) -> Place:
-        return self.unit.place(self.node)
+        return self.unit.place(self.node, self.node)
 
     def walk(self) -> Iterator[Value]:
         """Its values and those of the statements nested in it."""
@@ -70,7 +70,7 @@ class Value:
 
     @property
     def place(self) -> Place:
-        return self.statement.unit.place(self.node)
+        return self.statement.unit.place(self.node, self.statement.node)
 
     @property
     def text(self) -> str:

@@ -46,6 +46,7 @@ def serve() -> NoReturn:
     # Trees are many small objects that live long, and Python's usual thresholds would scan them all the time.
     gc.freeze()
     gc.set_threshold(50_000, 3, 3)
+    gc.enable()
     sys.setswitchinterval(0.0005)  # how long the reading thread waits for the analysis to let it run
     protocol.serve(output, session.work, session.close)
 

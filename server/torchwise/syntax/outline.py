@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import re
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torchwise.syntax.limits import check_nesting, check_size
 from torchwise.syntax.units import Unit, UnitKind
 from torchwise.text.document import Document
 from torchwise.text.magics import mask_magics
-from torchwise.text.scanner import logical_lines
+from torchwise.text.scanner import logical_line_end, logical_lines, next_code
 
 _DEFINITION = re.compile(r"(?:(?:async[ \t]+)?(def)|class)[ \t]+(\w+)")
 _CONTINUATION = re.compile(r"(?:else|elif|except|finally)\b")
 
 _CELL_MARKER = re.compile(r"(?:^|(?<=[\r\n]))# ?(?:%%|In\[)")
+_KEY_LENGTH = 60
+_MAX_ALIKE = 16
+
 _Line = tuple[int, int, int]
 
 
@@ -32,18 +35,38 @@ class Piece(NamedTuple):
     members: tuple[Piece, ...] = ()
 
 
-def outline(document: Document) -> list[Piece]:
-    """The top-level pieces of a document. Raises `InputError` past the limits of size and nesting."""
+def outline(document: Document, valid: Iterable[Unit] = ()) -> list[Piece]:
+    """The top-level pieces of a document. Raises `InputError` past the limits of size and nesting.
+
+    Where the text of a `valid` function of the last version comes again, it is not scanned again.
+    """
+    known: dict[str, list[Unit]] = {}
+    for unit in valid:
+        if unit.kind is UnitKind.FUNCTION and unit.text.endswith("\n") and "\f" not in unit.text:
+            known.setdefault(unit.text[:_KEY_LENGTH], []).append(unit)
     check_size(document)
     pieces: list[Piece] = []
     for cell, source in enumerate(document.cells):
         text = mask_magics(source) if document.is_notebook else source
-        lines = list(logical_lines(text))
+        lines = list(_lines(text, known) if known else logical_lines(text))
         check_nesting(text, lines)
         # IPython strips an indentation that a whole cell shares.
         indent = _indent(text, lines[0]) if lines and document.is_notebook else ""
         pieces += _pieces(text, lines, cell, indent, split_classes=True)
     return pieces
+
+
+def _lines(text: str, known: Mapping[str, list[Unit]]) -> Iterator[_Line]:
+    end = 0
+    while found := next_code(text, end):
+        start, code = found
+        alike = known.get(text[start : start + _KEY_LENGTH], ())[:_MAX_ALIKE]
+        if unit := next((each for each in alike if text.startswith(each.text, start)), None):
+            yield from [(start + a, start + b, start + c) for a, b, c in unit.outer_lines]
+            end = start + len(unit.text)
+        else:
+            end = logical_line_end(text, code)
+            yield start, code, end
 
 
 def _pieces(text: str, lines: Sequence[_Line], cell: int, indent: str, *, split_classes: bool) -> Iterator[Piece]:

@@ -12,12 +12,17 @@ from torchwise.text.lines import LineIndex
 
 
 class Positions:
-    def __init__(self, tree: cst.Module) -> None:
+    def __init__(self, tree: cst.Module, part: cst.CSTNode | None = None) -> None:
+        """With a `part`, places are counted from the start of that."""
         recorder = _Recorder(tree)
-        tree._codegen(recorder)
+        (part or tree)._codegen(recorder)
         self._token_ranges = recorder.ranges
         self._offsets = [0, *accumulate(map(len, recorder.tokens))]
-        self._lines = LineIndex("".join(recorder.tokens))
+        self.text = "".join(recorder.tokens)
+        self._lines = LineIndex(self.text)
+
+    def __contains__(self, node: cst.CSTNode) -> bool:
+        return node in self._token_ranges
 
     def rows_and_columns(self, node: cst.CSTNode) -> list[tuple[int, int]]:
         """Of its start and its end, counted from 0."""

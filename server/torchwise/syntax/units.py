@@ -14,12 +14,17 @@ import libcst as cst
 from torchwise.syntax.positions import Positions
 from torchwise.text.document import Span
 from torchwise.text.lines import NEWLINE, LineIndex
+from torchwise.text.scanner import logical_lines
 from torchwise.text.words import defining_words, words_in
 
 # libcst drops these at the start of a line, which would shift its columns.
 _DROPPED_MARGIN = re.compile(r"^[ \t\f\ufeff]*[\f\ufeff]", re.MULTILINE)
 # A project repeats its imports in many files, and trees are immutable.
 _parse_common = lru_cache(maxsize=2048)(cst.parse_module)
+
+#: In characters. Writing out a shorter unit takes under a millisecond.
+_LONG = 1000
+_MAX_SEARCHES = 16
 
 #: Stands for code that has no node, such as the start of a module. Its place is empty.
 NO_NODE = cst.Pass()
@@ -62,6 +67,12 @@ class Unit:
     def lines(self) -> LineIndex:
         return LineIndex(self.text)
 
+    @cached_property
+    def outer_lines(self) -> Sequence[tuple[int, int, int]]:
+        """The logical lines that show where it starts and ends: those at its own indentation, and the last."""
+        *lines, last = logical_lines(self.text)
+        return [*(line for line in lines if line[1] - line[0] <= len(self.indent)), last]
+
     @property
     def statements(self) -> Sequence[cst.BaseStatement] | None:
         """The parsed text, or None if it is not valid Python."""
@@ -80,11 +91,29 @@ class Unit:
     def touches(self, span: Span) -> bool:
         return self.cell == span.cell and self.offset <= span.end and span.start < self.offset + len(self.text)
 
-    def place(self, node: cst.CSTNode) -> Place:
-        """Where `node` stands, without the parentheses around it."""
+    def place(self, node: cst.CSTNode, statement: cst.CSTNode | None = None) -> Place:
+        """Where `node` stands, without the parentheses around it. Naming its statement makes that quicker."""
         if node is NO_NODE:
             return Place(self, 0, 0)
+        if "_positions" not in self.__dict__ and len(self.text) > _LONG:
+            if isinstance(statement, cst.BaseSmallStatement) and statement not in self._found:
+                self._search(statement)
+            for start, own in self._found.values():
+                if node in own:
+                    return Place(self, *(start + column for _, column in own.rows_and_columns(node)))
         return Place(self, *(self._offset(row + 1, column) for row, column in self._positions.rows_and_columns(node)))
+
+    @cached_property
+    def _found(self) -> dict[cst.CSTNode, tuple[int, Positions]]:
+        return {}
+
+    def _search(self, statement: cst.CSTNode) -> None:
+        """A one-line statement whose text occurs once is found without writing out the whole of a long unit."""
+        if self._tree is not None and len(self._found) < _MAX_SEARCHES and "\f" not in self.text:
+            own = Positions(self._tree, statement)
+            start = self.text.find(own.text)
+            if "\n" not in own.text and 0 <= start == self.text.rfind(own.text):
+                self._found[statement] = start, own
 
     @cached_property
     def _tree(self) -> cst.Module | None:

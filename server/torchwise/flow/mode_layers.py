@@ -15,6 +15,7 @@ from torchwise.spec import modes as spec
 
 _HOLDERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "TransformerEncoder", "TransformerDecoder"})
 _KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
+_MAX_OPTIONS = 4
 _ADDERS = frozenset({"add_module", "append", "extend", "insert"})
 
 
@@ -51,6 +52,8 @@ def _in_object(source: Ref) -> ModeLayer | None:
     call = source.value
     if not isinstance(call, Call):
         return None
+    if options := objects.registered_classes(source)[:_MAX_OPTIONS]:
+        return _first(_in_instance(source, each) for each in options if classes.is_module_class(each))
     if callee_name(call).removeprefix("torch.nn.") in _HOLDERS:
         return _first(map(mode_layer, _held(source, call)))
     return _in_library_call(source, call)

@@ -188,6 +188,9 @@ def _initial(step: Ref, call: Call) -> Sequence[ModuleMode]:
     if cls := objects.class_of(step):
         switches = [each for frame in attributes.construction(step) for each in frame.function.body.calls]
         is_plain = classes.is_module_class(cls) and not any(map(is_switch, switches))
+    elif options := objects.registered_classes(step):
+        constructors = filter(None, (classes.method(classes.lineage(each), "__init__") for each in options))
+        is_plain = all(map(classes.is_module_class, options)) and not any(map(_mentions_switch, constructors))
     else:
         is_plain = spec.starts_in_train_mode(name) or is_picked_from_torchvision(call)
     if spec.starts_in_eval_mode(name):
@@ -207,7 +210,17 @@ def _may_switch_unseen(step: Ref, call: Call, module: Ref) -> bool:
         return any(_hides_switch(frame, module) for frame in frames)
     if call.name in _ONLY_LOOK or objects.unwrapped(step):
         return False
-    return any(_is_whole_or_holder(step.at(each), module) for each in _given(call))
+    is_given = any(_is_whole_or_holder(step.at(each), module) for each in _given(call))
+    return is_given and not _calls_harmless_object(step)
+
+
+def _calls_harmless_object(step: Ref) -> bool:
+    """It runs the `__call__` of a class that never speaks of a mode, such as one for early stopping."""
+    owners = [frame.function.owner if frame.function.name == "__call__" else None for frame in calls.callees(step)]
+    return bool(owners) and all(
+        owner and not any(_mentions_switch(method) for each in classes.lineage(owner) for method in each.methods)
+        for owner in owners
+    )
 
 
 def _is_whole_or_holder(given: Ref, module: Ref) -> bool:

@@ -72,6 +72,17 @@ def class_of(source: Ref) -> Class | None:
     return target if isinstance(target, Class) else None
 
 
+@fact(on_cycle=())
+def registered_classes(source: Ref) -> Sequence[Class]:
+    """The classes that a call such as `MODELS[name](width)` chooses among, if there are several and we see them all."""
+    call = source.value
+    if not (isinstance(call, Call) and isinstance(call.func, Name | Item | Call)) or resolve(call.func) is not None:
+        return ()
+    found = [_class_object(each) for each in sources.local_sources(source.at(call.func))]
+    options = list(dict.fromkeys(each for each in found if each))
+    return options if len(options) > 1 and all(found) else ()
+
+
 def classes_of(subject: Value | Ref) -> list[Class]:
     return list(dict.fromkeys(cls for each in prototypes(subject) if (cls := class_of(each))))
 

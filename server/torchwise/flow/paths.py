@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import libcst as cst
+
 from torchwise.flow import callers, calls, constants
 from torchwise.flow.inquiry import Frame, Ref, as_ref, current
 from torchwise.flow.names import is_defined_in_project, resolve
@@ -188,7 +190,8 @@ class _Search:
 
 def _branches(step: Value) -> list[Branch]:
     own = [step] if isinstance(step, Branch) else []
-    return own + [block for block in step.blocks() if isinstance(block, Branch)]
+    passed = [guard for guard in step.statement.guards if isinstance(guard.statement.node, cst.If)]
+    return own + list(dict.fromkeys([*(block for block in step.blocks() if isinstance(block, Branch)), *passed]))
 
 
 def _varies(branch: Branch, origin: Step) -> bool:

@@ -21,7 +21,7 @@ from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.sharing import shared
 from torchwise.flow.trainable import Weights
 from torchwise.flow.training import nesting, ownership
-from torchwise.flow.values import Attr, Call, Const, Loop, Name, Param, Read, Return, Value
+from torchwise.flow.values import Attr, Call, Const, Defined, Loop, Name, Param, Read, Return, Value
 from torchwise.spec.devices import FACTORIES
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -137,8 +137,12 @@ def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
 @shared(on_cycle=(), searches=True)
 def _ways_to_models(helper: Function, depth: int) -> Sequence[Call]:
     """The calls in a helper that run a Module, or that may for some caller."""
-    used = (call for call in helper.body.calls if call.arguments and not call.is_discarded)
+    used = (call for call in helper.body.calls if not call.is_discarded and (call.arguments or _is_closure(call.func)))
     return [call for call in used if _may_run_model(call) and _may_lead_to_model(call, depth)]
+
+
+def _is_closure(func: Value) -> bool:
+    return isinstance(func, Name) and any(each and isinstance(each.value, Defined) for each in func.definitions)
 
 
 def _may_lead_to_model(call: Call, depth: int) -> bool:

@@ -117,3 +117,9 @@ def test_extreme_input_below_the_limits_is_checked(tmp_path, files):
     found = _capped(write_files(tmp_path, files | {"a.py": f"import torch\n{files['a.py']}{tail}"}))
     assert any("`last" in each["message"] for each in found)
     assert not {each["rule"] for each in found} & {"input-too-large", "syntax-error", "unreadable-file"}
+
+
+@pytest.mark.parametrize("tail", ["\r\n" * 200, "# note\r\n" * 200], ids=["blank lines", "comments"])
+def test_a_long_tail_without_code_in_a_windows_file(tmp_path, tail):
+    (tmp_path / "a.py").write_bytes(f"import torch\r\nx = torch.ones(1)\r\nx.to('cuda')\r\nprint(x)\r\n{tail}".encode())
+    assert [each["rule"] for each in _capped(tmp_path)] == ["discarded-result"]

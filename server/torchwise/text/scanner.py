@@ -19,7 +19,8 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _NEWLINE, _OPEN, _CLOSE, _STRING, _COMMENT = range(1, 6)
-_NEXT_CODE = re.compile(r"(?:[ \t\f\ufeff]*(?:#[^\r\n]*)?(?:\r\n?|\n))*([ \t\f\ufeff]*)(?=[^ \t\f\ufeff#\r\n])")
+# Taking `\r\n` as two line ends leaves one way to match, so a tail of blank lines cannot backtrack exponentially.
+_NEXT_CODE = re.compile(r"(?:[ \t\f\ufeff]*(?:#[^\r\n]*)?[\r\n])*([ \t\f\ufeff]*)(?=[^ \t\f\ufeff#\r\n])")
 # No bracket can hold these words, so one that is still open was left unclosed.
 _STATEMENT_KEYWORD = re.compile(r"[ \t]*(?:def|class|async[ \t]+def|import|return|while|with|try|raise)\b")
 _FORMAT_PREFIX = re.compile(r"(?<!\w)(?:[ft]r?|r[ft])\Z", re.IGNORECASE)
@@ -27,6 +28,7 @@ _FORMAT_TOKEN = re.compile(r"\\N\{[\w -]*\}|\\[^{}]|\{\{|[{}\r\n]|\"\"\"|'''|[\"
 _FIELD_TOKEN = re.compile(rf"[()\[\]{{}}:]|{STRING}|#[^\r\n]*", re.DOTALL)
 _COMMENT_OR_STRING = re.compile(rf"(#[^\r\n]*)|{STRING}", re.DOTALL)
 _LONGEST_FORMAT_STRING = 20_000
+_DEEPEST_FIELD = 20
 
 
 def next_code(text: str, position: int) -> tuple[int, int] | None:
@@ -96,4 +98,6 @@ def _field_end(text: str, position: int, limit: int) -> int:
         if token in ":}" and depth == 0:
             return match.end()
         depth += (token in "([{") - (token in ")]}")
+        if depth > _DEEPEST_FIELD:
+            break
     return limit

@@ -14,7 +14,7 @@ _CLASS = re.compile(r"class[ \t]+(\w+)")
 _ATTRIBUTES = (
     re.compile(r"self\.(\w+)[ \t]*[,:=]"),
     re.compile(r"_module\([ \t]*['\"](\w+)"),
-    re.compile(r"property\s[\s@\w.]*?def[ \t]+(\w+)"),
+    re.compile(r"property\s[\s@\w.]{0,200}?def[ \t]+(\w+)"),
 )
 
 

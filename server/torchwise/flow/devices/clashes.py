@@ -25,6 +25,13 @@ class Clash(NamedTuple):
     other: Ref
     elsewhere: Devices
 
+    @property
+    def calls_other(self) -> bool:
+        """`other` is the Module that is run, and no output of one."""
+        use = self.other.value.parent
+        is_run = isinstance(use, Attr) or (isinstance(use, Call) and use.func is self.other.value)
+        return is_run and self.other == self.meeting.operands[0]
+
 
 class Cause(enum.Enum):
     ATTRIBUTE = enum.auto()  # a Module keeps the tensor in a plain attribute

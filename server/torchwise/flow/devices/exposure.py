@@ -19,7 +19,7 @@ def exposed_in(clash: Clash) -> Device | None:
     is_alike = any(
         each.is_cpu and each.origin and maker and each.origin.value is maker.value for each in resolved(found)
     )
-    is_wrapped = clash.other == clash.meeting.operands[0] and any(each.moves_inputs for each in resolved(found))
+    is_wrapped = clash.calls_other and any(each.moves_inputs for each in resolved(found))
     return None if is_alike or is_wrapped or any(map(_is_read_as_array, found)) else exposed(found)
 
 

@@ -93,7 +93,7 @@ def _left_here(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
 
 def _is_harmless(clash: Clash, moved: Device) -> bool:
     """The caller gives a wrapper that moves its inputs, or both moves spell their device alike."""
-    if moved.moves_inputs and clash.other == clash.meeting.operands[0]:
+    if moved.moves_inputs and clash.calls_other:
         return True
     move = clash.cpu.origin.value if clash.cpu.origin else None
     given = move.argument(0, "device") if isinstance(move, Call) and move.name == "to" else None

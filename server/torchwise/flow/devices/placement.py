@@ -86,7 +86,7 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
         return UNKNOWN  # we cannot tell which entry is read
     if _is_brought_back(options):
         return found
-    if has_cpu(found) and any(_supersedes(each, ref) for each, held in options if held and not all_cpu(held)):
+    if has_cpu(found) and any(_supersedes(each, ref) for each, held in options if held and not has_cpu(held)):
         return without_cpu(found)
     return found
 

@@ -56,9 +56,17 @@ def of_selection(ref: Ref, found: Devices) -> Devices:
             return _with_scalar(found, may_be_scalar=False)
         if isinstance(value.index, Const) and isinstance(value.index.value, str):
             return found
+        if has_cpu(found) and any(_is_index_tensor(ref.at(each)) for each in indices):
+            return _with_scalar(found, may_be_scalar=False)
     elif isinstance(value, Part) and isinstance(value.base, Call):
         return found
     return _with_scalar(found, may_be_scalar=not (has_cpu(found) and shapes.rank(ref)))
+
+
+def _is_index_tensor(index: Ref) -> bool:
+    """It picks many entries. A tensor that is made of a NumPy array has at least one dimension."""
+    made = sources.local_sources(index)
+    return bool(made) and all(callee_name(each) in ("torch.from_numpy", "torch.arange") for each in made)
 
 
 def combined(operands: Sequence[Ref]) -> Devices:

@@ -158,7 +158,7 @@ def _damage(snapshot: _Snapshot) -> tuple[Value | None, Value] | None:
     """The step that changes the weights, and the later use that counts on the old ones."""
     keeper = snapshot.keeper
     followed = uses.follow(snapshot.value, _tensors_in)
-    if any(_replaces_entry(use.consumer) for use in followed.uses if not use.wrapping):
+    if any(_replaces_entry(use.consumer) and _is_soon(use, keeper) for use in followed.uses if not use.wrapping):
         return None
     is_chosen = _is_record(keeper) or _is_called_on_record(keeper)
     is_history = bool(keeper.loops()) and (isinstance(keeper, Call) or _is_stored_by_key(keeper))
@@ -180,6 +180,12 @@ def _damage(snapshot: _Snapshot) -> tuple[Value | None, Value] | None:
 def _replaces_entry(use: Value) -> bool:
     """`weights[key] = weights[key].clone()`, or a write through the live view."""
     return isinstance(use, Item) and isinstance(use.parent, Store) and use.parent.target is use
+
+
+def _is_soon(use: uses.Use, keeper: Value) -> bool:
+    """It may come before the next step. After the loop that takes the snapshot, it is too late."""
+    site = nesting.sites(use.ref.at(use.consumer))[-1].value
+    return site.function is not keeper.function or all(loop.holds(site) for loop in keeper.loops()[-1:])
 
 
 def _is_called_on_record(keeper: Value) -> bool:

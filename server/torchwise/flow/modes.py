@@ -246,6 +246,8 @@ def _hides_switch(frame: Frame, module: Ref) -> bool:
         return entered is not None and _mentions_switch(entered)
     if not (function.body.is_generator and _mentions_switch(function) and call):
         return False
+    if not any(each.name in ("train", "eval") for each in function.body.calls):
+        return False
     block = call.parent
     return not isinstance(block, With) or any(block.holds(each.value) for each in nesting.sites(module))
 

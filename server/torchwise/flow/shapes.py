@@ -14,7 +14,21 @@ from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
 from torchwise.flow.operands import Applied, applied, integer, sizes_in
 from torchwise.flow.reshaping import Shape
-from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Element, Item, Op, Part, Read, Store, Value
+from torchwise.flow.values import (
+    Attr,
+    Call,
+    Collection,
+    Const,
+    Definition,
+    Element,
+    Item,
+    Name,
+    Op,
+    Part,
+    Read,
+    Store,
+    Value,
+)
 from torchwise.spec import shapes as table
 from torchwise.spec.kinds import Kind
 
@@ -41,7 +55,12 @@ def shape(ref: Ref) -> Shape | None:
 def is_shape_tested(value: Value) -> bool:
     """A condition around it looks at a shape, so it may not run for the shapes that we know of."""
     tests = (each for guard in value.guards() if not _is_assertion(guard.test) for each in guard.test.walk())
-    return any(getattr(each, "name", "") in _SHAPE_TESTS for each in tests)
+    return any(getattr(each, "name", "") in _SHAPE_TESTS and not _counts_container(each) for each in tests)
+
+
+def _counts_container(value: Value) -> bool:
+    call = value.parent if isinstance(value, Name) else value
+    return callee_name(call or value) == "len" and kinds.kind((call or value).children()[-1]) is Kind.CONTAINER
 
 
 def is_reshaped_in_place(value: Value) -> bool:

@@ -6,11 +6,11 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchwise.flow import callers, calls, classes, constants, roles, sources, uses
+from torchwise.flow import attributes, callers, calls, classes, constants, roles, sources, uses
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, qualified_name, resolve
-from torchwise.flow.values import Call, Return, Value, With
+from torchwise.flow.values import Call, Read, Return, Value, With
 
 _SWITCHES = {"torch.no_grad": False, "torch.inference_mode": False, "torch.enable_grad": True}
 
@@ -47,7 +47,7 @@ def grad_mode(ref: Ref) -> GradMode:
     sites = [Ref(each.call, each.caller) for each in known.frames if each.call] + [Ref(call) for call in known.possible]
     if known.has_broken_caller:
         return _UNKNOWN
-    sites = sites or _calls_of_returned(function)
+    sites = sites or _indirect_calls(function)
     return _joined(map(grad_mode, sites)) if sites else _without_callers(function)
 
 
@@ -63,7 +63,8 @@ def local_grad_mode(ref: Ref) -> GradMode | None:
         for call in reversed(body.calls):
             if call.order < value.order and call.is_discarded and callee_name(call) == "torch.set_grad_enabled":
                 return switch(ref.at(call)) if set(call.guards()) <= set(value.guards()) else _UNKNOWN
-    return next((found for each in body.decorators if (found := switch(ref.at(each)))), None)
+    decorated = next((found for each in body.decorators if (found := switch(ref.at(each)))), None)
+    return decorated or (_UNKNOWN if _may_be_switched_for_good(value.function) else None)
 
 
 @fact(on_cycle=None)
@@ -89,13 +90,25 @@ def switch(ref: Ref) -> GradMode | None:
     return _joined(each or _UNKNOWN for each in options) if any(options) else None
 
 
-def _calls_of_returned(function: Function) -> list[Ref]:
-    """Where a closure is called, under whatever name its maker's caller keeps it."""
-    if function.owner or function.parent is None or function.root is function:
+def _may_be_switched_for_good(function: Function) -> bool:
+    """Its object's constructor calls `set_grad_enabled`."""
+    owner = function.owner if function.module.mentioning("set_grad_enabled") else None
+    constructor = classes.method([owner], "__init__") if owner else None
+    made = constructor.body.calls if constructor else ()
+    return any(call.name == "set_grad_enabled" and call.is_discarded for call in made)
+
+
+def _indirect_calls(function: Function) -> list[Ref]:
+    """Where a closure that is returned, or a method that is handed over, is called under another name."""
+    handed: list[Read]
+    if function.owner:
+        reads = attributes.self_reads(classes.lineage(function.owner), function.name)
+        handed = [read for read in reads if isinstance(read.parent, Call) and read.parent.func is not read]
+    elif function.parent and function.root is not function:
+        handed = [read for read in function.parent.body.reads_of(function.name) if isinstance(read.parent, Return)]
+    else:
         return []
-    reads = function.parent.body.reads_of(function.name)
-    returned = [read for read in reads if isinstance(read.parent, Return)]
-    found = (use for read in returned for use in uses.follow(read, lambda _: ()).uses)
+    found = (use for read in handed for use in uses.follow(read, lambda _: ()).uses)
     return [Ref(use.consumer) for use in found if isinstance(use.consumer, Call) and use.consumer.func is use.ref.value]
 
 

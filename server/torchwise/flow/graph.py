@@ -84,7 +84,7 @@ def graph(ref: Ref) -> Graph:
     ):
         return _NONE
     found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
-    if found.state is State.ATTACHED and isinstance(value, Name) and _depends_on_mode(ref, value):
+    if found.state is State.ATTACHED and isinstance(value, Name) and _is_in_doubt(ref, value):
         return _UNKNOWN
     if found.state is State.ATTACHED and isinstance(value, Item | Part | Element) and _may_be_other_entry(ref):
         return _UNKNOWN
@@ -126,6 +126,18 @@ def _runs_frozen_module(ref: Ref, call: Call) -> bool:
     if not call.function.mentions("requires_grad_") or (module := called_module(ref)) is None:
         return False
     return bool(trainable.is_frozen(module)) and not any(requires_grad(ref.at(each)) for each in call.arguments)
+
+
+def _is_in_doubt(ref: Ref, read: Name) -> bool:
+    return _depends_on_mode(ref, read) or _is_replaced_by_loop(ref, read)
+
+
+def _is_replaced_by_loop(ref: Ref, read: Name) -> bool:
+    """The graph would last only if a loop that assigns the name a value without one never ran."""
+    last = max(filter(None, read.definitions), key=lambda each: each.order, default=None)
+    if last is None or len(read.definitions) < 2 or not last.loops() or last.loops()[0].holds(read):
+        return False
+    return set(last.guards()) <= set(read.guards()) and graph(ref.at(last)).state is State.NONE
 
 
 def _depends_on_mode(ref: Ref, read: Name) -> bool:

@@ -47,11 +47,16 @@ def unwrapped(source: Ref) -> Ref | None:
     elif isinstance(value, Part) and isinstance(value.base, Call) and _prepares(value.base):
         inner = value.base.argument(value.index) if value.index is not None and value.index >= 0 else None
     elif isinstance(value, Call):
-        if value.name in RETURN_THEIR_MODULE and not callee_name(value):
+        if value.name in RETURN_THEIR_MODULE and not (callee_name(value) or is_own_routine(value)):
             inner = value.receiver
         elif callee_name(value) in _RETURN_THEIR_ARGUMENT or (_prepares(value) and len(value.args) == 1):
             inner = value.argument(0, "module")
     return source.at(inner) if inner else None
+
+
+def is_own_routine(call: Call) -> bool:
+    """`net.train(x, y)` and `net.eval(x)` take more than a Module's methods of these names do."""
+    return call.name in ("train", "eval") and len(call.arguments) > (call.name == "train")
 
 
 @fact(on_cycle=None)

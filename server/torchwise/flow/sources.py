@@ -13,6 +13,7 @@ from torchwise.flow.values import (
     Attr,
     Call,
     Choice,
+    Defined,
     Definition,
     Element,
     Entered,
@@ -123,13 +124,29 @@ def _outer(ref: Ref, name: Name) -> list[Ref]:
     scope = definitions[0].function
     entry = _entered_from(ref.frame, scope)
     moment = _definition_around(name, scope) or (entry.call if entry else None)
-    if moment and len(bindings := scope.body.bindings_of(name.name)) > 1:
-        # The name is assigned again later, as notebooks do: this call sees what came before it.
-        earlier = [each for each in bindings if each.order < moment.order]
-        around = (None, *moment.blocks())
-        last_certain = max((index for index, each in enumerate(earlier) if each.block in around), default=0)
-        definitions = [*earlier[last_certain:], *(each for each in definitions if each.function is not scope)]
+    moments = [moment] if moment else _top_level_calls(name, definitions[0])
+    if moments and len(bindings := scope.body.bindings_of(name.name)) > 1:
+        # The name is assigned again later, as notebooks do: a call sees what came before it.
+        visible = dict.fromkeys(each for moment in moments for each in _last_before(moment, bindings))
+        definitions = [*visible, *(each for each in definitions if each.function is not scope)]
     return [Ref(each, entry.caller if entry and each.function is scope else None) for each in definitions]
+
+
+def _top_level_calls(name: Name, last: Definition) -> Sequence[Value]:
+    """The calls of the function that reads a global, if only its file's top-level code calls it."""
+    function, scope = name.function, last.function
+    if not (scope.is_module_level and function.parent is scope and function.root is function):
+        return ()
+    if isinstance(last.value, Imported | Defined) or set(scope.module.mentioning(function.name)) - {scope, function}:
+        return ()
+    reads = scope.body.reads_of(function.name)
+    return reads if all(isinstance(each.parent, Call) and each.parent.func is each for each in reads) else ()
+
+
+def _last_before(moment: Value, bindings: Sequence[Definition]) -> Sequence[Definition]:
+    earlier = [each for each in bindings if each.order < moment.order]
+    around = (None, *moment.blocks())
+    return earlier[max((index for index, each in enumerate(earlier) if each.block in around), default=0) :]
 
 
 def _definition_around(name: Name, scope: Function) -> Value | None:

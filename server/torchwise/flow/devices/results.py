@@ -25,7 +25,7 @@ def of_call(ref: Ref, call: Call) -> Devices:
     receiver = call.receiver
     if receiver and (targets.is_move(call) or (call.name in ("type", "type_as") and call.arguments)):
         return _moved(ref, ref.at(receiver))
-    if receiver and call.name in RETURN_THEIR_MODULE:
+    if receiver and call.name in RETURN_THEIR_MODULE and not objects.is_own_routine(call):
         return placement.devices(ref.at(receiver))
     if receiver and call.name in _LISTINGS and (call.name != "generate" or ref in sources.upstream(ref)):
         return placement.devices(ref.at(receiver))
@@ -83,7 +83,8 @@ def combined(operands: Sequence[Ref]) -> Devices:
     unsure = [each for each, found in zip(operands, seen, strict=True) if found and not has_cpu(found)]
     if on_host:
         return UNKNOWN if any(kinds.kind(each) not in _NOT_TENSORS for each in unsure) else union(on_host)
-    return union(seen)
+    is_lost = any(found == UNKNOWN and kinds.is_tensor(each) for each, found in zip(operands, seen, strict=True))
+    return UNKNOWN if is_lost else union(seen)
 
 
 def _library_call(ref: Ref, call: Call, name: str) -> Devices:

@@ -9,7 +9,7 @@ from torchwise.flow import attributes, classes, constants, kinds, objects, roles
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.devices import Where, conditions, placement, targets
 from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Const, Param, Read, Value
+from torchwise.flow.values import Attr, Call, Const, Param, Read, Value, With
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 #: NCCL takes tensors on the current GPU.
@@ -86,9 +86,14 @@ def _is_reported(call: Call, cls: Class) -> bool:
         return False
     if call.receiver and (objects.is_self(call.receiver) or kinds.is_module(call.receiver)):
         return False
-    if any(map(function.mentions, _COLLECTIVES)):
+    if any(map(function.mentions, _COLLECTIVES)) or _is_gpu_chosen(call):
         return False
     return not (_is_optional(call) or _needs_cuda(cls) or _fetches_input(call))
+
+
+def _is_gpu_chosen(call: Call) -> bool:
+    contexts = (callee_name(block.context) for block in call.blocks() if isinstance(block, With))
+    return any(name in ("torch.cuda.device", "torch.cuda.device_of") for name in contexts)
 
 
 def _computes_on_inputs(function: Function) -> bool:
@@ -114,8 +119,10 @@ def _fetches_input(call: Call) -> bool:
 
 
 def _needs_cuda(cls: Class) -> bool:
-    """It runs CUDA kernels, or places its own layers."""
+    """It runs CUDA kernels, or places or spreads its own layers."""
     if any(map(cls.module.mentioning, _KERNEL_WORDS)):
+        return True
+    if any(attributes.methods_mentioning([cls], "DataParallel")):
         return True
     for method in attributes.methods_mentioning(classes.lineage(cls), "cuda"):
         for call in method.body.calls:

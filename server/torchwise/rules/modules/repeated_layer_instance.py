@@ -1,18 +1,21 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import activations, kinds, members, objects, roles
+from torchwise.flow import activations, constants, kinds, members, objects, roles
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Collection, Const, Element, Name, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import CONTAINER_METHODS
+
+_SHARING = re.compile(r"(?:^|_)(?:shar(?:e|ed|ing)|tied?|tying)(?:_|$)")
 
 
 @rule(Severity.WARNING, fixes=["comprehension"])
@@ -44,6 +47,8 @@ def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
         return
     shared = [each for each in listed.items if members.content_of(Ref(each)) >= Content.HIDDEN_LAYERS]
     if not shared or _is_one_alternative(subject) or not _becomes_layers(subject) or roles.is_test(subject.function):
+        return
+    if _is_asked_for(subject):
         return
     yield Finding(
         subject,
@@ -87,6 +92,12 @@ def _is_one_alternative(subject: Value) -> bool:
         if others and call.loops() != subject.loops() and kinds.is_module(call):
             return True
     return False
+
+
+def _is_asked_for(subject: Value) -> bool:
+    """It stands under an option such as `shared` or `tie_weights`."""
+    tests = (test for test, outcome in constants.conditions(subject) if outcome and isinstance(test, Name | Attr))
+    return any(_SHARING.search(test.name) for test in tests)
 
 
 def _becomes_layers(subject: Value) -> bool:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from torchwise.fixes.devices import make_on, spell_device
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import roles
+from torchwise.flow import constants, roles
+from torchwise.flow.definitions import Function
 from torchwise.flow.devices import Where, clashes, exposure
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call
+from torchwise.flow.values import Binding, Call, Name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES, MAKER_WORDS
 
@@ -48,6 +49,8 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
         return
     if clashes.is_moved_at_once(call) or roles.is_test(function) or exposure.is_data_code(function):
         return
+    if _converts_other_input(call) or _is_worker_code(function):
+        return
     for clash in clashes.clashes_of_made(call):
         if clashes.blame(clash) is clashes.Cause.FACTORY and (reached := exposure.exposed_in(clash)):
             moved = reached.origin if reached.where is Where.NAMED else None
@@ -58,6 +61,21 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
                 [_give_device(call, clash)],
             )
             return
+
+
+def _converts_other_input(call: Call) -> bool:
+    """`if not torch.is_tensor(x): x = torch.tensor(x)` is a courtesy to callers who work on the CPU."""
+    holder = call.statement.values[-1]
+    given = call.argument(0)
+    is_rebound = isinstance(holder, Binding) and isinstance(given, Name) and given.name == holder.name
+    tests = (test for test, outcome in constants.conditions(call) if not outcome)
+    return is_rebound and any(callee_name(test) == "torch.is_tensor" for test in tests)
+
+
+def _is_worker_code(function: Function) -> bool:
+    """Its file starts worker processes, which commonly stay on the CPU, and it names no device itself."""
+    is_forking = bool(function.module.mentioning("multiprocessing")) and not function.module.mentioning("device")
+    return is_forking and roles.module_class(function) is None
 
 
 def _give_device(call: Call, clash: clashes.Clash) -> Fix | None:

@@ -15,7 +15,7 @@ from torchwise.flow.modes import Mode, ModuleMode
 from torchwise.flow.names import callee_name
 from torchwise.flow.passes import Pass
 from torchwise.flow.training import events, nesting
-from torchwise.flow.values import Attr, Call, Const, Definition, Loop, Read, Return, Statement, Step, Value
+from torchwise.flow.values import Attr, Call, Const, Definition, Element, Loop, Read, Return, Statement, Step, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec import modes as spec
 
@@ -86,7 +86,8 @@ def _layers(layer: ModeLayer) -> str:
 
 @fact(on_cycle=None)
 def _fault(ref: Ref) -> _Fault | None:
-    if not passes.is_outer_call(ref.value) or _is_plainly_training(ref) or not passes.depends_on_mode(ref):
+    is_lookup = isinstance(call := ref.value, Call) and all(isinstance(each, Const) for each in call.arguments)
+    if is_lookup or not passes.is_outer_call(ref.value) or _is_plainly_training(ref) or not passes.depends_on_mode(ref):
         return None
     found = (_judged(run, context) for context in modes.contexts(ref) for run in passes.passes(context))
     return next(filter(None, found), None)
@@ -202,7 +203,8 @@ def _iterates_data(loop: Value) -> bool:
 
 
 def _takes_element(site: Ref, loop: Value) -> bool:
-    return any(getattr(each.value, "base", None) is getattr(loop, "iterable", 0) for each in passes.inputs(site))
+    iterated = list(loop.iterable.walk()) if isinstance(loop, Loop) and loop.iterable else []
+    return any(isinstance(each.value, Element) and each.value.base in iterated for each in passes.inputs(site))
 
 
 def _is_sampled_repeatedly(site: Ref) -> bool:

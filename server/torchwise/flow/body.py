@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ from torchwise.flow.values import (
     Defined,
     Definition,
     Imported,
+    Item,
+    Loop,
     Name,
     Param,
     Return,
@@ -92,3 +95,17 @@ class Body:
             if isinstance(value, Binding):
                 bindings.setdefault(value.name, []).append(value)
         return bindings
+
+    @cached_property
+    def rewrites(self) -> Mapping[str | None, Sequence[Loop]]:
+        """For each name, the loops such as `for key, item in name.items(): name[key] = convert(item)`."""
+        found: dict[str | None, list[Loop]] = {}
+        for store in self.stores:
+            if isinstance(store.target, Item) and store.path is None and isinstance(holder := store.target.base, Name):
+                for loop in store.loops()[:1]:
+                    listed = loop.iterable
+                    if isinstance(listed, Call) and listed.name in ("items", "keys"):
+                        listed = listed.receiver
+                    if isinstance(listed, Name) and listed.name == holder.name:
+                        found.setdefault(holder.name, []).append(loop)
+        return found

@@ -134,6 +134,8 @@ def _runs_own_code(step: Ref) -> bool:
 def _switched(step: Ref, call: Call, module: Ref) -> Sequence[ModuleMode]:
     assert call.receiver is not None
     switched = step.at(call.receiver)
+    if _are_sibling_methods(call.function, module.value.function):
+        return ()
     if calls.is_super_call(call) and call.function.body.params:
         switched = step.at(call.function.body.params[0])
     if objects.is_part_of(module, switched) or _is_held_by((module, switched)):
@@ -142,6 +144,15 @@ def _switched(step: Ref, call: Call, module: Ref) -> Sequence[ModuleMode]:
     if is_related or _is_anonymous(switched) or _is_anonymous(module):
         return (ModuleMode(Mode.UNKNOWN, step),)
     return ()
+
+
+def _are_sibling_methods(first: Function, second: Function) -> bool:
+    """They override hooks in two subclasses of one base, so one object never runs both."""
+    if not (first.owner and second.owner) or classes.is_module_class(first.owner):
+        return False
+    ours, theirs = classes.lineage(first.owner), classes.lineage(second.owner)
+    is_apart = first.owner not in theirs and second.owner not in ours and not set(ours).isdisjoint(theirs)
+    return is_apart and classes.method([second.owner], first.name) is not None
 
 
 @remembered(on_cycle=False)

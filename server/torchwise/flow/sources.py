@@ -19,6 +19,7 @@ from torchwise.flow.values import (
     Entered,
     Imported,
     Item,
+    Loop,
     Name,
     Param,
     Part,
@@ -104,6 +105,10 @@ def _is_open_parameter(ref: Ref) -> bool:
 
 
 def _read(ref: Ref, read: Read) -> Sequence[Ref]:
+    if (rewrites := read.function.body.rewrites) and any(
+        _is_rewritten(read, each) for each in rewrites.get(read.path, ())
+    ):
+        return (ref,)
     if len(read.definitions) == 1 and not read.carried and (only := read.definitions[0]):
         return (ref.at(only),)
     local = live([ref.at(each) for each in (*read.definitions, *read.carried) if each])
@@ -115,6 +120,11 @@ def _read(ref: Ref, read: Read) -> Sequence[Ref]:
         return (ref,)
     found = containers.selected(ref) if isinstance(read, Item) else attributes.assigned(ref)
     return list(dict.fromkeys([*local, *found]))
+
+
+def _is_rewritten(read: Read, loop: Loop) -> bool:
+    """Since it was assigned, a loop has replaced its entries, so what was put into it no longer counts."""
+    return loop.end < read.order and all(each is None or each.order < loop.order for each in read.definitions)
 
 
 def _outer(ref: Ref, name: Name) -> list[Ref]:

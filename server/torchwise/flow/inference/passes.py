@@ -247,7 +247,8 @@ def _is_evaluation(call: Call, model_call: Ref, found: Fate) -> bool:
         return False
     if (found.unseen or found.escapes) and _is_among_training(call):
         return False
-    return bool(_readings(found) or found.unseen or call.loops() or _is_volatile(model_call))
+    is_only_measured = found.uses and all(getattr(use.consumer, "name", "") in ("shape", "size") for use in found.uses)
+    return bool(_readings(found) or found.unseen or (call.loops() and not is_only_measured) or _is_volatile(model_call))
 
 
 def _is_prediction(call: Call, model_call: Ref, found: Fate) -> bool:

@@ -14,7 +14,7 @@ from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 #: NCCL takes tensors on the current GPU.
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
-_KERNEL_WORDS = ("triton", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")
+_KERNEL_WORDS = ("triton", "megatron", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")
 
 
 @rule(Severity.WARNING, needs={"cuda"}, fixes=["follow"])

@@ -129,6 +129,8 @@ def _cut_short(clearing: Event, step: Event, watch: Watch, pending: list[Event])
         return None
     repeated = next((each for each in pending if each in last), None)
     if repeated:
+        if not all(nesting.is_inside(clearing.at, loop) for loop in nesting.loops_around(repeated.at)[:1]):
+            return None  # a new epoch drops what is left of the last accumulation
         is_inner = any(not nesting.is_inside(step.at, loop) for loop in nesting.loops_around(clearing.at)[:1])
         return repeated if is_inner or _periodic(step, repeated) else None
     suite = clearing.at.value.statement.siblings

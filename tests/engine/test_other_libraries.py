@@ -11,6 +11,11 @@ def score(model, batches):
 """
 
 
+def test_an_autograd_of_its_own_is_left_alone():
+    node = "import numpy\nclass Sum:\n    def backward(self, delta): ...\n"
+    assert workspace_of({"main.py": node + EVALUATION}).check(path_of("main.py")) == []
+
+
 @pytest.mark.parametrize(("imports", "count"), [("paddle", 0), ("jittor", 0), ("paddle, torch", 1), ("os", 1)])
 def test_a_file_for_another_library_is_left_alone(imports, count):
     workspace = workspace_of({"main.py": f"import {imports}\n{EVALUATION}"})

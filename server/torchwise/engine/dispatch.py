@@ -16,6 +16,7 @@ from torchwise.flow.values import Attr, Branch, Call, Const, Name, Value
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
 from torchwise.spec.names import LOOKALIKES
 from torchwise.syntax.units import Place
+from torchwise.text.words import definition_word
 
 _NAMED = (Call, Attr, Name)
 
@@ -100,7 +101,11 @@ def _subjects(root: Function, rules: RuleSet) -> Iterator[tuple[Rule, object]]:
 
 
 def _is_for_other_library(module: Module) -> bool:
-    return not module.mentioning("torch") and any(map(module.mentioning, LOOKALIKES))
+    """A file that never names torch may be written for a lookalike, or for an autograd of its own."""
+    if module.mentioning("torch"):
+        return False
+    has_own_autograd = bool(module.mentioning("numpy")) and module.has_defining_word(definition_word("backward"))
+    return has_own_autograd or any(map(module.mentioning, LOOKALIKES))
 
 
 def _may_apply(rule: Rule, root: Function, words: frozenset[str]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchwise.flow import attributes, callers, classes, kinds, roles
-from torchwise.flow.definitions import Function
+from torchwise.flow.definitions import Class, Function
 from torchwise.flow.devices import conditions
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.devices.device import Device, Devices, Gpu, Where
@@ -42,8 +42,15 @@ def is_module_bound(device: Device) -> bool:
         return False
     if roles.is_on_forward_path(function):
         return True
+    if not classes.method(classes.lineage(cls), "forward") and _is_graph_transform(cls):
+        return False
     builds_batches = any(method.mentions("collate_fn") for method in cls.methods)
     return not builds_batches and not any(word in function.name for word in _SETUP_WORDS)
+
+
+def _is_graph_transform(cls: Class) -> bool:
+    """With no `forward`, it only borrows the message passing, to prepare samples."""
+    return any(base.endswith("MessagePassing") for base in classes.library_bases(cls))
 
 
 def is_data_code(function: Function) -> bool:

@@ -45,6 +45,7 @@ def history(module: Ref) -> History:
         elif isinstance(use.consumer, Attr | Item) and not call:
             is_split |= _is_part_placed(use.consumer)
         is_shared |= _is_member(use.ref.value)
+    is_shared |= any(isinstance(each.consumer, Store) and _is_member(each.consumer.target) for each in found.passages)
     holders = {name for use in found.uses if (name := _public_name(use.ref.value))}
     is_shared = is_shared or (
         not moves and any(_is_moved_by_name(name, module.value.function) for name in sorted(holders))

@@ -44,7 +44,8 @@ def of_call(ref: Ref, call: Call) -> Devices:
 def of_operator(ref: Ref, op: Op) -> Devices:
     if op.operator not in meetings.OPERATORS and len(op.operands) > 1:
         return ()
-    return () if op.operator == "not" else combined([ref.at(each) for each in op.operands])
+    is_text = any(isinstance(each, Const) and isinstance(each.value, str) for each in op.operands)
+    return () if op.operator == "not" or is_text else combined([ref.at(each) for each in op.operands])
 
 
 def of_selection(ref: Ref, found: Devices) -> Devices:

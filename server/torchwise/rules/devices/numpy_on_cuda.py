@@ -8,7 +8,7 @@ from torchwise.flow import arrays, attributes, containers, graph, kinds, roles, 
 from torchwise.flow.devices import Device, Gpu, Where, clashes, conditions, exposure, placement
 from torchwise.flow.devices.device import has_cpu
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Call, Collection, Element, Param, Value
+from torchwise.flow.values import Call, Collection, Element, Item, Name, Param, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import ARRAY_READER_WORDS
 from torchwise.spec.kinds import Kind
@@ -96,8 +96,17 @@ def _expects_gpu(subject: Value) -> bool:
         return False
     if not (roles.is_on_forward_path(function) or (isinstance(subject, Param) and subject.is_receiver)):
         return False  # an argument, such as a dataset, need not be where the weights are
+    if _fetches_entry(subject.base if isinstance(subject, Item) else subject):
+        return False
     aware = [method for method in cls.methods if method.mentions("device") or method.mentions("cuda")]
     return any(roles.is_on_forward_path(function) or method.mentions("parameters") for method in aware)
+
+
+def _fetches_entry(batch: Value) -> bool:
+    """The function moves an entry of the batch to the GPU, so it expects the batch on the CPU."""
+    moved = (call.receiver for call in batch.function.body.calls if call.name == "cuda" and call.receiver)
+    entries = (each for receiver in moved for each in receiver.walk() if isinstance(each, Item))
+    return any(isinstance(each.base, Name) and each.base.name == getattr(batch, "name", None) for each in entries)
 
 
 def _add_cpu(call: Call, tensor: Value) -> Fix | None:

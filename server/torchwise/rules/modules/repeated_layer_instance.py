@@ -7,11 +7,11 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import activations, constants, kinds, members, objects, roles
+from torchwise.flow import activations, constants, kinds, members, objects, roles, sources
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Name, Op, Store, Value
+from torchwise.flow.values import Attr, Call, Collection, Const, Element, Name, Op, Param, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import CONTAINER_METHODS
 
@@ -81,7 +81,13 @@ def _repeats_one_name(listed: Collection) -> bool:
 def _is_condition(count: Value | None) -> bool:
     """`[layer] * (n > 0)` includes the layer or leaves it out."""
     is_test = count is not None and isinstance(count.node, cst.Comparison | cst.UnaryOperation)
-    return is_test or (count is not None and callee_name(count) in ("bool", "int"))
+    return is_test or (count is not None and (callee_name(count) in ("bool", "int") or _is_flag(count)))
+
+
+def _is_flag(count: Value) -> bool:
+    made = (each.value for each in sources.local_sources(count))
+    given = (each.default if isinstance(each, Param) else each for each in made)
+    return any(isinstance(each, Const) and isinstance(each.value, bool) for each in given)
 
 
 def _is_one_alternative(subject: Value) -> bool:

@@ -109,11 +109,14 @@ def _moves_attribute(store: Store, name: str, family: list[Class]) -> bool:
     if not isinstance(target, Attr) or target.name != name:
         return False
     is_foreign = objects.is_self(target.base) and attributes.enclosing_class(store.function) not in family
-    return not is_foreign and any(map(_is_move, store.value.walk()))
+    assigned = [each.value for each in getattr(store.value, "definitions", ()) if each]
+    return not is_foreign and any(_is_move(each) for value in (store.value, *assigned) for each in value.walk())
 
 
 def _is_move(value: Value) -> bool:
-    return isinstance(value, Call) and targets.is_move(value) and targets.destination(value) is not None
+    return isinstance(value, Call) and (
+        value.name == "type_as" or (targets.is_move(value) and targets.destination(value) is not None)
+    )
 
 
 def _register(store: Store, target: Attr, cls: Class) -> Fix | None:

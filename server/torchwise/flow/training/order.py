@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 from torchwise.flow import attributes, classes, kinds, objects, paths, sources
@@ -45,12 +46,14 @@ class Watch(NamedTuple):
     accepts: Callable[[Event], bool] | None = None
 
     def last(self, start: Ref, *actions: Action, first_turn: bool = False) -> Reached:
+        enters = partial(self._enters, start)
         return self._search(
-            start, actions, lambda is_hit: paths.look_back(start, is_hit, first_turn=first_turn, enters=self._enters)
+            start, actions, lambda is_hit: paths.look_back(start, is_hit, first_turn=first_turn, enters=enters)
         )
 
     def next(self, start: Ref, *actions: Action) -> Reached:
-        return self._search(start, actions, lambda is_hit: paths.look_ahead(start, is_hit, enters=self._enters))
+        enters = partial(self._enters, start)
+        return self._search(start, actions, lambda is_hit: paths.look_ahead(start, is_hit, enters=enters))
 
     def _search(
         self, start: Ref, actions: Collection[Action], look: Callable[[Callable[[Ref], bool]], paths.Found]
@@ -62,11 +65,13 @@ class Watch(NamedTuple):
         events += [Event(Action.UNSEEN, ref) for ref in found.unparsed]
         return Reached(events, found.reaches_end or found.reaches_unseen or len(inside) < len(found.hits))
 
-    def _enters(self, ref: Ref) -> bool:
+    def _enters(self, start: Ref, ref: Ref) -> bool:
         """Evaluation, logging and data loading make up most of a loop, and are not worth a search."""
         call = ref.value
         if not isinstance(call, Call):
             return False
+        if any(site.value is call for site in nesting.sites(start)):
+            return True
         given = (each for argument in call.arguments for each in _named_in(argument))
         names = frozenset[str]().union(*(_spellings(each) for each in (self.optimizer, self.scaler) if each))
         return _may_name_training(call.name) or any(getattr(each, "name", None) in names for each in given)

@@ -16,6 +16,8 @@ WHEELS = ROOT / ".tools" / "wheels"
 
 PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
 LIBCST = "libcst==1.10.0"
+#: The last release that has wheels for these platforms.
+OLDER_LIBCST = {"darwin-x64": "libcst==1.8.6"}
 #: Resolved for Python 3.10. On a newer Python, pip would leave out those that only 3.10 needs, so all are named.
 PURE_LIBRARIES = (
     *("attrs==26.1.0", "cattrs==26.2.1", "exceptiongroup==1.3.2", "lsprotocol==2025.0.0", "pygls==2.1.1"),
@@ -58,7 +60,8 @@ def bundle(target: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "server" / "torchwise", folder / "torchwise", ignore=shutil.ignore_patterns("__pycache__"))
     wheels = [wheel for library in PURE_LIBRARIES for wheel in _wheels(library, PYTHONS[0], ("any",))]
-    for wheel in (*wheels, *(wheel for python in PYTHONS for wheel in _wheels(LIBCST, python, TARGETS[target]))):
+    libcst = OLDER_LIBCST.get(target, LIBCST)
+    for wheel in (*wheels, *(wheel for python in PYTHONS for wheel in _wheels(libcst, python, TARGETS[target]))):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder, [name for name in archive.namelist() if not _is_unused(name)])
 

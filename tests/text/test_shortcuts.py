@@ -25,6 +25,13 @@ def test_reused_functions_leave_the_outline_as_it_would_be():
         assert outline(edited, valid) == outline(edited)
 
 
+def test_reused_methods_below_a_line_that_is_indented_too_far():
+    text = "class A:\n    size = 1\n    def f(self):\n        a = 1\n        b = 2\n        return a + b\n"
+    valid = [unit for unit in Module(Document("a.py", (text,))).units if unit.statements]
+    edited = Document("a.py", (text.replace("size", "    size"),))
+    assert outline(edited, valid) == outline(edited)
+
+
 def test_a_place_that_is_found_by_search_is_the_true_one():
     searched = 0
     for function in _module().roots[1:]:

@@ -53,7 +53,9 @@ def outline(document: Document, valid: Iterable[Unit] = ()) -> list[Piece]:
         # IPython strips an indentation that a whole cell shares.
         indent = _indent(text, lines[0]) if lines and document.is_notebook else ""
         pieces += _pieces(text, lines, cell, indent, split_classes=True)
-    return pieces
+    # Where a class's first line is indented too far, lines inside its methods start pieces, and we skipped those.
+    is_askew = known and any(not each.text.startswith(each.indent) for piece in pieces for each in piece.members)
+    return outline(document) if is_askew else pieces
 
 
 def _lines(text: str, known: Mapping[str, list[Unit]]) -> Iterator[_Line]:

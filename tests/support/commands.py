@@ -39,7 +39,9 @@ def rules_by_file(folder, *arguments, **options):
 
 def patched(statements):
     """The command, with a fault injected before it starts."""
-    return [sys.executable, "-c", f"{statements}\nfrom torchwise.__main__ import main\nmain()"]
+    # A shell's background jobs inherit that Ctrl-C is ignored.
+    heed_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    return [sys.executable, "-c", f"{heed_ctrl_c}\n{statements}\nfrom torchwise.__main__ import main\nmain()"]
 
 
 def empty_environment(folder, with_pip=False):

@@ -133,8 +133,9 @@ def test_an_interrupted_check_loses_nothing(patience):
     assert _records(workspace, files) == _records(workspace_of(files), files)
 
 
-def test_a_cell_marker_in_a_script_makes_the_line_above_it_a_displayed_value():
-    text = "import torch\nx = torch.ones(2)\nx.softmax(0)\n{}\nprint(x)\n"
+@pytest.mark.parametrize("shown", ["x.softmax(0)", "torch.exp(x)\nx"])
+def test_a_cell_marker_in_a_script_makes_the_lines_above_it_displayed_values(shown):
+    text = f"import torch\nx = torch.ones(2)\n{shown}\n{{}}\nprint(x)\n"
     workspace, counts = workspace_of({"a.py": text}), []
     for comment in ("# note", "# %%", "# In[3]:", "# note"):
         workspace.set_text(path_of("a.py"), document_of("a.py", text.format(comment)))

@@ -23,6 +23,8 @@ DROP = "x.to('cuda')\nprint(x)"
         ("  x.to('cuda')\n  print(x)", 1),
         ("%timeit x.to('cuda')\n%time x.to('cuda')\nprint(x)", 0),
         ("x.to('cuda')  # shown\n", 0),
+        ("x + x, x * x\ntorch.cat((x, x))\ntorch.exp(x)", 0),
+        ("x.to('cuda')\nx", 1),
     ],
 )
 def test_magics_and_shell_lines(cell, found):

@@ -35,7 +35,21 @@ def assigned(ref: Ref) -> Sequence[Ref]:
             found += [each for each in others if not _comes_after_construction(each.value, read)] if held else (ref,)
         else:
             found += held or (ref,)
-    return found if found or is_assigned_here else (ref,)
+    return (_set_by_last_helper(read, found) or found) if found or is_assigned_here else (ref,)
+
+
+def _set_by_last_helper(read: Attr, held: Sequence[Ref]) -> list[Ref]:
+    """After `self.run()`, the attribute holds what `run` always assigns, whatever other methods have assigned."""
+    writers = {each.value.function.name: each.value.function for each in held}
+    if len(writers) < 2 or not objects.is_self(read.base):
+        return []
+    earlier = (call for call in reversed(read.function.body.calls) if call.order < read.order)
+    own = (call for call in earlier if call.receiver and objects.is_self(call.receiver) and _is_method(call))
+    last = next(own, None)
+    if last is None or last.name not in writers or not set(last.guards()) <= set(read.guards()):
+        return []
+    is_certain = all(writers[last.name].body.final.get(read.path or "", (None,)))
+    return [each for each in held if is_certain and each.value.function.name == last.name]
 
 
 def _comes_after_construction(store: Value, read: Attr) -> bool:

@@ -28,6 +28,7 @@ from torchwise.flow.values import (
     Attr,
     Branch,
     Call,
+    Choice,
     Collection,
     Const,
     Definition,
@@ -47,6 +48,7 @@ from torchwise.spec.names import makes_module
 from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
+_NUMBERS = ("int", "float", "numbers.Number", "numbers.Real")
 _RESULT_KEYS = ("out", "loss", "logit", "score", "hidden_state")
 _ADD_IN_PLACE = frozenset({"add_", "sub_", "mul_", "copy_", "index_add_", "scatter_", "scatter_add_", "addcmul_"})
 
@@ -79,9 +81,7 @@ def graph(ref: Ref) -> Graph:
     value = ref.value
     if selects_indices(value) and _returns_several(ref):
         return Graph(State.NONE, ref)
-    if isinstance(value, Read) and any(
-        not outcome and _tests_for_graph(test, value) for test, outcome in constants.conditions(value)
-    ):
+    if isinstance(value, Read) and _is_shown_plain(value):
         return _NONE
     found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
     if found.state is State.ATTACHED and isinstance(value, Name) and _is_in_doubt(ref, value):
@@ -128,8 +128,29 @@ def _runs_frozen_module(ref: Ref, call: Call) -> bool:
     return bool(trainable.is_frozen(module)) and not any(requires_grad(ref.at(each)) for each in call.arguments)
 
 
+def _is_shown_plain(read: Read) -> bool:
+    """A condition around it holds only for a value without a graph."""
+    tests = constants.conditions(read)
+    return any(_tests_for_number(test, read) if outcome else _tests_for_graph(test, read) for test, outcome in tests)
+
+
+def _tests_for_number(test: Value, read: Read) -> bool:
+    if not (isinstance(test, Call) and test.name == "isinstance" and len(test.args) == 2):
+        return False
+    subject, wanted = test.args
+    classes = wanted.items if isinstance(wanted, Collection) else [wanted]
+    return getattr(subject, "path", "") == read.path and all(qualified_name(each) in _NUMBERS for each in classes)
+
+
 def _is_in_doubt(ref: Ref, read: Name) -> bool:
-    return _depends_on_mode(ref, read) or _is_replaced_by_loop(ref, read)
+    return _depends_on_mode(ref, read) or _is_replaced_by_loop(ref, read) or _needs_no_unwrapping(read)
+
+
+def _needs_no_unwrapping(read: Name) -> bool:
+    """In `x.item() if test else x`, the author knows the second `x` to be a number."""
+    options = read.parent.options if isinstance(read.parent, Choice) and read in read.parent.options else ()
+    unwrapped = (each.receiver for each in options if isinstance(each, Call) and each.name == "item")
+    return any(getattr(each, "path", "") == read.path for each in unwrapped)
 
 
 def _is_replaced_by_loop(ref: Ref, read: Name) -> bool:
@@ -390,7 +411,7 @@ def _is_model_call(ref: Ref) -> bool:
 
 def _is_float_result(ref: Ref) -> bool:
     """Its `forward` shows nothing that would take the graph off its result."""
-    words = ("no_grad", "inference_mode", "detach", "argmax", "numpy")
+    words = ("no_grad", "inference_mode", "set_grad_enabled", "detach", "argmax", "numpy")
     return not any(frame.function.mentions(word) for frame in calls.callees(ref) for word in words)
 
 

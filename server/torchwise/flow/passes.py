@@ -161,7 +161,8 @@ def inputs(forward: Ref) -> Iterator[Ref]:
         yield ref
         value = ref.value
         parts = [value.base] if isinstance(value, Part) else [] if isinstance(value, Element) else value.children()
-        earlier = [*map(ref.at, parts), *sources.local_sources(ref)] if len(pending) < 80 else []
+        assigned = [each.value for each in value.definitions if each] if isinstance(value, Name) else []
+        earlier = [*map(ref.at, (*parts, *assigned)), *sources.local_sources(ref)] if len(pending) < 80 else []
         pending += [each for each in dict.fromkeys(earlier) if each not in seen]
         seen.update(earlier)
 

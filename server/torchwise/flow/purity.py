@@ -86,6 +86,20 @@ def is_displayed(whole: Value) -> bool:
     return is_last and ends_line and not isinstance(getattr(statement.node, "semicolon", None), cst.Semicolon)
 
 
+def is_listed(whole: Value) -> bool:
+    """It is one of several results that end a cell, as in notes that try operations out."""
+    statement = whole.statement
+    if statement.parent or not statement.function.is_module_level:
+        return False
+    for each in statement.siblings[statement.siblings.index(statement) :]:
+        shown = next((value for value in each.values if value.is_discarded), None)
+        if shown is None or (isinstance(shown, Call) and shown.name not in PURE_NAMES):
+            return False
+        if is_displayed(shown):
+            return True
+    return False
+
+
 def _may_write(call: Call) -> bool:
     for keyword in ("out", "inplace", "max_norm", "**"):
         setting = call.keywords.get(keyword)

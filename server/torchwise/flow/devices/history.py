@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import attributes, classes, constants, objects, roles, uses
+from torchwise.flow import attributes, classes, constants, kinds, objects, roles, uses
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.devices import targets
 from torchwise.flow.inquiry import Ref, current, fact, remembered
@@ -75,8 +75,23 @@ def _is_part_placed(part: Value) -> bool:
         part = part.parent
     use = part.parent
     if isinstance(use, Store) and use.target is part:
-        return places(use.value)
+        return places(use.value) or _swaps_weights(use)
     return isinstance(use, Call) and (targets.is_move(use) if use.func is part else callee_name(use) in MODULE_WRAPPERS)
+
+
+def _swaps_weights(store: Store) -> bool:
+    """It puts in a tensor, or a Module of the project's own, whose device need not be that of the old part."""
+    if getattr(store.target, "name", "") == "data":
+        return _is_computed_from_placed(store.value)
+    return any(objects.class_of(each) and kinds.is_module(each) for each in objects.objects(store.value))
+
+
+def _is_computed_from_placed(value: Value) -> bool:
+    pending = [value]
+    for each in pending:
+        names = (part for part in each.walk() if isinstance(part, Name))
+        pending += [made.value for name in names for made in name.definitions if made and made.value not in pending]
+    return any(map(places, pending))
 
 
 def _public_name(read: Value) -> str | None:

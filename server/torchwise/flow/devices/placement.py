@@ -126,6 +126,8 @@ def _parameter(ref: Ref, param: Param) -> Devices:
         return following(Ref(param)) if is_open(ref) else from_upstream(ref)
     if param.function.name == "__init__":
         return UNKNOWN
+    if frame and frame.call is None and frame.receiver and isinstance(frame.receiver.value, Call):
+        return devices(frame.receiver)  # a method that we entered for what it assigns on this one object
     if frame is None or frame.call is None:
         return following(Ref(param))
     call = frame.call

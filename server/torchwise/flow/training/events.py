@@ -85,7 +85,8 @@ def events_beside(subject: Value | Ref, *actions: Action) -> list[Event]:
 
 def trains(loop: Loop | Ref) -> bool:
     """A backward pass or an optimizer step runs inside the loop."""
-    return any(action(step) in (Action.BACKWARD, Action.STEP) for step in nesting.steps_in(as_ref(loop)))
+    steps = nesting.steps_in(as_ref(loop))
+    return any(action(step) in (Action.BACKWARD, Action.STEP) and not constants.is_dead(step) for step in steps)
 
 
 def closure_of(step: Event) -> Ref | None:

@@ -14,7 +14,9 @@ from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Choice, Collection, Op, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
-_COMBINE_SEVERAL = frozenset({"where", "einsum", "meshgrid"})
+_COMBINE_SEVERAL = frozenset(
+    {"where", "einsum", "meshgrid", "normal", "cosine_similarity", "pairwise_distance", "cdist"}
+)
 
 
 @rule(Severity.WARNING, on=purity.PURE_NAMES, fixes=["assign", "in-place"])
@@ -49,6 +51,8 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     whole = _dropped_expression(value)
     if whole is None or purity.is_displayed(whole) or roles.expects_failure(value):
         return
+    if not (isinstance(value, Call) and value.receiver and not callee_name(value)) and purity.is_listed(whole):
+        return  # a method such as `x.to(d)` is meant to act, even there
     parts = _parts(whole)
     if next(filter(_is_wasted, parts), None) is not value:
         return

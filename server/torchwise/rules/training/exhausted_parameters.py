@@ -60,7 +60,8 @@ def exhausted_parameters(call: Call) -> Iterator[Finding]:
     if not drains or not _is_generator(call):
         return
     for use in drains:
-        if not isinstance(use.ref.value, Read) and use.consumer.statement is iterator.statement:
+        is_fresh = use.consumer.statement is iterator.statement or isinstance(taker, Return)
+        if not isinstance(use.ref.value, Read) and is_fresh:
             continue  # it is made anew for this use
         if iterator.guards() and use.ref.frame is None and use.consumer.function is not iterator.function:
             continue  # this call of the function may not have made it

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchwise.fixes import expressions, imports
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import attributes, calls, kinds, modes, objects, paths, sources, uses
+from torchwise.flow import attributes, calls, kinds, modes, objects, paths, roles, sources, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import events, nesting, ownership
@@ -275,7 +275,7 @@ def _makes_anew(step: Ref, snapshot: _Snapshot) -> bool:
 def _writes(step: Ref, model: Ref) -> bool:
     call = step.value
     if isinstance(call, Call) and call.name == "load_state_dict" and call.receiver:
-        return ownership.is_same(step.at(call.receiver), model)
+        return ownership.is_same(step.at(call.receiver), model) and not roles.expects_failure(call)
     event = events.event(step)
     if event is None or event.action is not Action.STEP or event.subject is None:
         return False

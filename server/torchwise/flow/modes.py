@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import attributes, calls, classes, constants, objects, paths, sources
+from torchwise.flow import attributes, calls, classes, constants, kinds, objects, paths, sources
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.mode_layers import is_picked_from_torchvision
@@ -198,7 +198,7 @@ def _initial(step: Ref, call: Call) -> Sequence[ModuleMode]:
         return last_settings(step.at(call.args[0]))
     if cls := objects.class_of(step):
         switches = [each for frame in attributes.construction(step) for each in frame.function.body.calls]
-        is_plain = classes.is_module_class(cls) and not any(map(is_switch, switches))
+        is_plain = classes.is_module_class(cls) and not (any(map(is_switch, switches)) or _wraps_evaluating(step, call))
     elif options := objects.registered_classes(step):
         constructors = filter(None, (classes.method(classes.lineage(each), "__init__") for each in options))
         is_plain = all(map(classes.is_module_class, options)) and not any(map(_mentions_switch, constructors))
@@ -207,6 +207,12 @@ def _initial(step: Ref, call: Call) -> Sequence[ModuleMode]:
     if spec.starts_in_eval_mode(name):
         return (ModuleMode(Mode.EVAL, step),)
     return (ModuleMode(Mode.TRAIN if is_plain else Mode.UNKNOWN, step),)
+
+
+def _wraps_evaluating(step: Ref, call: Call) -> bool:
+    """A new Module starts in train mode, but the models that it is given keep their own."""
+    given = (step.at(each) for each in _given(call) if call.function.mentions("eval"))
+    return any(each.mode is Mode.EVAL for part in given if kinds.is_module(part) for each in last_settings(part))
 
 
 def _may_switch_unseen(step: Ref, call: Call, module: Ref) -> bool:

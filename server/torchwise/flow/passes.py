@@ -162,7 +162,9 @@ def inputs(forward: Ref) -> Iterator[Ref]:
         value = ref.value
         parts = [value.base] if isinstance(value, Part) else [] if isinstance(value, Element) else value.children()
         assigned = [each.value for each in value.definitions if each] if isinstance(value, Name) else []
-        earlier = [*map(ref.at, (*parts, *assigned)), *sources.local_sources(ref)] if len(pending) < 80 else []
+        may_widen = len(pending) < 80
+        earlier = [ref.at(each) for each in (*parts, *assigned) if may_widen or value.function is call.function]
+        earlier += sources.local_sources(ref) if may_widen else ()
         pending += [each for each in dict.fromkeys(earlier) if each not in seen]
         seen.update(earlier)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from torchwise.flow import attributes, classes, objects
+from torchwise.flow import attributes, classes, constants, objects
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.names import callee_name
 from torchwise.flow.sharing import shared
-from torchwise.flow.values import Attr, Handler, Try, Value, With
+from torchwise.flow.values import Attr, Const, Handler, Op, Try, Value, With
 from torchwise.spec.names import FRAMEWORKS, is_framework_class
 
+_OTHER_FRAMEWORKS = ("tf", "tensorflow", "jax", "flax", "paddle")
 _LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
 #: PyTorch Geometric's `propagate` calls these.
 _GRAPH_HOOKS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
@@ -87,6 +88,13 @@ def expects_failure(value: Value) -> bool:
         or getattr(context, "name", "").startswith(("assertRaises", "assertWarns"))
         for context in contexts
     )
+
+
+def is_for_other_framework(value: Value) -> bool:
+    """It stands under a test such as `backend == "tf"`."""
+    held = (test for test, outcome in constants.conditions(value) if outcome and isinstance(test, Op))
+    compared = (each for test in held if test.operator == "==" for each in test.operands)
+    return any(isinstance(each, Const) and each.value in _OTHER_FRAMEWORKS for each in compared)
 
 
 def is_fallback_for_torch(value: Value) -> bool:

@@ -89,9 +89,17 @@ def leaf_behind(tensor: Ref) -> Leaf | None:
     """The leaf that a tensor is, or is a view of, on every path."""
     found = [leaf(each) for each in storages(tensor)]
     known = [each for each in found if each]
-    if not known or len(known) < len(found):
+    if not known or len(known) < len(found) or _is_switched_off(tensor):
         return None
     return Leaf(known[0].origin, all(each.is_certain for each in known))
+
+
+def _is_switched_off(tensor: Ref) -> bool:
+    """The last `layer.weight.requires_grad = ..` above it may have said no."""
+    read = tensor.value
+    flag = f"{getattr(read, 'path', None)}.requires_grad"
+    earlier = [store for store in read.function.body.stores if store.path == flag and store.order < read.order]
+    return bool(earlier) and constants.truth(tensor.at(earlier[-1].value)) is not True
 
 
 @fact(on_cycle=())

@@ -99,8 +99,8 @@ def is_excused(ref: Ref) -> bool:
 
 
 def _is_for_other_type(value: Value) -> bool:
-    """It runs only where torch has refused the value, or where a test has shown that it is no Module."""
-    if roles.is_fallback_for_torch(value):
+    """It runs only where torch has refused the value, or a test has shown that it is no Module, or not torch's."""
+    if roles.is_fallback_for_torch(value) or roles.is_for_other_framework(value):
         return True
     failed = (test for test, outcome in constants.conditions(value) if not outcome)
     tested = (each for test in failed if callee_name(test) == "isinstance" for each in test.walk())

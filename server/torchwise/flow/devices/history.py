@@ -38,7 +38,9 @@ def history(module: Ref) -> History:
     is_shared, is_split = bool(found.escapes), False
     for use in found.uses:
         call = use.method_call
-        if call and targets.is_move(call):
+        if call and targets.is_move(call) and _is_unused_by_script(call.function, module.value.function):
+            is_shared = True
+        elif call and targets.is_move(call):
             moves += [] if constants.is_dead(use.ref.at(call)) else [use.ref.at(call)]
         elif passed := use.passed_to:
             is_shared |= callee_name(passed) not in _ONLOOKERS and passed.name not in _ONLOOKING_METHODS
@@ -57,6 +59,14 @@ def history(module: Ref) -> History:
 def places(value: Value) -> bool:
     calls = (each for each in value.walk() if isinstance(each, Call))
     return any(each.name in MOVES or "device" in each.keywords or "Parallel" in each.name for each in calls)
+
+
+def _is_unused_by_script(function: Function, maker: Function) -> bool:
+    """The top level makes the Module, and nothing in the file uses this function."""
+    is_beside = maker.is_module_level and function.parent is maker and function.root is function and not function.owner
+    scopes = (inner for root in function.module.mentioning(function.name) for inner in root.with_nested())
+    reads = (read for scope in scopes for read in scope.body.reads_of(function.name))
+    return is_beside and not any(isinstance(read, Name) for read in reads)
 
 
 def _is_member(read: Value) -> bool:

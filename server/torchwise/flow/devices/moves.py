@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 from torchwise.flow import attributes, classes, constants, kinds, layers, objects, roles, sources
 from torchwise.flow.definitions import Class, Function
@@ -150,8 +151,19 @@ def _wrapped(ref: Ref, call: Call, name: str) -> Devices:
 
 
 def _keeping_wrapper(found: Devices, module: Ref) -> Devices:
-    is_parallel = any(callee_name(each) in PARALLEL_WRAPPERS for each in sources.sources(module))
+    made = sources.sources(module)
+    built = filter(objects.class_of, made)
+    parts = (each.at(given) for each in built for given in getattr(each.value, "arguments", ()))
+    is_parallel = any(map(_is_parallel, chain(made, (each for part in parts for each in sources.local_sources(part)))))
     return tuple(each._replace(moves_inputs=True) for each in found) if is_parallel else found
+
+
+def _is_parallel(source: Ref) -> bool:
+    """A wrapper that scatters its inputs, as in `DataParallel(net)` and `DataParallel(net).cuda()`."""
+    call = source.value
+    while isinstance(call, Call) and call.name in MOVES and call.receiver:
+        call = call.receiver
+    return callee_name(call) in PARALLEL_WRAPPERS
 
 
 def _may_build_module(source: Ref) -> bool:

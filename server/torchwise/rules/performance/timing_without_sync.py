@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import timing
+from torchwise.flow import kinds, timing
 from torchwise.flow.devices import Gpu, device_of
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.timing import Span
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Call, Op
+from torchwise.flow.training import events, nesting
+from torchwise.flow.values import Call, Name, Op
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.host import CLOCKS
 
@@ -54,7 +54,7 @@ def timing_without_sync(difference: Op) -> Iterator[Finding]:
     work = timing.unfinished_work(span) if span else None
     if span is None or work is None or _is_repeated(difference, span) or _is_whole_step(span):
         return
-    if difference.function.module.mentioning("CUDA_LAUNCH_BLOCKING"):
+    if difference.function.module.mentioning("CUDA_LAUNCH_BLOCKING") or _is_progress_line(difference):
         return
     yield Finding(
         difference,
@@ -67,6 +67,13 @@ def timing_without_sync(difference: Op) -> Iterator[Finding]:
 def _is_repeated(difference: Op, span: Span) -> bool:
     earlier = difference.function.body.values[span.end.order : difference.order]
     return any(isinstance(each, Op) and timing.measured_span(each) == span for each in earlier)
+
+
+def _is_progress_line(difference: Op) -> bool:
+    """In a training loop, it is formatted beside a tensor such as the loss."""
+    beside = difference.parent.children() if difference.parent else ()
+    is_beside_tensor = any(isinstance(each, Name) and kinds.is_tensor(each) for each in beside)
+    return is_beside_tensor and any(map(events.trains, difference.loops()[:1]))
 
 
 def _is_whole_step(span: Span) -> bool:

@@ -50,7 +50,7 @@ def float64_input(call: Call) -> Iterator[Finding]:
         if not (found and found.dtype is Dtype.DOUBLE) or kinds.kind(argument) is Kind.ARRAY:
             continue
         layer = _refusing_layer(Ref(call), argument, call.function.module)
-        if layer and not purity.is_tried(call) and not _default_may_change():
+        if layer and not (purity.is_tried(call) or _swaps_weights(call) or _default_may_change()):
             yield Finding(
                 argument,
                 f"{quote(argument)} is float64, but the weights of {quote(call.func)} are float32",
@@ -148,6 +148,12 @@ def _is_conversion(ref: Ref) -> bool:
         or (call.name == "type" and bool(call.args))
         or (call.name == "to" and dtypes.changes_dtype(ref))
     )
+
+
+def _swaps_weights(call: Call) -> bool:
+    """Its function gives the layer other tensors, which bring their own dtype."""
+    weight = f"{getattr(call.func, 'path', None)}.weight"
+    return any(store.path in (weight, f"{weight}.data") for store in call.function.body.stores)
 
 
 def _default_may_change() -> bool:

@@ -12,6 +12,7 @@ from torchwise.flow import (
     calls,
     constants,
     containers,
+    graph_guards,
     kinds,
     layers,
     objects,
@@ -28,7 +29,6 @@ from torchwise.flow.values import (
     Attr,
     Branch,
     Call,
-    Choice,
     Collection,
     Const,
     Definition,
@@ -48,7 +48,6 @@ from torchwise.spec.names import makes_module
 from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
-_NUMBERS = ("int", "float", "numbers.Number", "numbers.Real")
 _RESULT_KEYS = ("out", "loss", "logit", "score", "hidden_state")
 _ADD_IN_PLACE = frozenset({"add_", "sub_", "mul_", "copy_", "index_add_", "scatter_", "scatter_add_", "addcmul_"})
 
@@ -81,7 +80,7 @@ def graph(ref: Ref) -> Graph:
     value = ref.value
     if selects_indices(value) and _returns_several(ref):
         return Graph(State.NONE, ref)
-    if isinstance(value, Read) and _is_shown_plain(value):
+    if isinstance(value, Read) and graph_guards.is_shown_plain(value):
         return _NONE
     found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
     if found.state is State.ATTACHED and isinstance(value, Name) and _is_in_doubt(ref, value):
@@ -128,29 +127,8 @@ def _runs_frozen_module(ref: Ref, call: Call) -> bool:
     return bool(trainable.is_frozen(module)) and not any(requires_grad(ref.at(each)) for each in call.arguments)
 
 
-def _is_shown_plain(read: Read) -> bool:
-    """A condition around it holds only for a value without a graph."""
-    tests = constants.conditions(read)
-    return any(_tests_for_number(test, read) if outcome else _tests_for_graph(test, read) for test, outcome in tests)
-
-
-def _tests_for_number(test: Value, read: Read) -> bool:
-    if not (isinstance(test, Call) and test.name == "isinstance" and len(test.args) == 2):
-        return False
-    subject, wanted = test.args
-    classes = wanted.items if isinstance(wanted, Collection) else [wanted]
-    return getattr(subject, "path", "") == read.path and all(qualified_name(each) in _NUMBERS for each in classes)
-
-
 def _is_in_doubt(ref: Ref, read: Name) -> bool:
-    return _depends_on_mode(ref, read) or _is_replaced_by_loop(ref, read) or _needs_no_unwrapping(read)
-
-
-def _needs_no_unwrapping(read: Name) -> bool:
-    """In `x.item() if test else x`, the author knows the second `x` to be a number."""
-    options = read.parent.options if isinstance(read.parent, Choice) and read in read.parent.options else ()
-    unwrapped = (each.receiver for each in options if isinstance(each, Call) and each.name == "item")
-    return any(getattr(each, "path", "") == read.path for each in unwrapped)
+    return _depends_on_mode(ref, read) or _is_replaced_by_loop(ref, read) or graph_guards.needs_no_unwrapping(read)
 
 
 def _is_replaced_by_loop(ref: Ref, read: Name) -> bool:
@@ -191,33 +169,12 @@ def _arriving(ref: Ref, earlier: Ref) -> Graph:
     if not (isinstance(ref.value, Read) and isinstance(earlier.value, Definition)):
         return found
     read = ref.value
-    if _is_replaced_if_tensor(read, earlier.value):
+    if graph_guards.is_replaced_if_tensor(read, earlier.value):
         return _NONE
     for other in earlier.value.reads:
         if other.function is not read.function or other.order < read.order:
             found = _changed(earlier.at(other), found)
     return found
-
-
-def _is_replaced_if_tensor(read: Read, definition: Definition) -> bool:
-    """After `if torch.is_tensor(x): x = x.item()`, the older `x` is no tensor."""
-    later = (each for each in read.definitions if each and each.function is definition.function)
-    guards = (guard for each in later if each.order > definition.order for guard in each.guards())
-    tests = (pair for guard in guards if not guard.holds(read) for pair in constants.implied(guard.test, guard.taken))
-    return any(outcome and _tests_for_graph(test, read) for test, outcome in tests)
-
-
-def _tests_for_graph(test: Value, read: Read) -> bool:
-    """The test holds for every tensor that requires grad."""
-    if isinstance(test, Attr):
-        return test.name == "requires_grad" and getattr(test.base, "path", "") == read.path
-    if isinstance(test, Op) and test.operator in ("==", "is") and callee_name(test.operands[0]) == "type":
-        return _tests_for_graph(test.operands[0], read)
-    if not (isinstance(test, Call) and getattr(test.argument(0), "path", "") == read.path):
-        return False
-    classes = (qualified_name(each) for each in test.args[-1].walk())
-    is_tensor_class = test.name == "isinstance" and any(name.startswith("torch.") for name in classes)
-    return is_tensor_class or test.name in ("is_tensor", "hasattr", "type")
 
 
 def _changed(ref: Ref, found: Graph) -> Graph:

@@ -7,7 +7,8 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from torchwise.fixes.fix import Fix, Indent
+from torchwise.fixes.fix import Fix, Indent, Safety
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import BUDGET, Inquiry, TooComplexError, give_way, inquire
 from torchwise.flow.modules import Module
@@ -142,7 +143,11 @@ def _placed(rule: Rule, finding: Finding, root: Function) -> Placed:
     if undeclared := {fix.kind for fix in fixes} - set(rule.fixes):
         raise ValueError(f"{rule.name} offers kinds of fix that it does not declare: {sorted(undeclared)}")
     related = [(place_of(at), message) for at, message in finding.related if at is not None]
-    return Placed(rule, place, finding.message, [each for each in related if each[0] != place], fixes, finding.severity)
+    severity = finding.severity
+    if finding.certainty < Certainty.PROVEN:
+        fixes = [fix._replace(safety=Safety.UNSAFE) for fix in fixes]
+        severity = severity or (Severity.WARNING if rule.severity is Severity.ERROR else None)
+    return Placed(rule, place, finding.message, [each for each in related if each[0] != place], fixes, severity)
 
 
 def _places(finding: Placed) -> Iterator[Place]:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 from torchwise.fixes.fix import Fix
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.values import Statement, Value
@@ -43,8 +44,10 @@ class Finding:
     related: Sequence[Related] = ()
     #: The first is the one that `--fix` applies, if its safety allows. None entries are skipped.
     fixes: Sequence[Fix | None] = ()
-    #: Lowers the rule's level for this finding, as when a failure is likely but not certain.
+    #: Lowers the rule's level for a finding that does less harm than the rule's others.
     severity: Severity | None = None
+    #: A finding that is only presumed is no error, and has no safe fix.
+    certainty: Certainty = Certainty.PROVEN
 
 
 @dataclass(frozen=True, eq=False)

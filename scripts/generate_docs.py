@@ -27,7 +27,7 @@ def generated_files() -> dict[Path, str]:
     return {
         **{DOCS / "rules" / f"{name}.md": entry.markdown for name, entry in catalogue().items()},
         DOCS / "rules" / "README.md": _index(),
-        DOCS / "proofs.md": proofs + TABLE_MARK + _proof_table(),
+        DOCS / "proofs.md": proofs + TABLE_MARK + _gpu_runs() + _proof_table(),
     }
 
 
@@ -50,11 +50,15 @@ def _index() -> str:
     return "\n".join(lines) + "\n"
 
 
+def _gpu_runs() -> str:
+    header, *runs = (ROOT / "tests/runtime/gpu-runs.tsv").read_text(encoding="utf-8").splitlines()
+    rows = [header, "\t".join("---" for _ in header.split("\t")), *runs]
+    table = "\n".join("| " + row.replace("\t", " | ") + " |" for row in rows)
+    return f"\n## Runs on a real GPU\n\n{table if runs else 'None yet.'}\n"
+
+
 def _proof_table() -> str:
-    """CI runs every proof on the stand-in. `gpu-runs.tsv` lists the rules whose proofs have passed on a real card."""
-    runs = (ROOT / "tests/runtime/gpu-runs.tsv").read_text(encoding="utf-8").splitlines()[1:]
-    cards = dict(line.split("\t") for line in runs)
-    lines = ["", "| Rule | Fix | What is observed | Traps | Has run on |", "|---|---|---|---|---|"]
+    lines = ["", "## Every fix", "", "| Rule | Fix | What is observed | Traps |", "|---|---|---|---|"]
     for name, entry in catalogue().items():
         text = (ROOT / f"tests/runtime/proofs/{name}.md").read_text(encoding="utf-8") if entry.fixes else ""
         sections = [dict(re.findall(r"^(Fix|Observed|Trap): (.*)", each, re.MULTILINE)) for each in text.split("\n## ")]
@@ -62,9 +66,7 @@ def _proof_table() -> str:
             own = [each for each in sections if each.get("Fix") == kind]
             observed = "; ".join(dict.fromkeys(each["Observed"] for each in own if "Trap" not in each))
             traps = sum("Trap" in each for each in own) or ""
-            lines.append(
-                f"| {name} | {kind} | {observed} | {traps} | {', '.join(filter(None, ['stand-in', cards.get(name)]))} |"
-            )
+            lines.append(f"| {name} | {kind} | {observed} | {traps} |")
     return "\n".join(lines) + "\n"
 
 

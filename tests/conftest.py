@@ -1,10 +1,13 @@
 import os
+import platform
+from datetime import date
 
 import pytest
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="run the proofs on a real GPU, and fail without one")
+    parser.addoption("--print-run", action="store_true", help="end with a line for tests/runtime/gpu-runs.tsv")
     parser.addoption("--require-editors", action="store_true", help="fail, not skip, if an editor is not installed")
 
 
@@ -17,6 +20,19 @@ def _isolated_environment(tmp_path_factory):
 
 
 def pytest_terminal_summary(terminalreporter):
-    reports = [*terminalreporter.stats.get("passed", ()), *terminalreporter.stats.get("failed", ())]
-    for device in {value for report in reports for name, value in report.user_properties if name == "device"}:
-        terminalreporter.write_line(f"The proofs ran on {device}.")
+    for card, version in _devices(terminalreporter):
+        terminalreporter.write_line(f"The proofs ran on: {card}, torch {version}.")
+
+
+def pytest_unconfigure(config):
+    """Runs after pytest has printed its totals."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    for card, version in _devices(reporter) if config.getoption("--print-run") and reporter else ():
+        counts = {name: len(reporter.stats.get(name, ())) for name in ("passed", "failed", "error", "skipped")}
+        result = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        reporter.write_line("\t".join([date.today().isoformat(), card, version, platform.python_version(), result]))
+
+
+def _devices(reporter):
+    reports = [*reporter.stats.get("passed", ()), *reporter.stats.get("failed", ())]
+    return {tuple(value) for report in reports for name, value in report.user_properties if name == "device"}

@@ -13,7 +13,7 @@ def warm_runner():
 
 @pytest.fixture
 def runner(warm_runner, request, record_property):
-    record_property("device", warm_runner.description)
+    record_property("device", warm_runner.device)
     if request.config.getoption("--require-cuda") and not warm_runner.gpu:
         pytest.fail("--require-cuda was given, but torch sees no CUDA device", pytrace=False)
     return warm_runner

@@ -23,13 +23,20 @@ class Runner:
         )
         greeting = json.loads(self._process.stdout.readline())
         self.gpu = greeting["gpu"]
-        self.description = f"{self.gpu or 'the stand-in device'}, torch {greeting['torch']}"
+        self.device = self.gpu or "stand-in", greeting["torch"]
 
-    def run(self, program, observer=""):
-        print(json.dumps({"program": program, "observer": observer}), file=self._process.stdin, flush=True)
+    def run(self, program, observer="", *, on_device=False):
+        """With `on_device`, the device under test is torch's default device."""
+        request = {"program": program, "observer": observer, "on_device": on_device}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         outcome = json.loads(self._process.stdout.readline())
         assert "crash" not in outcome, outcome["crash"]
         return outcome
+
+    def run_for(self, section, program, block="observe"):
+        """A program that does not choose its devices runs on the one under test, unless it is about the CPU."""
+        chooses = "CPU" in section.fields or "cuda" in program_of(section).lower()
+        return self.run(program, section.blocks[block], on_device=not chooses)
 
     def close(self):
         self._process.communicate()
@@ -58,13 +65,14 @@ def fix_with_server(editor, folder, section):
 
 
 def prove(runner, section, fixed, safeties):
-    original, observer = program_of(section), section.blocks["observe"]
-    before = runner.run(original, observer)
+    original = program_of(section)
+    before = runner.run_for(section, original)
     if "Trap" in section.fields:
         _prove_trap(runner, section, before, fixed, safeties)
         return
     assert fixed != original, "the server offered no such fix"
-    after = _worked(runner.run(fixed, observer))
+    after = _worked(runner.run_for(section, fixed))
+    _check_device(section, after)
     if "Raises" in section.fields:
         kind, _, pattern = section.fields["Raises"].partition(": ")
         error = before.get("error", "no error")
@@ -77,8 +85,8 @@ def prove(runner, section, fixed, safeties):
 
 
 def prove_on_cuda(runner, section, fixed):
-    before, after = (_worked(runner.run(each, section.blocks["cuda"])) for each in (program_of(section), fixed))
-    assert (before["fault"], after["fault"]) == (True, False)
+    before, after = (_worked(runner.run_for(section, each, "cuda")) for each in (program_of(section), fixed))
+    assert after["measure"] < before["measure"]
 
 
 def is_same(first, second):
@@ -90,8 +98,9 @@ def is_same(first, second):
 
 
 def _prove_trap(runner, section, before, fixed, safeties):
-    observer, expected = section.blocks["observe"], _expected(runner, section, before)
-    naive = runner.run(program_of(section, "naive"), observer)
+    expected = _expected(runner, section, before)
+    naive = runner.run_for(section, program_of(section, "naive"))
+    _check_device(section, before, naive)
     assert "error" in naive or not is_same(naive["same"], expected), "the naive edit does no harm"
     verdict = section.fields["Trap"]
     if verdict == "withheld":
@@ -100,12 +109,18 @@ def _prove_trap(runner, section, before, fixed, safeties):
         assert set(safeties) == {"unsafe"}, f"the fixes offered are {safeties}"
     else:
         assert verdict == "rewritten" and safeties, "the server offered no such fix"
-        assert is_same(_worked(runner.run(fixed, observer))["same"], expected), f"the fix does harm too:\n{fixed}"
+        assert is_same(_worked(runner.run_for(section, fixed))["same"], expected), f"it does harm too:\n{fixed}"
+
+
+def _check_device(section, *outcomes):
+    used = any(each["used_device"] for each in outcomes)
+    assert used or "CPU" in section.fields, "the proof never uses the device under test"
+    assert not (used and "CPU" in section.fields), "the proof uses the device, but says that it is about the CPU"
 
 
 def _expected(runner, section, before):
     if "reference" in section.blocks:
-        before = runner.run(program_of(section, "reference"), section.blocks["observe"])
+        before = runner.run_for(section, program_of(section, "reference"))
     return _worked(before)["same"]
 
 

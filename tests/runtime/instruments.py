@@ -1,4 +1,4 @@
-"""Observes a program without a clock. The same instruments work on CUDA and on the stand-in."""
+"""Observes a program without a clock. All but `peak_bytes` and `cuda_syncs` also work on the stand-in."""
 
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -44,9 +44,15 @@ def watching(observer):
         }
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always")
+        if "cuda_syncs" in observer:
+            torch.cuda.set_sync_debug_mode("warn")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
         yield seen
+    if "peak_bytes" in observer:
+        seen.peak_bytes = torch.cuda.max_memory_allocated()
     seen.empty_cache_calls, seen.synchronize_calls = (each.call_count for each in calls.values())
     seen.warnings = [str(each.message) for each in caught]
+    seen.cuda_syncs = sum(each.startswith("called a synchronizing CUDA operation") for each in seen.warnings)
 
 
 class _Counter(TorchDispatchMode):

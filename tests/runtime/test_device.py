@@ -43,9 +43,18 @@ scaler.update()
     ],
 )
 def test_behaves_like_cuda(runner, program, claim):
-    assert runner.run(PRELUDE + program, f"same = bool({claim})") == {"same": True}
+    assert runner.run(PRELUDE + program, f"same = bool({claim})").get("same") is True
 
 
-@pytest.mark.parametrize("program", ["x + torch.ones(3)", "nn.Linear(3, 1)(x)", "x.numpy()", "torch.cat([x, x.cpu()])"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "x + torch.ones(3)",
+        "nn.Linear(3, 1)(x)",
+        "x.numpy()",
+        "torch.cat([x, x.cpu()])",
+        "torch.randperm(3, generator=torch.Generator(), device='cuda')",
+    ],
+)
 def test_refuses_like_cuda(runner, program):
     assert "device" in runner.run(PRELUDE + program)["error"]

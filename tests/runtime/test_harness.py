@@ -36,6 +36,18 @@ def test_a_wrong_fix_fails(runner, fixed, complaint):
         prove(runner, _section(), fixed, ["safe"])
 
 
+def test_a_program_that_names_no_device_runs_on_the_one_under_test(runner):
+    program = "import torch\nx = torch.nn.Linear(2, 2)(torch.ones(2))\n"
+    assert runner.run_for(_section(program), program)["fault"] is False
+    assert runner.run_for(_section(program, {"CPU": "its kernels"}), program)["fault"] is True
+
+
+def test_a_proof_that_only_names_the_device_fails(runner):
+    program = "import torch\nx = torch.ones(2)\ntorch.cuda.is_available()\n"
+    with pytest.raises(AssertionError, match="never uses the device"):
+        prove(runner, _section(program), program + "pass\n", ["safe"])
+
+
 def test_a_program_that_is_right_without_the_fix_fails(runner):
     with pytest.raises(AssertionError, match="not observed before"):
         prove(runner, _section(RIGHT), RIGHT + "x = x.to('cuda')\n", ["safe"])

@@ -110,4 +110,4 @@ def test_claim(runner, words, program, claim):
     assert any(
         words in file.read_text(encoding="utf-8") for file in (REPOSITORY / "server/torchwise/explain").glob("*.py")
     )
-    assert runner.run(PRELUDE + program, f"same = bool({claim})") == {"same": True}
+    assert runner.run(PRELUDE + program, f"same = bool({claim})").get("same") is True

@@ -23,8 +23,12 @@ def main():
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     torch.set_num_threads(1)
     gpu = _real_gpu()
-    if not gpu:
-        from tests.runtime.standin.cuda import install
+    if gpu:
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # results are compared to float32's precision
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # an import that asks for CUDA must not start it
+        used_device = _used_cuda
+    else:
+        from tests.runtime.standin.cuda import install, used_device
 
         install()
     importlib.import_module("torch._dynamo")  # every optimizer imports it, which takes a second
@@ -35,7 +39,8 @@ def main():
             if (child := os.fork()) == 0:
                 os.chdir(folder)
                 signal.alarm(_DEADLINE_SECONDS)
-                print(json.dumps(_run(**json.loads(line))), file=answers, flush=True)
+                outcome = _run(**json.loads(line))
+                print(json.dumps(outcome | {"used_device": used_device()}), file=answers, flush=True)
                 os._exit(0)
             if status := os.waitpid(child, 0)[1]:
                 print(json.dumps({"crash": f"the process ended with status {status}"}), file=answers, flush=True)
@@ -52,7 +57,13 @@ def _real_gpu():
     )
 
 
-def _run(program, observer):
+def _used_cuda():
+    return torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() > 0
+
+
+def _run(program, observer, on_device):
+    if on_device:
+        torch.set_default_device(torch.device("cuda"))
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
     module = sys.modules["__main__"] = type(sys)("__main__")
@@ -66,7 +77,7 @@ def _run(program, observer):
     try:
         namespace |= {"seen": seen, "on_gpu": instruments.on_gpu, "graph_nodes": instruments.graph_nodes}
         exec(compile(observer, "observe.py", "exec"), namespace)
-        observed = {"same": _plain(namespace["same"])} if "same" in namespace else {}
+        observed = {name: _plain(namespace[name]) for name in ("same", "measure") if name in namespace}
         return observed | ({"fault": bool(namespace["fault"])} if "fault" in namespace else {})
     except Exception:
         return {"crash": traceback.format_exc()}

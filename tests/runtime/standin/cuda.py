@@ -42,6 +42,10 @@ def install():
     _CudaAlias().__enter__()
 
 
+def used_device():
+    return Current.has_allocated
+
+
 class _DeviceContext(contextlib.AbstractContextManager):
     """Like `torch.cuda.device`, it binds None."""
 

@@ -70,6 +70,8 @@ def _run_on_host(operation, *args, **kwargs):
         ]
     )
     _refuse_mixed_devices(schema.name, device, tensors, written)
+    if kwargs.get("generator") is not None:
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     hosts = {id(each): on_host(each) for each in tensors}
     host_args, host_kwargs = tree_map_only(torch.Tensor, lambda each: hosts[id(each)], (args, kwargs))
     if host_kwargs.get("device") is not None:

@@ -18,6 +18,7 @@ _capsule_pointer.argtypes = [ctypes.py_object, ctypes.c_char_p]
 
 class Current:
     index = 0
+    has_allocated = False
 
 
 def index_of(device):
@@ -25,6 +26,7 @@ def index_of(device):
 
 
 def allocate(size, stride, dtype, index):
+    Current.has_allocated = True
     count = 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
     capsule = dlpack.to_dlpack(torch.empty(max(count, 1), dtype=dtype, device="cpu"))
     device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DEVICE_FIELD_OFFSET)

@@ -4,6 +4,8 @@ from datetime import date
 
 import pytest
 
+pytest_plugins = ["tests.runtime.fixtures"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="run the proofs on a real GPU, and fail without one")

@@ -78,9 +78,35 @@ def test_a_fix_whose_result_would_not_parse_is_dropped():
     assert fix_document(document, lambda _: found, allow_unsafe=True, cell=None) == (document, 0)
 
 
-def test_ctrl_c_in_the_middle_of_a_write_loses_nothing(tmp_path):
-    write_files(tmp_path, {"a.py": EMPTIES})
-    interrupt = "import os, signal; os.fsync = lambda _: signal.raise_signal(signal.SIGINT)"
-    done = torchwise(tmp_path, "check", "--fix", command=patched(interrupt))
-    assert (done.returncode, done.err) == (130, "torchwise: interrupted\n")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.py": EMPTIES}
+@pytest.mark.parametrize("is_linked", [False, True])
+@pytest.mark.parametrize(("name", "outcome"), [("SIGINT", (130, "torchwise: interrupted\n")), ("SIGTERM", (143, ""))])
+def test_a_signal_in_the_middle_of_a_write_loses_nothing(tmp_path, name, outcome, is_linked):
+    project = write_files(tmp_path / "project", {"a.py": EMPTIES})
+    if is_linked:
+        os.link(project / "a.py", tmp_path / "other.py")
+    stop = f"import os, signal; once = [signal.{name}]; os.fsync = lambda _: once and signal.raise_signal(once.pop())"
+    done = torchwise(project, "check", "--fix", command=patched(stop))
+    assert (done.returncode, done.err) == outcome
+    assert {path.name: path.read_text() for path in project.iterdir()} == {"a.py": EMPTIES}
+
+
+def test_hard_links_stay_one_file(tmp_path):
+    os.link(write_files(tmp_path, {"a.py": EMPTIES}) / "a.py", tmp_path / "b.py")
+    assert torchwise(tmp_path, "check", "--fix").returncode == 0
+    assert (tmp_path / "a.py").samefile(tmp_path / "b.py")
+    assert (tmp_path / "b.py").read_text() == EMPTIES_FIXED
+
+
+def test_a_linked_file_that_cannot_grow_keeps_its_text(tmp_path):
+    os.link(write_files(tmp_path, {"a.py": DROPPED}) / "a.py", tmp_path / "other.txt")
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({len(DROPPED) + 1},) * 2)"
+    done = torchwise(tmp_path, "check", "--fix", "--unsafe-fixes", "--no-cache", command=patched(limit))
+    assert (done.returncode, "a.py was not changed: File too large" in done.err) == (2, True)
+    assert (tmp_path / "other.txt").read_text() == DROPPED
+
+
+@pytest.mark.parametrize("arguments", [["check"], ["check", "--diff"], ["check", "--output-format", "json"], ["rule"]])
+def test_a_full_disk_under_stdout_gives_one_line(tmp_path, arguments):
+    full = patched("import os; os.dup2(os.open('/dev/full', os.O_WRONLY), 1)")
+    done = torchwise(write_files(tmp_path, {"a.py": EMPTIES}), *arguments, command=full)
+    assert (done.returncode, done.err) == (2, "torchwise: cannot write the output: No space left on device\n")

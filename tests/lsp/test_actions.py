@@ -39,7 +39,11 @@ def test_another_extensions_diagnostics_are_ignored(editor, tmp_path):
     uri = editor.open(tmp_path / "a.py", DROPPED)
     foreign = {"range": editor.whole(uri), "message": "?", "source": "other", "code": 7, "data": [1, {"a": None}]}
     titles = [each["title"] for each in editor.actions(uri, diagnostics=[foreign])]
-    assert titles == ["Assign the result to `x`", "Ignore discarded-result on this line"]
+    assert titles == ["Assign the result to `x` (may change results)", "Ignore discarded-result on this line"]
+
+
+def test_a_safe_fix_has_no_warning_in_its_title(editor, tmp_path):
+    assert editor.actions(editor.open(tmp_path / "a.py", EMPTIES))[0]["title"] == "Remove the call"
 
 
 def test_a_rules_page_opens_offline(editor, tmp_path):

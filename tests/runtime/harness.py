@@ -33,10 +33,10 @@ class Runner:
         assert "crash" not in outcome, outcome["crash"]
         return outcome
 
-    def run_for(self, section, program, block="observe"):
+    def run_for(self, section, program, observer=None):
         """A program that does not choose its devices runs on the one under test, unless it is about the CPU."""
         chooses = "CPU" in section.fields or "cuda" in program_of(section).lower()
-        return self.run(program, section.blocks[block], on_device=not chooses)
+        return self.run(program, observer or section.blocks["observe"], on_device=not chooses)
 
     def close(self):
         self._process.communicate()
@@ -85,7 +85,8 @@ def prove(runner, section, fixed, safeties):
 
 
 def prove_on_cuda(runner, section, fixed):
-    before, after = (_worked(runner.run_for(section, each, "cuda")) for each in (program_of(section), fixed))
+    observer = section.blocks["cuda"]
+    before, after = (_worked(runner.run_for(section, each, observer)) for each in (program_of(section), fixed))
     assert after["measure"] < before["measure"]
 
 

@@ -15,7 +15,7 @@ from torchwise.cli.terminal import with_progress
 from torchwise.engine.selection import Choice, select
 from torchwise.project.batch import Setup, Task, run_batch
 from torchwise.project.discovery import walk
-from torchwise.project.disk import WriteError, replace_file
+from torchwise.project.disk import WriteError, identity, replace_file
 from torchwise.project.environment import find_environment
 from torchwise.project.records import Record
 from torchwise.project.results import ResultCache
@@ -90,7 +90,7 @@ class _Run:
 
     def rewrite_files(self) -> int:
         # Two names of one file are rewritten once.
-        paths = list({os.path.realpath(path): path for path in reversed(self.paths)}.values())[::-1]
+        paths = list({identity(path): path for path in reversed(self.paths)}.values())[::-1]
         changes = 0
         for _ in range(_FIX_ROUNDS if self.options.fix and len(paths) > 1 else 1):
             rewrites = self.rewrites(paths)

@@ -6,6 +6,7 @@ import argparse
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -29,6 +30,9 @@ def run(arguments: Sequence[str], serve: Callable[[], int]) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    for name in {"SIGTERM", "SIGHUP"} & vars(signal).keys():
+        if signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:  # `nohup` has it ignored
+            signal.signal(getattr(signal, name), _unwind)
     try:
         code = show_rule(options.name) if options.command == "rule" else check(options)
         sys.stdout.flush()
@@ -38,13 +42,21 @@ def run(arguments: Sequence[str], serve: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("torchwise: interrupted", file=sys.stderr)
         return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        if isinstance(error, BrokenPipeError):
+            return 1
+        print(f"torchwise: {error.filename or 'cannot write the output'}: {error.strerror}", file=sys.stderr)
+        return USAGE_OR_FAILURE
     except Exception:
         logging.getLogger("torchwise").exception("internal error")
         return USAGE_OR_FAILURE
     return code
+
+
+def _unwind(number: int, _: object) -> None:
+    """Ends through the `finally` blocks, which remove temporary files and stop the workers."""
+    raise SystemExit(128 + number)
 
 
 def _parser() -> argparse.ArgumentParser:

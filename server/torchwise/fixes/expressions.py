@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import libcst as cst
 
+from torchwise.fixes.effects import effects_of
 from torchwise.fixes.fix import Changes, Replace
 from torchwise.flow.values import Attr, Call, Value
 from torchwise.syntax.units import Place
@@ -17,7 +18,8 @@ def replace(target: Value | Place, content: str) -> Changes:
     place = _place(target)
     if any(comment not in content for comment in comments_in(place.text)):
         return None
-    return [Replace(place, content)]
+    inside = () if isinstance(target, Place) else (each for each in target.walk() if each is not target)
+    return [Replace(place, content, effects=effects_of(inside))]
 
 
 def insert_before(target: Value | Place, content: str) -> Changes:
@@ -53,6 +55,7 @@ def keep_only(outer: Value, inner: Value) -> Changes:
     whole, kept = outer.place, with_parentheses(inner)
     is_alone = outer.parent is None or not outer.parent.children() or outer in getattr(outer.parent, "arguments", ())
     needs_parentheses = not (isinstance(inner.node, _PRIMARIES) or kept != inner.place or is_alone)
+    needs_parentheses |= isinstance(inner.node, cst.NamedExpr) and kept == inner.place
     needs_parentheses |= (
         "\n" in kept.text and kept == inner.place and kept.start != whole.start and not _is_closed(kept)
     )
@@ -60,7 +63,10 @@ def keep_only(outer: Value, inner: Value) -> Changes:
     before, after = replace(whole._replace(end=kept.start), opening), replace(whole._replace(start=kept.end), closing)
     if before is None or after is None:
         return None
-    return [each for each in (*before, *after) if isinstance(each, Replace) and each.place.text != each.content]
+    spared = {*inner.walk(), *(each for each in outer.walk() if inner in each.walk())}
+    lost = effects_of(each for each in outer.walk() if each not in spared)
+    edits = (each for each in (*before, *after) if isinstance(each, Replace) and each.place.text != each.content)
+    return [each._replace(effects=lost) for each in edits]
 
 
 def rename(read: Value, name: str) -> Changes:
@@ -98,10 +104,13 @@ def remove_argument(call: Call, argument: Value) -> Changes:
     index = next(index for index, node in enumerate(nodes) if node.value is argument.node)
     start, end = unit.place(nodes[index]).start, _with_parentheses(argument.node, call).end
     if index + 1 < len(nodes):
-        return replace(Place(unit, start, unit.place(nodes[index + 1]).start), "")
-    if index:
-        return replace(Place(unit, _with_parentheses(nodes[index - 1].value, call).end, end), "")
-    return replace(Place(unit, unit.text.rindex("(", 0, start) + 1, call.place.end - 1), "")
+        end = unit.place(nodes[index + 1]).start
+    elif index:
+        start = _with_parentheses(nodes[index - 1].value, call).end
+    else:
+        start, end = unit.text.rindex("(", 0, start) + 1, call.place.end - 1
+    place = Place(unit, start, end)
+    return None if comments_in(place.text) else [Replace(place, "", effects=effects_of(argument.walk()))]
 
 
 def operand_text(value: Value) -> str:

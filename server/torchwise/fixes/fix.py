@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ from torchwise.text.document import Document, Edit, Span
 from torchwise.text.lines import NEWLINE, newline_of
 from torchwise.text.scanner import comments_and_strings
 
+_HIDDEN_STEP = re.compile(r":=|\byield\b|\bawait\b")
+
 
 class Safety(enum.Enum):
-    SAFE = "safe"  # a program that worked gives the same results
-    UNSAFE = "unsafe"  # changes results on purpose, or rests on a caller that we cannot see
+    SAFE = "safe"  # provably the same results, for any program that worked
+    UNSAFE = "unsafe"  # changes results on purpose, or rests on an absence, on unseen code or on anything presumed
 
 
 class Replace(NamedTuple):
@@ -23,6 +26,8 @@ class Replace(NamedTuple):
     place: Place
     content: str
     is_import: bool = False
+    #: The calls in `place` that may have effects. The fix is withheld unless it writes them again.
+    effects: tuple[str, ...] = ()
 
 
 class Indent(NamedTuple):
@@ -74,4 +79,16 @@ def edits_of(change: Change, document: Document) -> Iterator[Edit]:
 def _fix(kind: str, title: str, safety: Safety, parts: Sequence[Changes]) -> Fix | None:
     if any(part is None for part in parts):
         return None
-    return Fix(kind, title, safety, list(dict.fromkeys(change for part in parts for change in part or ())))
+    changes = list(dict.fromkeys(change for part in parts for change in part or ()))
+    replacements = [each for each in changes if isinstance(each, Replace)]
+    return Fix(kind, title, safety, changes) if _keeps_effects(replacements) else None
+
+
+def _keeps_effects(replacements: Sequence[Replace]) -> bool:
+    """No walrus, `yield` or `await` is dropped, copied or moved, and no call with effects is dropped."""
+    written = "".join("".join(each.content.split()) for each in replacements)
+    return all(
+        _HIDDEN_STEP.findall(each.place.text) == _HIDDEN_STEP.findall(each.content)
+        and all("".join(call.split()) in written for call in each.effects)
+        for each in replacements
+    )

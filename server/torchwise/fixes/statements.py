@@ -7,10 +7,11 @@ from itertools import pairwise
 
 import libcst as cst
 
+from torchwise.fixes.effects import effects_of
 from torchwise.fixes.expressions import comments_in
 from torchwise.fixes.fix import Changes, Indent, Replace
 from torchwise.flow.definitions import Function
-from torchwise.flow.values import Statement
+from torchwise.flow.values import Call, Definition, Statement
 from torchwise.syntax.units import Place, Unit
 
 _HEADER = re.compile(r"\s*(?:def|class|if|for|while|with|try|else)\b.*:$")
@@ -28,21 +29,27 @@ def insert_above(statement: Statement, text: str) -> Changes:
 
 
 def insert_below(statement: Statement, text: str) -> Changes:
-    if not is_on_own_line(statement):
+    is_import_line = isinstance(statement.line, cst.SimpleStatementLine) and all(
+        isinstance(each, cst.Import | cst.ImportFrom) for each in statement.line.body
+    )
+    if not (is_on_own_line(statement) or is_import_line):
         return None
     return [Replace(_at(statement.unit, _extent(statement).end), f"\n{_indented(text, indentation(statement))}")]
 
 
 def remove(statement: Statement) -> Changes:
-    """Leaves its comments, and `pass` if the block would be empty."""
-    if not is_on_own_line(statement):
+    """Leaves its comments, and `pass` if the block would be empty. None if it assigns several targets."""
+    values = list(statement.walk())
+    if not is_on_own_line(statement) or sum(isinstance(each, Definition) for each in values) > 1:
         return None
+    meant = {part for each in values if isinstance(each, Call) and each.is_discarded for part in (each, each.receiver)}
+    effects = effects_of(each for each in values if each not in meant)
     place, comments = _extent(statement), comments_in(_extent(statement).text)
     indent = indentation(statement)
     kept = [*comments, *(["pass"] if len(statement.siblings) == 1 and _is_in_block(statement) else [])]
     if kept:
-        return [Replace(place, "\n".join(indent + line for line in kept))]
-    return [Replace(_with_line_ending(place), "")]
+        return [Replace(place, "\n".join(indent + line for line in kept), effects=effects)]
+    return [Replace(_with_line_ending(place), "", effects=effects)]
 
 
 def move(statement: Statement, *, above: Statement | None = None, below: Statement | None = None) -> Changes:
@@ -64,7 +71,7 @@ def wrap_in_block(first: Statement, last: Statement, header: str) -> Changes:
     """Puts the statements of one suite, from `first` to `last`, under a header such as `with torch.no_grad():`."""
     if first.siblings is not last.siblings or not (_starts_line(first) and _ends_line(last)):
         return None
-    if not _are_adjacent(first, last):
+    if not _are_adjacent(first, last) or _yields(first, last):
         return None
     start, indent = _extent(first), indentation(first)
     opening = Replace(_at(first.unit, start.start), f"{indent}{header}\n")
@@ -133,6 +140,13 @@ def _are_adjacent(first: Statement, last: Statement) -> bool:
         return True
     between = members[members.index(first.unit) : members.index(last.unit) + 1]
     return all(isinstance(each, Unit) and each.cell == first.unit.cell for each in between)
+
+
+def _yields(first: Statement, last: Statement) -> bool:
+    """A context that is open at a `yield` stays in force while the caller runs."""
+    inside = first.siblings[first.siblings.index(first) : first.siblings.index(last) + 1]
+    yields = (step for step in first.function.body.returns if step.is_yield)
+    return any(each in inside for step in yields for each in step.statement.lineage())
 
 
 def _extent(statement: Statement) -> Place:

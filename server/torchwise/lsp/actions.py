@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from lsprotocol import types
 
-from torchwise.engine.diagnostics import Diagnostic
+from torchwise.engine.diagnostics import Diagnostic, Safety
 from torchwise.engine.suppression import ignore_edits
 from torchwise.lsp.buffers import Buffer
 from torchwise.lsp.session import Session
@@ -52,7 +52,7 @@ def _quick_fixes(session: Session, buffer: Buffer, diagnostic: Diagnostic) -> It
     document, listed = diagnostic.location.document, [session.convert.diagnostic(diagnostic)]
     for repair in diagnostic.repairs:
         yield types.CodeAction(
-            repair.title,
+            repair.title if repair.safety is Safety.SAFE else f"{repair.title} (may change results)",
             types.CodeActionKind.QuickFix,
             listed,
             is_preferred=repair is diagnostic.repairs[0],

@@ -130,6 +130,7 @@ def _start(setup: Setup, task: Task, *, can_fork: bool) -> tuple[Connection, Bas
 
 def _serve(connection: Connection, setup: Setup, task: Task) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     workspace = setup.workspace()
     with suppress(EOFError, OSError):

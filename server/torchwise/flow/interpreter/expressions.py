@@ -286,11 +286,14 @@ def _lambda(state: State, node: cst.Lambda) -> Value:
 
 def _named(state: State, node: cst.NamedExpr) -> Value:
     assign(state, node.target, evaluate(state, node.value))
-    return evaluate(state, node.target)
+    read = evaluate(state, node.target)
+    read.node = node  # an edit to the value must take in the whole expression
+    return read
 
 
 def _await(state: State, node: cst.Await) -> Value:
-    return evaluate(state, node.expression)
+    awaited = [evaluate(state, node.expression)]
+    return state.add(Choice("or", awaited), node, awaited)  # the same object, under a node of its own
 
 
 def _yield(state: State, node: cst.Yield) -> Value:

@@ -1,0 +1,25 @@
+"""What an edit must not lose: the calls in the text that it takes out, which may do more than give a value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torchwise.flow.names import callee_name, is_defined_in_project
+from torchwise.flow.values import Call, Value
+from torchwise.spec.operations import TENSOR_METHODS
+
+_PLAIN_BUILTINS = frozenset(
+    {"abs", "bool", "float", "getattr", "hasattr", "int", "isinstance", "len", "max", "min", "range", "round", "str"}
+)
+
+
+def effects_of(values: Iterable[Value]) -> tuple[str, ...]:
+    return tuple(each.text for each in values if isinstance(each, Call) and not _only_gives_a_value(each))
+
+
+def _only_gives_a_value(call: Call) -> bool:
+    if call.name.endswith("_") or "out" in call.keywords or call.name in ("backward", "manual_seed"):
+        return False
+    if name := callee_name(call):
+        return name in _PLAIN_BUILTINS or name.startswith(("torch.", "numpy.", "math."))
+    return call.receiver is not None and call.name in TENSOR_METHODS and not is_defined_in_project(call.name)

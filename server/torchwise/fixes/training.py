@@ -58,13 +58,23 @@ def first_backward(step: Event, backward: Event) -> Statement | None:
     return next((each for each in first.statement.lineage() if any(each.siblings is suite for suite in shared)), None)
 
 
+def switch_mode(model: Value, method: str, above: Statement) -> Changes:
+    """None if the statement itself assigns the model, or tests whether to run it."""
+    is_tested = any(guard.statement is model.statement for guard in model.guards())
+    if is_tested or not is_available(model, above):
+        return None
+    return statements.insert_above(above, f"{model.text}.{method}()")
+
+
 def whole_statement(call: Value) -> Statement | None:
     """The statement that makes a call, or the `if` around it that holds nothing else."""
     statement = call.statement
     parent = statement.parent
+    if not call.is_discarded:
+        return None
     if parent and len(statement.siblings) == 1 and isinstance(call.block, Branch) and call.block.statement is parent:
         return parent if getattr(parent.node, "orelse", True) is None else None
-    return statement if call.is_discarded else None
+    return statement
 
 
 def is_available(value: Value, statement: Statement) -> bool:

@@ -2,11 +2,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import libcst as cst
+
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Changes, Fix, safe, unsafe
-from torchwise.flow import constants, kinds, roles
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Binding, Call, Const, Name, Value
+from torchwise.flow import constants, effects, kinds, purity, roles
+from torchwise.flow.certainty import proven_if
+from torchwise.flow.grad_mode import Mode, grad_mode
+from torchwise.flow.names import callee_name, qualified_name
+from torchwise.flow.values import Attr, Binding, Call, Const, Definition, Name, Value
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 
@@ -15,8 +19,11 @@ _RANDOM = frozenset({"rand", "randn", "randint", "randperm"})
 #: Another device may round these differently.
 _ROUNDED = frozenset({"linspace", "logspace", "hann_window", "hamming_window", "blackman_window", "bartlett_window"})
 _FACTORIES = _EXACT | _RANDOM | _ROUNDED
-#: These give the same values on any device, so they may stand between the factory and the move.
-_NEUTRAL = frozenset({"float", "long", "int", "bool", "byte", "half", "unsqueeze", "view", "reshape"})
+#: These casts and views may stand between the factory and the move.
+_CASTS = frozenset({"float", "long", "int", "bool", "byte", "half"})
+_VIEWS = frozenset({"unsqueeze", "view", "reshape"})
+_WIDE_DTYPES = frozenset({"torch.long", "torch.int64", "torch.int", "torch.int32", "torch.float", "torch.float32"})
+_DEVICE_KINDS = frozenset({Kind.DEVICE, Kind.STRING, Kind.NUMBER})
 _PLACING_KEYWORDS = frozenset({"device", "generator", "out", "pin_memory", "**"})
 
 
@@ -39,8 +46,10 @@ def create_then_move(factory: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    It is unsafe for a random factory: each device has its own generator, so this draw and all later ones change. It is
-    unsafe with `requires_grad=True` too, because the result becomes a leaf.
+    It is safe where the argument is known to be a device, and every device computes the same values, as for `zeros`,
+    `ones` and a range of whole numbers. It is unsafe for a random factory: each device has its own generator, so this
+    draw and all later ones change. There is none with `requires_grad=True`, because the result would become a leaf,
+    which cannot be changed in place.
 
     ## When to ignore
     When a seed has to give the same numbers on every device.
@@ -61,6 +70,7 @@ def create_then_move(factory: Call) -> Iterator[Finding]:
         move,
         f"{quote(factory)} is filled on the CPU and then copied to {target}; `device=` makes it there",
         fixes=[_fold(factory, name, move, device)],
+        certainty=proven_if(move.name == "cuda" or (device and _is_certain_device(device))),
     )
 
 
@@ -68,11 +78,11 @@ def _following_move(factory: Call) -> Call | None:
     """The `.to()` or `.cuda()` that is the tensor's only use: in the same chain, or alone in the next statement."""
     value: Value = factory
     while isinstance(method := value.parent, Attr) and isinstance(call := method.parent, Call) and call.func is method:
-        if call.name not in _NEUTRAL:
+        if call.name not in _CASTS | _VIEWS:
             return call if call.name in ("to", "cuda") else None
         value = call
     binding = value.parent
-    if not isinstance(binding, Binding) or len(binding.reads) != 1:
+    if not isinstance(binding, Binding) or len(binding.reads) != 1 or not _is_whole_statement(binding):
         return None
     method = binding.reads[0].parent
     move = method.parent if isinstance(method, Attr) and method.name in ("to", "cuda") else None
@@ -83,13 +93,23 @@ def _following_move(factory: Call) -> Call | None:
     return move if is_next else None
 
 
+def _is_whole_statement(binding: Value | None) -> bool:
+    """Its statement assigns nothing else."""
+    if binding is None or not isinstance(binding.statement.node, cst.Assign | cst.AnnAssign):
+        return False
+    node = binding.statement.node
+    targets = [each.target for each in node.targets] if isinstance(node, cst.Assign) else [node.target]
+    return targets == [binding.node]
+
+
 def _is_device(argument: Value | None) -> bool:
     """`.to()` also takes a dtype or a tensor. Where the kind is unknown, the argument must be called a device."""
     if argument is None:
         return False
-    if _is_certain_device(argument):
+    known = kinds.kinds(argument) - {Kind.UNKNOWN, Kind.NONE}
+    if _is_certain_device(argument) or (known and known <= _DEVICE_KINDS):
         return True
-    is_open = kinds.kinds(argument).isdisjoint({Kind.DTYPE, Kind.TENSOR})
+    is_open = known.isdisjoint({Kind.DTYPE, Kind.TENSOR})
     return is_open and isinstance(argument, Name | Attr) and "device" in argument.name.lower()
 
 
@@ -97,10 +117,8 @@ def _is_certain_device(argument: Value) -> bool:
     call = argument.parent
     if isinstance(call, Call) and call.keywords.get("device") is argument:
         return True
-    if isinstance(argument, Attr) and argument.name == "device":
-        return True
-    known = kinds.kinds(argument) - {Kind.UNKNOWN, Kind.NONE}
-    return bool(known) and known <= {Kind.DEVICE, Kind.STRING, Kind.NUMBER}
+    known = kinds.kinds(argument) - {Kind.NONE}
+    return bool(known) and known <= _DEVICE_KINDS
 
 
 def _is_cpu(device: Value | None) -> bool:
@@ -111,16 +129,27 @@ def _is_cpu(device: Value | None) -> bool:
 
 
 def _fold(factory: Call, name: str, move: Call, device: Value | None) -> Fix | None:
-    if device is None:
-        is_same_device = True
-    elif move.name == "cuda":  # `.cuda(None)` is the current GPU, but `device=None` is the CPU
-        is_same_device = kinds.kinds(device) <= {Kind.DEVICE, Kind.NUMBER, Kind.STRING}
-    else:
-        is_same_device = _is_certain_device(device)
-    has_fractions = name == "arange" and any(isinstance(getattr(each, "value", 0), float) for each in factory.args)
-    is_exact = name in _EXACT and not has_fractions and not _may_require_grad(factory)
+    # The device is evaluated before all of this, instead of after it.
+    passed = factory.function.body.values[factory.order + 1 : move.order]
+    chain = [each for each in passed if isinstance(each, Call) and factory in each.func.walk()]
+    is_apart = move.statement is not factory.statement
+    passed = [each for each in passed if each.statement is move.statement or not isinstance(each, Binding)]
+    is_inert = effects.only_reads(passed)
+    if _may_require_grad(factory) or any(isinstance(each, Definition) for each in passed):
+        return None
+    is_spare = isinstance(move.statement.node, cst.Assign) and _is_whole_statement(move.parent)
+    if is_apart and (not is_inert or not is_spare or purity.is_tried(move)):
+        return None
+    # `.cuda(None)` is the current GPU, but `device=None` is the CPU.
+    gpu_kinds = kinds.kinds(device) if device and move.name == "cuda" else _DEVICE_KINDS
+    # The result stays a view, where the copy was none.
+    is_view = any(each.name in _VIEWS for each in chain)
+    if Kind.NONE in gpu_kinds or (is_view and factory.function.module.mentioning("detach_")):
+        return None
+    converts = any(each.name in _CASTS for each in chain) or bool(_conversions(move, device))
+    is_same = is_inert and gpu_kinds <= _DEVICE_KINDS and _is_exact(factory, name, converts=converts)
     text = device.text if device else '"cuda"'
-    return (safe if is_exact and is_same_device else unsafe)(
+    return (safe if is_same and not (is_view and grad_mode(factory).mode is not Mode.ON) else unsafe)(
         "fold",
         "Create it on the device",
         None if expressions.comments_in(text) else expressions.add_argument(factory, f"device={text}"),
@@ -128,15 +157,29 @@ def _fold(factory: Call, name: str, move: Call, device: Value | None) -> Fix | N
     )
 
 
+def _is_exact(factory: Call, name: str, *, converts: bool) -> bool:
+    """Devices round fractions and cast numbers out of range differently, and some lack a dtype."""
+    dtype = factory.keywords.get("dtype")
+    is_common = dtype is None or qualified_name(dtype) in _WIDE_DTYPES
+    if name != "arange":
+        return name in _EXACT and not (converts and (name == "full" or not is_common))
+    start = factory.argument(0 if len(factory.args) > 1 or "end" in factory.keywords else None, "start")
+    terms = [constants.constant(each) for each in (start, factory.argument(2, "step")) if each]
+    return is_common and not factory.has_unpacking and all(each and isinstance(each.value, int) for each in terms)
+
+
 def _may_require_grad(factory: Call) -> bool:
     wanted = factory.keywords.get("requires_grad")
     return wanted is not None and not (isinstance(wanted, Const) and not wanted.value)
 
 
+def _conversions(move: Call, device: Value | None) -> list[Value]:
+    return [each for each in move.arguments if each not in (device, move.keywords.get("non_blocking"))]
+
+
 def _without_device(factory: Call, move: Call, device: Value | None) -> Changes:
     """Drops the move, or only its device if it also converts."""
-    others = [each for each in move.arguments if each not in (device, move.keywords.get("non_blocking"))]
-    if others:
+    if _conversions(move, device):
         return expressions.remove_argument(move, device) if device and move.name == "to" else None
     if move.statement is not factory.statement:
         return statements.remove(move.statement)

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from torchwise.fixes import statements
-from torchwise.fixes.fix import safe, unsafe
-from torchwise.flow import callers, kinds, objects, roles, sources
+from torchwise.fixes.fix import safe
+from torchwise.flow import callers, effects, kinds, objects, roles, sources
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Branch, Call, Const, Definition, Delete, Handler, Loop, Op, Statement, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -14,6 +15,7 @@ from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS
 
 _BATCH_HOOKS = ("training_step", "validation_step", "on_train_batch_start", "on_train_batch_end", "on_step_end")
+_CACHE_GAUGES = ("memory_reserved", "max_memory_reserved", "memory_stats", "memory_summary", "mem_get_info")
 
 
 @rule(Severity.HINT, on={"empty_cache"}, fixes=["remove"])
@@ -37,6 +39,10 @@ def empty_cache_in_loop(call: Call) -> Iterator[Finding]:
         train_step(batch)
     ```
 
+    ## Fix
+    Removes the call, and an `if` around it that does nothing else. It is unsafe where the call may have a purpose: in
+    a helper that may also run outside a loop, or in a file that reads how much memory is reserved.
+
     ## When to ignore
     When another process needs the memory between turns, or you have measured that it helps against fragmentation.
     """
@@ -51,12 +57,14 @@ def empty_cache_in_loop(call: Call) -> Iterator[Finding]:
     is_hook = call.function.name in _BATCH_HOOKS and roles.is_framework_method(call.function)
     if not (repeated or is_hook) or (not call.loops() and _has_purpose(call.function.body.values)):
         return
-    make = safe if is_hook or len(repeated) == len(sites) else unsafe
+    is_always = len(repeated) == len(sites) and (call.loops() or callers.callers(call.function).is_complete)
+    is_gauged = any(map(call.function.module.mentioning, _CACHE_GAUGES))
     yield Finding(
         call,
         f"{quote(call)} on every turn makes later allocations slower, and frees no tensor that is still in use",
         related=[Related(site, "called in a loop here") for site in repeated[:1]],
-        fixes=[make("remove", "Remove the call", statements.remove(_with_its_guard(call)))],
+        fixes=[safe("remove", "Remove the call", statements.remove(_with_its_guard(call)))],
+        certainty=proven_if((is_hook or is_always) and not is_gauged),
     )
 
 
@@ -106,7 +114,8 @@ def _builds_model(assignment: Definition) -> bool:
 
 
 def _with_its_guard(call: Call) -> Statement:
-    """The `if` around it, where that would be left empty."""
+    """The `if` around it, where that would be left empty and its test has no effect."""
     statement, outer = call.statement, call.statement.parent
     is_alone = len(statement.siblings) == 1 and outer and isinstance(outer.node, cst.If) and not outer.node.orelse
-    return outer if outer and is_alone and statements.is_on_own_line(outer) else statement
+    is_spare = outer and is_alone and statements.is_on_own_line(outer) and effects.only_reads(outer.values)
+    return outer if outer and is_spare else statement

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchwise.fixes import passes as edits
 from torchwise.fixes.fix import unsafe
 from torchwise.flow.autograd import passes
-from torchwise.flow.values import Call
+from torchwise.flow.values import Call, Delete
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -48,10 +48,12 @@ def separate_backward_calls(call: Call) -> Iterator[Finding]:
     for earlier in passes.earlier_passes(later)[:1]:
         is_mergeable = earlier.retains and "create_graph" not in earlier.call.keywords
         if is_mergeable and passes.can_merge(earlier, later) and (shared := passes.shared_buffers(earlier, later)):
+            between = call.function.body.values[earlier.call.order : call.order]
+            summed = None if any(isinstance(each, Delete) for each in between) else edits.sum_losses(earlier, later)
             yield Finding(
                 call,
                 f"{quote(earlier.loss)} and {quote(later.loss)} both backpropagate through "
                 f"{quote(shared.written_beside(later))}; one pass on their sum does that work once",
                 [Related(earlier.ref, "The first pass")],
-                [unsafe("sum", "Run one backward pass on the sum", edits.sum_losses(earlier, later))],
+                [unsafe("sum", "Run one backward pass on the sum", summed)],
             )

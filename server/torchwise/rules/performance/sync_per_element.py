@@ -3,14 +3,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.fixes import expressions
-from torchwise.fixes.fix import Fix, safe
-from torchwise.flow import kinds, shapes, sources
+from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.flow import effects, kinds, shapes, sources, uses
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.devices import may_be_on_gpu
+from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Binding, Call, Collection, Element, Item, Loop, Name, Part, Read, Store, Value
+from torchwise.flow.values import Attr, Binding, Call, Collection, Element, Item, Loop, Name, Part, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS
+
+#: These hand on the elements of their arguments without looking at them.
+_RELAYS = frozenset({"enumerate", "zip", "reversed", "tqdm.tqdm", "tqdm.auto.tqdm"})
+_EAGER_READERS = frozenset({"sum", "min", "max", "any", "all", "list", "tuple", "set", "sorted"})
 
 
 @rule(Severity.HINT, on={"item", "int", "float"}, needs={"for"}, fixes=["tolist"])
@@ -34,7 +40,9 @@ def sync_per_element(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    There is one where the loop runs over the tensor and needs only the numbers.
+    There is one where the loop runs over the tensor and needs only the numbers. The list is a copy, so there is none
+    if the loop or a helper writes to the tensor. It is safe only if the loop runs nothing that could do so, and the
+    value is known to be a tensor with one number in each element.
 
     ## When to ignore
     When the loop has few turns, or leaves early.
@@ -102,11 +110,8 @@ def _indexed_tensor(item: Item, loop: Loop) -> Value | None:
 
 
 def _is_changed(tensor: Read, loop: Loop) -> bool:
-    if any(each and loop.holds(each) for each in (*tensor.definitions, *tensor.carried)):
-        return True
-    written: list[Value] = [each.target for each in loop.contents() if isinstance(each, Store)]
-    written += [each.func for each in loop.contents() if isinstance(each, Call) and each.name.endswith("_")]
-    return any(isinstance(part, Read) and part.path == tensor.path for each in written for part in each.walk())
+    is_rebound = any(each and loop.holds(each) for each in (*tensor.definitions, *tensor.carried))
+    return is_rebound or effects.stays_unchanged(tensor, loop) is Certainty.UNKNOWN
 
 
 def _runs_a_model(loop: Loop) -> bool:
@@ -126,14 +131,51 @@ def _as_list(call: Call, tensor: Value, loop: Loop) -> Fix | None:
     binding = variable.definitions[0] if isinstance(variable, Name) and len(variable.definitions) == 1 else None
     if not (isinstance(binding, Binding) and isinstance(binding.value, Element | Part)):
         return None
-    fetches = [read.parent.parent if isinstance(read.parent, Attr) else None for read in binding.reads]
-    items = [each for each in fetches if isinstance(each, Call) and each.name == "item" and loop.holds(each)]
-    if len(items) < len(fetches) or (isinstance(tensor, Read) and _is_changed(tensor, loop)):
+    reads = [each.value for each in uses.reads_of(Ref(binding))]
+    items = [item for read in reads if (item := _only_item(read, binding)) and loop.holds(item)]
+    beside, unchanged = _iterated_beside(tensor, loop), effects.stays_unchanged(tensor, loop)
+    if len(items) < len(reads) or binding.statement is not loop.statement or beside is None or not unchanged:
         return None
-    suffix = ".tolist()" if shapes.rank(tensor) == 1 else ".flatten().tolist()"
+    is_flat, is_fetched = shapes.rank(tensor) == 1, any(_runs_every_turn(each, loop) for each in items)
+    if not (is_flat or is_fetched or shapes.rank(tensor) is None):
+        return None
+    is_eager = all(effects.is_at_hand(Ref(each)) for each in beside) and not _is_lazy(call)
+    is_known = kinds.kinds(tensor) == {Kind.TENSOR} and (is_flat or is_fetched)
+    make = safe if unchanged is Certainty.PROVEN and is_eager and is_known else unsafe
+    suffix = ".tolist()" if is_flat else ".flatten().tolist()"
     built = call.parent
     is_whole = isinstance(built, Collection) and built.form == "list" and not built.is_exact
     if built and is_whole and call.block is loop and built.block is loop.block and loop.iterable is tensor:
-        return safe("tolist", "Use `.tolist()`", expressions.replace(built, expressions.operand_text(tensor) + suffix))
+        return make("tolist", "Use `.tolist()`", expressions.replace(built, expressions.operand_text(tensor) + suffix))
     dropped = (expressions.keep_only(each, each.receiver) for each in items if each.receiver)
-    return safe("tolist", "Use `.tolist()`", expressions.append(tensor, suffix), *dropped)
+    return make("tolist", "Use `.tolist()`", expressions.append(tensor, suffix), *dropped)
+
+
+def _only_item(read: Value, binding: Binding) -> Call | None:
+    """The `.item()` on a read that no other assignment reaches."""
+    call = read.parent.parent if isinstance(read.parent, Attr) else None
+    is_own = isinstance(read, Read) and {*read.definitions, *read.carried} == {binding}
+    return call if is_own and isinstance(call, Call) and call.name == "item" and call.receiver is read else None
+
+
+def _runs_every_turn(item: Call, loop: Loop) -> bool:
+    return item.block is loop and item.guards() == loop.guards()
+
+
+def _iterated_beside(tensor: Value, loop: Loop) -> list[Value] | None:
+    """The other arguments of a `zip` or its kin. None if more than the loop gets the tensor's elements."""
+    value, beside = tensor, []
+    while value is not loop.iterable:
+        relay = value.parent
+        if not isinstance(relay, Call) or callee_name(relay) not in _RELAYS:
+            return None
+        beside += [each for each in relay.arguments if each is not value]
+        value = relay
+    return beside
+
+
+def _is_lazy(call: Call) -> bool:
+    """It is in a generator expression, between whose turns other code may run."""
+    generators = (each for each in call.statement.values if isinstance(each, Collection) and each.form == "generator")
+    readers = (each.parent for each in generators)
+    return not all(each and callee_name(each) in _EAGER_READERS for each in readers)

@@ -66,11 +66,11 @@ def exhausted_parameters(call: Call) -> Iterator[Finding]:
         if iterator.guards() and use.ref.frame is None and use.consumer.function is not iterator.function:
             continue  # this call of the function may not have made it
         if not _may_be_converted(use.ref) and (first := _earlier_drain(use, drains, iterator)):
-            yield _finding(iterator, use, first)
+            yield _finding(iterator, use, first, is_stepped=any(map(_needs_iterator, found.uses)))
             return
 
 
-def _finding(iterator: Value, use: uses.Use, first: uses.Use) -> Finding:
+def _finding(iterator: Value, use: uses.Use, first: uses.Use, *, is_stepped: bool) -> Finding:
     value = use.ref.value
     is_here = value.function.module is iterator.function.module
     when = "an earlier turn of the loop" if first.consumer is use.consumer else "an earlier use"
@@ -85,8 +85,13 @@ def _finding(iterator: Value, use: uses.Use, first: uses.Use) -> Finding:
             Related(first.ref, "It runs out here"),
             Related(value, "It is used again here"),
         ],
-        fixes=[unsafe("list", "Keep the parameters in a list", edit)],
+        fixes=[unsafe("list", "Keep the parameters in a list", None if is_stepped else edit)],
     )
+
+
+def _needs_iterator(use: uses.Use) -> bool:
+    """A list has neither `next` nor a generator's methods."""
+    return not use.wrapping and (callee_name(use.consumer) == "next" or use.method_call is not None)
 
 
 def _outermost(value: Value) -> Value:

@@ -6,10 +6,11 @@ import libcst as cst
 
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Changes, Fix, safe, unsafe
-from torchwise.flow import calls, kinds, sources, uses
+from torchwise.flow import calls, kinds, objects, purity, sources, uses
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Definition, Read
+from torchwise.flow.values import Attr, Call, Definition, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_WRAPPERS
@@ -40,6 +41,9 @@ def load_state_dict_assigned(call: Call) -> Iterator[Finding]:
     model.eval()
     ```
 
+    ## Fix
+    Keeps the model in the variable. It is safe only if we see the model made, and every use of the result raises.
+
     ## When to ignore
     When a library's class overrides `load_state_dict` to return itself.
     """
@@ -47,7 +51,8 @@ def load_state_dict_assigned(call: Call) -> Iterator[Finding]:
         return
     if any(calls.returned(frame) for frame in calls.callees(call)):
         return
-    found = [use for use in uses.follow(call).uses if not use.wrapping]
+    followed = uses.follow(call)
+    found = [use for use in followed.uses if not use.wrapping]
     misuses = [use for use in found if _treats_as_object(use)]
     if not misuses:
         return
@@ -56,14 +61,22 @@ def load_state_dict_assigned(call: Call) -> Iterator[Finding]:
     if not is_known and kind is not Kind.UNKNOWN:
         return
     is_certain = is_known and any(Ref(call) in sources.sources(Ref(use.ref.value)) for use in misuses)
+    always_raises = len(misuses) == len(followed.uses) and not any(purity.is_tried(use.consumer) for use in misuses)
+    is_safe = always_raises and not followed.escapes and _is_made_in_sight(call.receiver)
     result = "None" if kind in _RETURN_NOTHING else "a report of the keys"
     yield Finding(
         call,
         f"`load_state_dict` returns {result}, not {quote(call.receiver)}, so using the result in its place fails",
         related=[Related(misuses[0].consumer, "The result is used here")],
-        fixes=[_fix(call, found, is_only_misused=len(misuses) == len(found))],
-        severity=None if is_certain else Severity.WARNING,
+        fixes=[_fix(call, found, is_safe=is_safe)],
+        certainty=proven_if(is_certain),
     )
+
+
+def _is_made_in_sight(model: Value) -> bool:
+    """Otherwise its class may override the method."""
+    made = objects.objects(model)
+    return bool(made) and all(callee_name(each).startswith("torch.") or objects.class_of(each) for each in made)
 
 
 def _treats_as_object(use: uses.Use) -> bool:
@@ -73,13 +86,14 @@ def _treats_as_object(use: uses.Use) -> bool:
     return isinstance(consumer, Call) and (consumer.func is use.ref.value or callee_name(consumer) in MODULE_WRAPPERS)
 
 
-def _fix(call: Call, found: list[uses.Use], *, is_only_misused: bool) -> Fix | None:
+def _fix(call: Call, found: list[uses.Use], *, is_safe: bool) -> Fix | None:
     holder, receiver, node = call.parent, call.receiver, call.statement.node
     if not (isinstance(holder, Definition) and holder.path and receiver and isinstance(node, cst.Assign)):
         return None
-    if len(node.targets) > 1 or any(getattr(use.consumer, "name", "") in _REPORT_FIELDS for use in found):
+    is_whole = node.value is call.node and len(node.targets) == 1
+    if not is_whole or any(getattr(use.consumer, "name", "") in _REPORT_FIELDS for use in found):
         return None
-    make = safe if is_only_misused else unsafe
+    make = safe if is_safe else unsafe
     if isinstance(receiver, Read) and receiver.path == holder.path:
         target = call.statement.place._replace(end=expressions.with_parentheses(call).start)
         return make("unassign", "Drop the assignment", expressions.replace(target, ""))

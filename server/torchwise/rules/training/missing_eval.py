@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from torchwise.fixes import statements
+from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, Fix, unsafe
 from torchwise.flow import attributes, callers, classes, constants, modes, objects, passes, paths, roles, sources
 from torchwise.flow.grad_mode import local_grad_mode
@@ -264,7 +264,7 @@ def _fix(call: Call, model: Value, fault: _Fault) -> Fix | None:
     if not (isinstance(model, Read) and model.path and all(passes.is_evaluation(run.forward) for run in runs)):
         return None
     first = _outermost(call, model)
-    switch = statements.insert_above(first, f"{model.text}.eval()")
+    switch = training.switch_mode(model, "eval", first)
     if not _training_follows(fault.run):
         return unsafe("eval", f"Call `{model.text}.eval()` first", switch)
     later = (each for other in _neighbours(call) for each in other.statement.lineage())

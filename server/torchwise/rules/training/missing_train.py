@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchwise.fixes import statements
+from torchwise.fixes import training
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import modes, passes, paths
 from torchwise.flow.fate import fate
@@ -215,9 +215,7 @@ def _fix(call: Call, model: Value, fault: _Fault) -> Fix | None:
     held += [each for read in model.walk() if isinstance(read, Read) for each in read.definitions if each]
     while statement.parent and not any(statement.parent in each.statement.lineage() for each in held):
         statement = statement.parent
-    return unsafe(
-        "train", f"Call `{model.text}.train()` first", statements.insert_above(statement, f"{model.text}.train()")
-    )
+    return unsafe("train", f"Call `{model.text}.train()` first", training.switch_mode(model, "train", statement))
 
 
 def _has_frozen_part(call: Call, fault: _Fault) -> bool:

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.flow import objects, roles
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.training import nesting, schedules
 from torchwise.flow.training.events import Action, event
@@ -55,7 +56,7 @@ def plateau_step_without_metric(call: Call) -> Iterator[Finding]:
         f"{quote(call)} raises TypeError{'' if is_certain else ' when it is a `ReduceLROnPlateau`'}: "
         f"{'`ReduceLROnPlateau`' if is_certain else 'that scheduler'} needs the metric to watch",
         related=[Related(plateaus[0], "The scheduler is made here")],
-        severity=None if is_certain and is_reached else Severity.WARNING,
+        certainty=proven_if(is_certain and is_reached),
     )
 
 

@@ -6,6 +6,7 @@ from torchwise.fixes import statements
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow import roles
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.training import nesting, ownership, repetition
 from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
 from torchwise.flow.values import Call, Try
@@ -41,7 +42,7 @@ def scaler_missing_update(call: Call) -> Iterator[Finding]:
     With several optimizers, update once, after the last of them has stepped.
 
     ## Fix
-    Inserts `scaler.update()` after the step.
+    Inserts `scaler.update()` after the step. It is unsafe, because the scale then changes as training goes on.
 
     ## When to ignore
     When the scaler is always disabled. Where a setting decides that, the finding is only a warning.
@@ -65,7 +66,7 @@ def scaler_missing_update(call: Call) -> Iterator[Finding]:
                 Related(repeat.skipped.at if repeat.skipped else None, "This update is skipped on some turns"),
             ],
             fixes=[unsafe("insert", "Update the scaler", None if repeat.skipped else _insert(step, repeat.earlier))],
-            severity=None if is_certain else Severity.WARNING,
+            certainty=proven_if(is_certain),
         )
         return
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchwise.fixes import expressions, imports
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import attributes, calls, kinds, modes, objects, paths, roles, sources, uses
+from torchwise.flow import attributes, calls, classes, kinds, modes, objects, paths, roles, sources, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
 from torchwise.flow.training import events, nesting, ownership
@@ -292,7 +292,20 @@ def _use_after(change: Ref, snapshot: _Snapshot, relying: list[Value], is_histor
     return next((steps[hit.value] for hit in found.hits if hit.value in steps), None)
 
 
+def _may_hold_graph(model: Value) -> bool:
+    """`deepcopy` refuses a computed tensor, such as a kept activation or the weight of the old `weight_norm`."""
+    forwards = [
+        found for cls in objects.classes_of(model) if (found := classes.method(classes.lineage(cls), "forward"))
+    ]
+    stores = (each for forward in forwards for each in forward.body.values if isinstance(each, Store))
+    files = dict.fromkeys(each.module for each in (model.function, *forwards))
+    is_normed = any(file.mentioning(word) for file in files for word in ("weight_norm", "spectral_norm"))
+    return is_normed or any(isinstance(each.target, Attr) and kinds.is_tensor(each.value) for each in stores)
+
+
 def _fix(snapshot: _Snapshot) -> Fix | None:
+    if snapshot.value is snapshot.model and _may_hold_graph(snapshot.model):
+        return None
     deepcopy = imports.spell("copy.deepcopy", snapshot.value)
     edit = expressions.wrap_in_call(snapshot.value, deepcopy.text)
     return unsafe("deepcopy", f"Keep a copy, with `{deepcopy.text}`", edit, deepcopy.changes)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.projects import path_of, workspace_of
+from torchwise.project.settings import parse_version
 from torchwise.rules.registry import all_rules
 
 IMPORTS = """\
@@ -19,7 +20,9 @@ from torch import nn
 
 def _fires(rule, heading):
     code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", rule.page, re.DOTALL)[1]
-    return bool(workspace_of({"main.py": IMPORTS + code}, [rule.name]).check(path_of("main.py")))
+    version = re.match(r"# With torch (.*)", code)
+    workspace = workspace_of({"main.py": IMPORTS + code}, [rule.name], version and parse_version(version[1]))
+    return bool(workspace.check(path_of("main.py")))
 
 
 @pytest.mark.parametrize("rule", all_rules().values(), ids=all_rules())

@@ -8,6 +8,7 @@ from torchwise.project.environment import Environment
 from torchwise.project.installed import InstalledPackages
 from torchwise.project.settings import Settings, SettingsFinder
 from torchwise.project.workspace import Workspace
+from torchwise.spec.api_change import NEWEST_TORCH
 from torchwise.text.document import Document
 
 ROOT = os.path.abspath("/no/such/project")
@@ -25,7 +26,7 @@ def document_of(name, content):
 
 
 def workspace_of(files, select=None, torch_version=None):
-    settings = SettingsFinder(Settings(torch_version=torch_version))
+    settings = SettingsFinder(Settings(torch_version=torch_version or NEWEST_TORCH))
     workspace = Workspace(settings, InstalledPackages(Environment([])), Choice(select), [ROOT])
     workspace.files(path_of("main.py")).scripts = {path_of(name): None for name in files if name.endswith(".py")}
     for name, content in files.items():

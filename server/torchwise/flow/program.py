@@ -8,6 +8,7 @@ from typing import Protocol
 from torchwise.flow.inquiry import note_read
 from torchwise.flow.modules import Module
 from torchwise.flow.sharing import SharedAnswers
+from torchwise.spec.api_change import TorchVersions
 from torchwise.text.document import Document
 
 
@@ -30,8 +31,8 @@ class Resolver(Protocol):
 class Program:
     """One project, as it is now."""
 
-    def __init__(self, files: Files, resolver: Resolver, torch_version: tuple[int, ...]) -> None:
-        self.torch_version = torch_version
+    def __init__(self, files: Files, resolver: Resolver, torch_versions: TorchVersions) -> None:
+        self.torch_versions = torch_versions
         self._files = files
         self._resolver = resolver
         self.modules: dict[str, Module | None] = {}

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from libcst.helpers import get_full_name_for_node
 
 from torchwise.flow import kinds, roles, sources
+from torchwise.flow.certainty import Certainty, proven_if
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Const, Imported, Name, Store, Value
-from torchwise.flow.versions import is_version_guarded, torch_version
+from torchwise.flow.versions import is_version_guarded, torch_version, torch_versions
 from torchwise.spec.api_change import ApiChange, Form
 from torchwise.spec.deprecation_overlay import LOADER_ITERATOR
 from torchwise.spec.deprecations import changes_to
@@ -29,6 +30,12 @@ class RetiredUse(NamedTuple):
     @property
     def is_removed(self) -> bool:
         return self.change.is_removed_in(torch_version())
+
+    @property
+    def certainty(self) -> Certainty:
+        """With no word on the version, only a deprecation from before torch 1.0 is sure to have reached the user."""
+        is_ancient = self.change.deprecated < (1, 0) and not self.is_removed
+        return proven_if(is_ancient or not torch_versions().is_assumed)
 
 
 def retired_uses(read: Name | Attr | Imported) -> list[RetiredUse]:

@@ -12,6 +12,7 @@ from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import current, remembered
 from torchwise.flow.names import resolve
 from torchwise.flow.values import Attr, Call, Const, Handler, Name, Try, Value
+from torchwise.spec.api_change import TorchVersions
 
 _MAX_DEPTH = 3
 #: `torch.__version__`, and the helpers and flags that libraries offer: `is_torch_version`, `TORCH_GREATER_EQUAL_2_0`.
@@ -22,8 +23,13 @@ _CATCH_ALL = frozenset({"Exception", "BaseException", "RuntimeError"})
 _LONGEST_ATTEMPT = 2
 
 
+def torch_versions() -> TorchVersions:
+    return current().program.torch_versions
+
+
 def torch_version() -> tuple[int, ...]:
-    return current().program.torch_version
+    """The oldest that the code may run on. What is so since a release holds for all, if it holds for this one."""
+    return torch_versions().oldest
 
 
 def is_version_guarded(value: Value) -> bool:

@@ -23,6 +23,8 @@ _NOTEBOOKS = types.NotebookDocumentSyncOptions(
 )
 _WATCHED = [
     types.FileSystemWatcher("**/{*.py,pyproject.toml,torchwise.toml,.gitignore}"),
+    # Files that may pin torch.
+    types.FileSystemWatcher("**/{*.txt,*.in,*.lock,*.yml,*.yaml,pylock*.toml,setup.cfg,Pipfile}"),
     types.FileSystemWatcher("**", types.WatchKind.Create | types.WatchKind.Delete),
 ]
 

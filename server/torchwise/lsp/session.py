@@ -92,7 +92,7 @@ class Session:
         if is_new and os.path.exists(path) and self.is_checked(buffer):
             self._unlisted.add(path)
             self.reset()
-        elif workspace.settings.is_stale(path):
+        elif workspace.settings.is_stale(path) or workspace.pins.is_stale():
             self.reset()
 
     def closed(self, uri: str) -> None:
@@ -112,6 +112,8 @@ class Session:
             elif is_script or path.endswith((".toml", ".gitignore")) or self._is_project_folder(path, event):
                 self.reset()
                 return
+        if not all(event.uri.endswith(".py") for event in events) and self.workspace.pins.is_stale():
+            self.reset()
         self.schedule()
 
     def schedule(self, first: Buffer | None = None) -> None:

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from torchwise.project.settings import SettingsError, parse_version
-from torchwise.spec.operations import TABLE_VERSION
+from torchwise.project.settings import SettingsError
 
-_PRINT_PATH = "import json, sys; print(json.dumps(sys.path))"
+#: Run with `-I`, so that nothing is imported from the working folder. That also hides what `pip install --user` put
+#: in place, whose folder is therefore listed where Python would have it, without running its `.pth` files.
+_PRINT_PATH = """
+import json, os, site, sys
+path = list(sys.path)
+if sys.base_prefix in site.PREFIXES and not os.environ.get("PYTHONNOUSERSITE"):
+    system = site.getsitepackages([sys.base_prefix])
+    path.insert(next((i for i, each in enumerate(path) if each in system), len(path)), site.getusersitepackages())
+print(json.dumps(path))
+"""
 
 
 class Environment:
@@ -21,10 +30,10 @@ class Environment:
         self.search_path = [folder for folder in search_path if os.path.isdir(folder)]
 
     @cached_property
-    def torch_version(self) -> tuple[int, ...]:
-        """The installed one, else the newest that our tables know."""
+    def torch_version(self) -> tuple[int, ...] | None:
         installed = (each.name for folder in self.search_path for each in Path(folder).glob("torch-[0-9]*.[0-9]*-info"))
-        return parse_version(next(installed, TABLE_VERSION).removeprefix("torch-"))
+        found = (re.match(r"torch-(\d+)\.(\d+)", name) for name in installed)
+        return next(((int(match[1]), int(match[2])) for match in found if match), None)
 
     def locate(self, package: str) -> Path | None:
         candidates = (Path(folder, name) for folder in self.search_path for name in (package, f"{package}.py"))
@@ -41,6 +50,8 @@ def find_environment(python: str | None, *, use_active: bool = True) -> Environm
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     if python is None and use_active and active and os.path.realpath(active) != os.path.realpath(sys.prefix):
         python = _interpreter_in(active)
+    if python is None and use_active and sys.flags.isolated:
+        python = sys.executable  # our own path lacks the user's packages
     if python is None:
         return Environment([folder for folder in sys.path if "-packages" in folder])
     command = [_interpreter_in(python) or python, "-I", "-c", _PRINT_PATH]

@@ -46,7 +46,7 @@ class ResultCache:
 
     def _settings(self, path: str) -> str:
         names, levels = self._workspace.selection(path)
-        return digest(repr((sorted(names), sorted(map(repr, levels)), self._workspace.torch_version(path))))
+        return digest(repr((sorted(names), sorted(map(repr, levels)), self._workspace.torch_versions(path))))
 
 
 class _ProjectCache:

@@ -15,7 +15,9 @@ from torchwise.flow.program import Program
 from torchwise.project.discovery import find_root
 from torchwise.project.files import ProjectFiles
 from torchwise.project.installed import InstalledPackages
+from torchwise.project.pins import Pins
 from torchwise.project.settings import SettingsFinder
+from torchwise.spec.api_change import ASSUMED_TORCH, TorchVersions
 from torchwise.text.document import Document, Span
 
 
@@ -27,12 +29,13 @@ class Workspace:
     ) -> None:
         self.settings = settings
         self.installed = installed
+        self.pins = Pins()
         self._overrides = overrides
         self._folders = sorted(folders, key=len, reverse=True)
         self._overlays: dict[str, Document] = {}
         self._roots: dict[str, str] = {}
         self._files: dict[str, ProjectFiles] = {}
-        self._checkers: dict[tuple[str, tuple[int, ...]], Checker] = {}
+        self._checkers: dict[tuple[str, TorchVersions], Checker] = {}
         self._selections: dict[str, Selection] = {}
 
     def files(self, path: str) -> ProjectFiles:
@@ -46,12 +49,15 @@ class Workspace:
             self._files[root] = ProjectFiles(root, self.settings, self._overlays)
         return self._files[root]
 
-    def torch_version(self, path: str) -> tuple[int, ...]:
-        return self.settings.for_file(path).torch_version or self.installed.environment.torch_version
+    def torch_versions(self, path: str) -> TorchVersions:
+        """From the setting, else the installed torch, else the project's pins."""
+        if version := self.settings.for_file(path).torch_version or self.installed.environment.torch_version:
+            return TorchVersions(version, version)
+        return self.pins.for_folder(os.path.dirname(path)) or ASSUMED_TORCH
 
     def checker(self, path: str) -> Checker:
         files = self.files(path)
-        key = files.root, self.torch_version(path)
+        key = files.root, self.torch_versions(path)
         if key not in self._checkers:
             self._checkers[key] = Checker(Program(files, self.installed, key[1]))
         return self._checkers[key]

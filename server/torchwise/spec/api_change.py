@@ -6,7 +6,23 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from torchwise.spec.operations import TABLE_VERSION
+
 Version = tuple[int, int]
+
+NEWEST_TORCH: Version = (int(TABLE_VERSION.split(".")[0]), int(TABLE_VERSION.split(".")[1]))
+
+
+class TorchVersions(NamedTuple):
+    """The releases that the code may run on. A finding must hold, and its fix must work, on all of them."""
+
+    oldest: tuple[int, ...]
+    newest: tuple[int, ...]
+    #: Nothing says which torch is used.
+    is_assumed: bool = False
+
+
+ASSUMED_TORCH = TorchVersions(NEWEST_TORCH, NEWEST_TORCH, is_assumed=True)
 
 
 class Form(enum.Enum):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from torchwise.spec import deprecation_overlay, torchvision
-from torchwise.spec.api_change import ApiChange, Form, Repair
-from torchwise.spec.operations import TABLE_VERSION, table_rows
+from torchwise.spec.api_change import NEWEST_TORCH, ApiChange, Form, Repair
+from torchwise.spec.operations import table_rows
 
 #: These export the names that the files in them define.
 _EXPORTING = (
@@ -32,7 +32,6 @@ def _exported(dotted: str) -> str:
 
 def _generated() -> Iterator[ApiChange]:
     """A row that no overlay dates counts from the version that the table was made with."""
-    major, minor = map(int, TABLE_VERSION.split(".")[:2])
     curated = {change.name for change in _CURATED}
     for name, (sign, *parameters) in table_rows("deprecations.tsv"):
         if sign == "signature":
@@ -41,8 +40,8 @@ def _generated() -> Iterator[ApiChange]:
             advice = f"pass {scalars} after the tensors"
             yield ApiChange(name, since, advice, edits, form=Form.SIGNATURE, parameters=tuple(parameters))
         elif name not in curated and not name.startswith(deprecation_overlay.IGNORED_PREFIXES):
-            removed = (major, minor) if sign == "raises" else None
-            yield ApiChange(name, (major, minor), "see its documentation", removed=removed, form=Form.CALL)
+            removed = NEWEST_TORCH if sign == "raises" else None
+            yield ApiChange(name, NEWEST_TORCH, "see its documentation", removed=removed, form=Form.CALL)
 
 
 def _by_name(changes: Sequence[ApiChange]) -> dict[str, list[ApiChange]]:

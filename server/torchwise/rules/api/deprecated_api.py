@@ -21,8 +21,8 @@ def deprecated_api(read: Name | Attr) -> Iterator[Finding]:
     """A function, class or argument of torch or torchvision is deprecated in the version that you use.
 
     ## Why it matters
-    It still works, often with a warning, but a later release may remove it. The rule follows the installed torch, or
-    the `torch-version` setting, so it never suggests a replacement that you do not have.
+    It still works, often with a warning, but a later release may remove it. The rule follows the `torch-version`
+    setting, else the installed torch, else the project's pins, so that it suggests no replacement that you lack.
 
     ## Example
     ```python
@@ -47,7 +47,8 @@ def deprecated_api(read: Name | Attr) -> Iterator[Finding]:
     uses = [use for use in retired_uses(read) if not use.is_removed]
     # `size_average` and `reduce` share one replacement.
     for use in {use.change.advice: use for use in reversed(uses)}.values():
-        yield Finding(use.argument or read, f"{_fault(use)}; {use.change.advice}", fixes=modernise(use))
+        message = f"{_fault(use)}; {use.change.advice}"
+        yield Finding(use.argument or read, message, fixes=modernise(use), certainty=use.certainty)
 
 
 def _fault(use: RetiredUse) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes.modernise import modernise
 from torchwise.flow import constants
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.retired import RetiredUse, retired_uses
 from torchwise.flow.values import Attr, Imported, Name
 from torchwise.rules.rule import Finding, Severity, quote, rule
@@ -24,6 +25,9 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
     The line raises when it runs. A few removed functions, such as `torch.symeig`, can still be imported and pass
     `hasattr`, and fail only when they are called.
 
+    The version comes from the `torch-version` setting, else the installed torch, else the project's pins. For a range,
+    the API must be gone from all of it. If nothing gives a version, the newest is assumed and this is a warning.
+
     ## Example
     ```python
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, verbose=True)
@@ -36,7 +40,7 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
 
     ## Fix
     There is one where the replacement takes the same arguments and gives the same results. Otherwise the message says
-    how it differs.
+    how it differs. It is safe if the version is known, except for `stft`, whose signal may be complex.
 
     ## When to ignore
     When the code runs on an older torch than the one installed: set `torch-version`. Code under a test of the version,
@@ -48,8 +52,8 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
             continue
         message = f"{_subject(use)} was removed in {change.release(change.removed)}; {change.advice}"
         # `stft` still takes a complex signal without `return_complex`.
-        severity = Severity.WARNING if change.form is Form.OMISSION else None
-        yield Finding(use.argument or read, message, fixes=modernise(use), severity=severity)
+        certainty = min(use.certainty, proven_if(change.form is not Form.OMISSION))
+        yield Finding(use.argument or read, message, fixes=modernise(use), certainty=certainty)
 
 
 def _is_repeated(read: Name | Attr | Imported) -> bool:

@@ -7,7 +7,7 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow import constants, kinds, roles
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Definition
-from torchwise.flow.versions import is_version_guarded, torch_version
+from torchwise.flow.versions import is_version_guarded, torch_versions
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _WEIGHTS_ONLY_EXISTS = (1, 13)
@@ -24,11 +24,13 @@ def unsafe_load(call: Call) -> Iterator[Finding]:
 
     ## Example
     ```python
-    state = torch.load("model.pt", weights_only=False)
+    # With torch 2.5
+    state = torch.load("model.pt")
     ```
 
     ## Instead
     ```python
+    # With torch 2.5
     state = torch.load("model.pt", weights_only=True)
     ```
 
@@ -37,7 +39,8 @@ def unsafe_load(call: Call) -> Iterator[Finding]:
     `torch.serialization.add_safe_globals`. There is none where the file holds a whole Module.
 
     ## When to ignore
-    When you wrote the file yourself, and nobody else can replace it.
+    When you wrote the file yourself, and nobody else can replace it. Say so with `weights_only=False`, which is not
+    reported.
     """
     if callee_name(call) not in ("torch.load", "torch.serialization.load") or not _is_unrestricted(call):
         return
@@ -53,12 +56,10 @@ def unsafe_load(call: Call) -> Iterator[Finding]:
 
 def _is_unrestricted(call: Call) -> bool:
     """A pickle module of one's own cannot be combined with `weights_only`, and may restrict loading itself."""
-    if torch_version() < _WEIGHTS_ONLY_EXISTS or call.argument(2, "pickle_module"):
+    if "weights_only" in call.keywords or call.has_unpacking or call.argument(2, "pickle_module"):
         return False
-    if setting := call.keywords.get("weights_only"):
-        literal = constants.constant(setting)
-        return literal is not None and literal.value is False
-    return torch_version() < _WEIGHTS_ONLY_IS_DEFAULT and not call.has_unpacking
+    versions = torch_versions()
+    return versions.oldest >= _WEIGHTS_ONLY_EXISTS and versions.newest < _WEIGHTS_ONLY_IS_DEFAULT
 
 
 def _was_saved_here(load: Call) -> bool:

@@ -251,6 +251,7 @@ def _retained(accumulation: Accumulation, loops: Sequence[Loop]) -> Retention | 
     if found.state is not State.ATTACHED or found.origin is None:
         return None
     origin = model_call_of(found.origin)
+    origin = origin.at(origin.value.function.body.values[origin.value.order])  # a Sequential's call, not its stage's
     site = nesting.sites(origin)[-1].value
     is_given = site.function is not step.function and any(map(_is_from_parameter, accumulation.added.walk()))
     future = fate(accumulation.inner_added or accumulation.added)

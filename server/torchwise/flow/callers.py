@@ -11,9 +11,9 @@ from torchwise.flow import calls, classes, objects, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Frame, Ref, current
 from torchwise.flow.modules import Module, is_test_file
-from torchwise.flow.names import files_naming, resolve
+from torchwise.flow.names import callee_name, files_naming, qualified_name, resolve
 from torchwise.flow.sharing import shared
-from torchwise.flow.values import Attr, Binding, Call, Name, Unparsed
+from torchwise.flow.values import Attr, Binding, Call, Name, Unparsed, Value
 from torchwise.text.words import definition_word
 
 MAX_CALL_SITES = 8
@@ -21,6 +21,9 @@ MAX_CALLER_FILES = 16
 
 #: Python and torch call these under other names.
 _CALLED_IMPLICITLY = frozenset({"forward", "backward", "<lambda>"})
+_PLAIN_DECORATORS = re.compile(
+    r"(?:static|class)method$|(?:abc|typing|typing_extensions|functools|contextlib)\.|torch\.(?!func\.|vmap)"
+)
 
 
 class Callers(NamedTuple):
@@ -31,6 +34,8 @@ class Callers(NamedTuple):
     is_complete: bool = False
     #: Code that does not parse names the function.
     has_broken_caller: bool = False
+    #: The function is handed on as a value, or to a decorator, so anything may be done with its result.
+    escapes: bool = False
 
 
 @shared(on_cycle=Callers(), searches=True)
@@ -48,8 +53,8 @@ def callers(function: Function) -> Callers:
         if len(search.frames) + len(search.possible) >= MAX_CALL_SITES:
             search.is_complete = False
             break
-    is_complete = search.is_complete and not search.possible and not search.has_broken_caller
-    return Callers(search.frames, search.possible, is_complete, search.has_broken_caller)
+    is_complete = search.is_complete and not search.possible and not (search.has_broken_caller or search.escapes)
+    return Callers(search.frames, search.possible, is_complete, search.has_broken_caller, search.escapes)
 
 
 def contexts(ref: Ref) -> list[Ref]:
@@ -79,6 +84,9 @@ class _Search:
         self.possible: list[Call] = []
         self.is_complete = True
         self.has_broken_caller = False
+        self.escapes = not all(map(_leaves_calls_alone, function.body.decorators))
+        if function.owner:  # `__call__ = predict`
+            self.escapes |= any(isinstance(each, Name) for each in function.owner.scope.body.reads_of(function.name))
 
     def mentions(self) -> Iterator[Name | Attr]:
         function, owner = self.function, self.function.owner
@@ -96,11 +104,11 @@ class _Search:
     def consider(self, read: Name | Attr) -> None:
         call, function = read.parent, self.function
         is_method = function.owner is not None and function.name != "__init__"
-        if is_method != (isinstance(read, Attr) and resolve(read) is None) and read.name != "__init__":
+        is_named = resolve(read) is function or read.name == "__init__"
+        if not is_named and is_method != (isinstance(read, Attr) and resolve(read) is None):
             return
         if not (isinstance(call, Call) and call.func is read):
-            if (is_method and self._may_be_owner(read)) or resolve(read) is function:
-                self.is_complete = False
+            self.escapes |= (is_method and self._may_be_owner(read)) or resolve(read) is function
             return
         entered = calls.callees(call)
         self.frames += [frame for frame in entered if frame.function is function and call.function is not function]
@@ -164,6 +172,11 @@ class _Search:
         for path in paths[:MAX_CALLER_FILES]:
             if (own.is_test or not is_test_file(path)) and (module := program.module(path)):
                 yield module
+
+
+def _leaves_calls_alone(decorator: Value) -> bool:
+    name = callee_name(decorator) or qualified_name(decorator)
+    return _PLAIN_DECORATORS.match(name) is not None
 
 
 def _also_mentioning(paths: Sequence[str], words: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torchwise.flow import calls, constants, kinds, layers, objects, roles, uses
+from torchwise.flow import callers, calls, constants, kinds, layers, objects, roles, uses
 from torchwise.flow.grad_mode import Mode, local_grad_mode
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name, qualified_name
@@ -65,6 +65,13 @@ def escapes_attached(ref: Ref) -> bool:
         return results if len(found.unseen) == unseen else ()
 
     return bool(uses.follow(ref, seen_results).escapes)
+
+
+def returns_to_unseen_callers(found: Fate) -> bool:
+    """It is returned by a function that is handed on as a value."""
+    return any(
+        isinstance(each.value, Return) and callers.callers(each.value.function).escapes for each in found.escapes
+    )
 
 
 def is_differentiation(value: Value) -> bool:

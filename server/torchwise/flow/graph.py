@@ -25,6 +25,7 @@ from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.model_calls import called_module
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.trainable import Weights
+from torchwise.flow.training.nesting import sites
 from torchwise.flow.values import (
     Attr,
     Branch,
@@ -108,6 +109,16 @@ def is_attached(subject: Value | Ref) -> bool:
 
 def requires_grad(subject: Value | Ref) -> bool:
     return graph(subject).state >= State.LEAF
+
+
+def is_proven(ref: Ref) -> bool:
+    """Of a value that requires grad: we see the weights that this comes from, and all that is done to them."""
+    found = graph(ref)
+    if not (found.is_certain and found.origin):
+        return False
+    models = [module for site in sites(found.origin) if (module := called_module(site))]
+    starts = [*models, found.leaf] if found.leaf else models or [found.origin]
+    return not any(map(trainable.may_be_changed_unseen, starts))
 
 
 def _highest(options: Iterable[Graph]) -> Graph:
@@ -254,7 +265,7 @@ def _is_layer_of_library_model(ref: Ref) -> bool:
     return bool(made) and all(makes_module(callee_name(each)) for each in made)
 
 
-def _listed_parameters(ref: Ref) -> Ref | None:
+def listed_parameters(ref: Ref) -> Ref | None:
     """The Module, for a value that a loop takes from its `parameters()` or `named_parameters()`."""
     value, name = ref.value, "parameters"
     if isinstance(value, Part) and value.index == 1:
@@ -270,7 +281,7 @@ def _leaf(ref: Ref) -> Graph:
 
 def _selection(ref: Ref, value: Item | Part | Element) -> Graph:
     base = ref.at(value.base)
-    if module := _listed_parameters(ref):
+    if module := listed_parameters(ref):
         held = trainable.weights(module)
         return Graph(State.LEAF, ref, held is Weights.TRAINABLE) if held >= Weights.LIKELY else _UNKNOWN
     if kinds.batch_loader(ref):

@@ -11,7 +11,7 @@ from torchwise.flow.definitions import Class, Function
 from torchwise.flow.inquiry import Ref, fact, remembered
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.values import Attr, Binding, Call, Defined, Definition, Element, Item, Param, Part, Store, Value
-from torchwise.spec.autograd import makes_model_without_gradients, may_freeze
+from torchwise.spec.autograd import METADATA, makes_model_without_gradients, may_freeze, only_reads
 from torchwise.spec.names import MODULE_WRAPPERS, RETURN_THEIR_MODULE, makes_module
 from torchwise.spec.operations import LAYERS
 
@@ -19,6 +19,8 @@ _FLAGS = ("requires_grad", "requires_grad_")
 _MEMBERS = frozenset({"parameters", "named_parameters", "children", "modules", "named_children", "named_modules"})
 #: Nobody calls these on a criterion or a transform.
 _SHOW_WEIGHTS = frozenset({"eval", "train", "parameters", "named_parameters", "state_dict", "load_state_dict"})
+_HAND_ON_WEIGHTS = _MEMBERS | RETURN_THEIR_MODULE | {"get_submodule", "get_parameter", "values", "items"}
+_CHANGE_WEIGHTS = frozenset({*_FLAGS, "apply", "_apply", "detach_", "register_forward_hook", "param_groups"})
 _MAX_HELPER_DEPTH = 3
 
 #: The attributes that lead from a Module down to one of its parts.
@@ -78,6 +80,53 @@ def is_model_if_called(ref: Ref) -> bool:
     return any(
         isinstance(each, Attr) and each.name == "eval" and not getattr(each.parent, "args", True) for each in methods
     )
+
+
+@fact(on_cycle=False)
+def may_be_changed_unseen(ref: Ref) -> bool:
+    """A Module or a leaf, or one that holds it, meets code that may freeze it in a way that we do not follow."""
+    holders = [ref]
+    for each in holders:
+        for step in _way(each):
+            value = step.value
+            is_listing = isinstance(value, Call) and value.name in _MEMBERS
+            base = getattr(value, "receiver" if is_listing else "base", None)
+            if base and resolve(base) is None and step.at(base) not in holders:
+                holders.append(step.at(base))
+    made = dict.fromkeys(source for each in holders for source in (*objects.objects(each), *objects.prototypes(each)))
+    for start in (*made, *(each for source in made for each in _selves(source))):
+        found = uses.follow(start, _same_weights)
+        if found.escapes or any(map(_may_change, found.uses)):
+            return True
+    return False
+
+
+def _selves(call: Ref) -> list[Ref]:
+    """The `self` of the constructor or method that a call runs."""
+    frames = (frame for frame in calls.callees(call) if frame.receiver)
+    return [Ref(param, frame) for frame in frames for param in frame.function.body.params[:1]]
+
+
+def _same_weights(use: uses.Use) -> Sequence[Ref]:
+    """The parts, members and wrappers of a Module."""
+    if call := use.method_call:
+        return [use.ref.at(call)] if call.name in _HAND_ON_WEIGHTS else _selves(use.ref.at(call))
+    is_part = (
+        isinstance(use.consumer, Attr | Item | Element | Part) and getattr(use.consumer, "name", "") not in METADATA
+    )
+    is_holder = use.passed_to and not kinds.is_tensor(use.ref.at(use.consumer)) and callee_name(use.consumer)
+    return [use.ref.at(use.consumer)] if is_part or is_holder else ()
+
+
+def _may_change(use: uses.Use) -> bool:
+    step = use.consumer
+    if isinstance(step, Attr):
+        is_replaced = isinstance(step.parent, Store) and step.parent.target is step and step.function.name != "__init__"
+        return is_replaced or step.name in _CHANGE_WEIGHTS
+    call, name = use.passed_to, callee_name(step)
+    if call is None or call.name in _CHANGE_WEIGHTS or name in ("setattr", "getattr", "vars", "map"):
+        return call is not None
+    return not (only_reads(name) or kinds.operation(use.ref.at(call))) or makes_model_without_gradients(name)
 
 
 def is_copy_of_another(module: Ref) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torchwise.flow import constants, containers, kinds, sources
 from torchwise.flow.autograd import nodes, timeline
-from torchwise.flow.autograd.nodes import Certainty
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.inquiry import Ref, current, remembered
 from torchwise.flow.training import nesting
 from torchwise.flow.values import (
@@ -53,7 +53,7 @@ def buffer_certainty(node: Node) -> Certainty | None:
         return None if None in found else min(each for each in found if each is not None)
     if not (nodes.saves(node[0]) and nodes.is_recorded(node[0])):
         return None
-    return Certainty.LIKELY if nodes.is_unseen_module_call(node[0]) else Certainty.CERTAIN
+    return Certainty.PRESUMED if nodes.is_unseen_module_call(node[0]) else Certainty.PROVEN
 
 
 def with_buffers(found: History) -> Iterator[tuple[Node, Certainty]]:
@@ -90,7 +90,7 @@ def _history(subject: tuple[Ref, Ref | None]) -> History:
     start, loop = subject
     found: dict[Node, Certainty] = {}
     seen: dict[Ref, Certainty] = {}
-    pending = [(start, Certainty.CERTAIN)]
+    pending = [(start, Certainty.PROVEN)]
     for ref, certainty in pending:
         if seen.get(ref, -1) >= certainty:
             continue
@@ -98,7 +98,7 @@ def _history(subject: tuple[Ref, Ref | None]) -> History:
         current().spend()
         reached, onward = _expand(ref, loop)
         for node, own in reached.items():
-            found[node] = max(found.get(node, Certainty.POSSIBLE), min(certainty, own))
+            found[node] = max(found.get(node, Certainty.UNKNOWN), min(certainty, own))
         pending += [(each, min(certainty, onward.certainty)) for each in onward.refs]
     return found
 
@@ -106,7 +106,7 @@ def _history(subject: tuple[Ref, Ref | None]) -> History:
 def _expand(ref: Ref, loop: Ref | None) -> tuple[History, nodes.Inputs]:
     """What is found at a value, and where the search goes on."""
     value = ref.value
-    itself: History = {(ref,): Certainty.CERTAIN}
+    itself: History = {(ref,): Certainty.PROVEN}
     is_open = isinstance(value, Param) and not (ref.frame and ref.frame.call)
     if isinstance(value, Read) and (_is_detached_in_place(value) or _is_assigned_unseen(value)):
         return {}, nodes.Inputs()
@@ -121,7 +121,7 @@ def _expand(ref: Ref, loop: Ref | None) -> tuple[History, nodes.Inputs]:
     # An attribute that its function has not assigned may hold what an earlier call left there.
     state = itself if isinstance(value, Attr) and not any(value.definitions) else {}
     if len(options) > 1:
-        return {**state, tuple(options): Certainty.CERTAIN, **_common(options, loop)}, written
+        return {**state, tuple(options): Certainty.PROVEN, **_common(options, loop)}, written
     return state, nodes.Inputs([*options, *written.refs])
 
 

@@ -149,7 +149,7 @@ def leaf(source: Ref) -> Leaf | None:
     if any(each.value.function.module.mentioning("detach_") for each in (source, *made)):
         return None  # an older way to freeze
     is_seen = all(layers.layer_of(each) or objects.class_of(each) or _is_sequential(each) for each in made)
-    return Leaf(source, is_certain=bool(made) and is_seen)
+    return Leaf(source, is_certain=bool(made) and is_seen and not trainable.may_be_changed_unseen(owner))
 
 
 def is_optimised(value: Value) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchwise.flow import calls, constants, containers, graph, kinds, layers, objects, sources, trainable
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.derived import is_derived
 from torchwise.flow.fate import is_integer_cast
 from torchwise.flow.grad_mode import Mode, local_grad_mode
@@ -28,15 +28,10 @@ _OUTPUT_FIELDS = frozenset({"loss", "logits", "last_hidden_state", "pooler_outpu
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING)
 
 
-class Certainty(enum.IntEnum):
-    POSSIBLE = 0  # through one of several results of code that we cannot see
-    LIKELY = 1  # through a Module or a criterion that we cannot see into
-    CERTAIN = 2
-
-
 class Inputs(NamedTuple):
     refs: Sequence[Ref] = ()
-    certainty: Certainty = Certainty.CERTAIN
+    #: Presumed through a Module or a criterion that we cannot see into; unknown through one of several results of it.
+    certainty: Certainty = Certainty.PROVEN
 
 
 @fact(on_cycle=Inputs())
@@ -55,7 +50,7 @@ def inputs(ref: Ref) -> Inputs:
     if not isinstance(value, Attr):
         return _selection_inputs(value, base)
     if value.name in _OUTPUT_FIELDS and all(map(is_unseen_module_call, sources.local_sources(base))):
-        return Inputs([base], Certainty.LIKELY)
+        return Inputs([base], Certainty.PRESUMED)
     return Inputs([base] if value.name in ("T", "mT", "values") else ())
 
 
@@ -164,7 +159,7 @@ def _call_inputs(ref: Ref, call: Call) -> Inputs:
         return Inputs(given)
     is_named = isinstance(call.func, Name) or (call.receiver is not None and objects.is_self(call.receiver))
     is_criterion = is_named and len(call.args) == 2 and not calls.callees(ref) and _is_loss(call)
-    return Inputs(given if is_criterion or is_unseen_module_call(ref) else (), Certainty.LIKELY)
+    return Inputs(given if is_criterion or is_unseen_module_call(ref) else (), Certainty.PRESUMED)
 
 
 def _is_loss(call: Call) -> bool:
@@ -190,7 +185,7 @@ def _selection_inputs(value: Item | Part | Element, base: Ref) -> Inputs:
         return Inputs([base] if position == 0 else ())
     is_indexing = isinstance(value, Item) and isinstance(value.index, Collection)
     is_known = is_indexing or all(operation(each) or _is_layer_result(each) for each in makers)
-    return Inputs([base], Certainty.CERTAIN if is_known else Certainty.POSSIBLE)
+    return Inputs([base], Certainty.PROVEN if is_known else Certainty.UNKNOWN)
 
 
 def _is_layer_result(ref: Ref) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchwise.flow import callers, calls, constants, kinds, objects, paths, roles, sources
 from torchwise.flow.autograd import history, timeline
 from torchwise.flow.autograd.history import History, Node
-from torchwise.flow.autograd.nodes import Certainty
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
@@ -207,9 +207,9 @@ def _unscaled(loss: Value) -> Value:
 def _surest(found: History) -> Shared | None:
     best = None
     for node, certainty in history.with_buffers(found):
-        if certainty is Certainty.CERTAIN:
+        if certainty is Certainty.PROVEN:
             return Shared(node, certainty)
-        best = best or (Shared(node, certainty) if certainty is Certainty.LIKELY else None)
+        best = best or (Shared(node, certainty) if certainty is Certainty.PRESUMED else None)
     return best
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torchwise.flow import attributes, classes, objects
 from torchwise.flow.autograd import history, nodes, passes, updates
 from torchwise.flow.autograd.history import History
-from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.autograd.passes import Pass
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.training import nesting
 from torchwise.flow.values import Attr, Call, Definition, Loop, Read, Store
@@ -40,7 +40,7 @@ def _state(found: Pass, read: Ref, loop: Ref, reached: History) -> State | None:
         return None
     verdicts = [_used_up(found, read, each, loop, reached) for each in left]
     known = [min(each, reached[(read,)]) for each in verdicts if each is not None]
-    return State(read, left[-1], loop, min(known) is Certainty.CERTAIN) if len(known) == len(left) else None
+    return State(read, left[-1], loop, min(known) is Certainty.PROVEN) if len(known) == len(left) else None
 
 
 def _used_up(found: Pass, read: Ref, left: Ref, loop: Ref, reached: History) -> Certainty | None:
@@ -51,10 +51,10 @@ def _used_up(found: Pass, read: Ref, left: Ref, loop: Ref, reached: History) -> 
     if found.retains:
         steps = [step for step in updates.steps_around(found.ref) if loop in nesting.loops_around(step.at)]
         stale = next((each for step in steps for each in updates.changed_by(step, inside)), None)
-        return stale and (Certainty.CERTAIN if stale.is_certain else Certainty.LIKELY)
+        return stale and (Certainty.PROVEN if stale.is_certain else Certainty.PRESUMED)
     best = max((certainty for _, certainty in history.with_buffers(inside)), default=None)
     # One result of an unseen model is taken for its state only if it is fed back to that model.
-    return None if best is Certainty.POSSIBLE and not _is_fed_back(read, left) else best
+    return None if best is Certainty.UNKNOWN and not _is_fed_back(read, left) else best
 
 
 def _is_fed_back(read: Ref, left: Ref) -> bool:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torchwise.flow import constants, graph, objects
 from torchwise.flow.autograd import history, nodes, passes, timeline
 from torchwise.flow.autograd.history import History
-from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.autograd.passes import Pass, Shared
+from torchwise.flow.certainty import Certainty
 from torchwise.flow.derived import is_derived
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
@@ -54,8 +54,8 @@ def changed_by(step: Event, found: History) -> Iterator[Stale]:
         return
     holders = ownership.weights_of(optimizer).holders
     for node, certainty in found.items() if holders else ():
-        if len(node) == 1 and certainty >= Certainty.LIKELY and _saves_weight(node[0]) and _is_held(node[0], holders):
-            is_seen = certainty is Certainty.CERTAIN and not nodes.is_unseen_module_call(node[0])
+        if len(node) == 1 and certainty >= Certainty.PRESUMED and _saves_weight(node[0]) and _is_held(node[0], holders):
+            is_seen = certainty is Certainty.PROVEN and not nodes.is_unseen_module_call(node[0])
             is_plain = _counts_changes(optimizer) and not nodes.may_save_copies(node[0])
             yield Stale(Shared(node, certainty), step.at, is_seen and is_plain)
 

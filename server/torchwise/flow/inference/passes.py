@@ -10,11 +10,11 @@ import libcst as cst
 
 from torchwise.flow import callers, calls, constants, kinds, layers, modes, objects, paths, roles, sources, trainable
 from torchwise.flow.definitions import Function
-from torchwise.flow.fate import Fate, escapes_attached, fate, is_differentiation
+from torchwise.flow.fate import Fate, escapes_attached, fate, is_differentiation, returns_to_unseen_callers
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode, switch
 from torchwise.flow.graph import State, graph, is_attached
 from torchwise.flow.inference.budget import attempt
-from torchwise.flow.inference.interior import Interior, interior
+from torchwise.flow.inference.interior import needs_graph
 from torchwise.flow.inquiry import Frame, Ref, remembered
 from torchwise.flow.model_calls import called_module, model_call_of
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
@@ -177,6 +177,8 @@ def _judged(call: Call, model_call: Ref) -> IdlePass | None:
     found = fate(model_call)
     if found.needs_graph:
         return IdlePass(call, model_call, Purpose.TARGET, found) if _is_target(model_call, found) else None
+    if returns_to_unseen_callers(found):
+        return None
     if not all(map(_has_visible_callers, found.escapes)) and not (call.loops() and found.unseen):
         return None
     if _is_read_by_numpy(found) and not is_attached(model_call):
@@ -387,7 +389,7 @@ def _is_needed_anyway(call: Call) -> bool:
         return True
     if any(_is_marked_input(each) for each in call.arguments) or roles.expects_failure(call):
         return True
-    return attempt(interior, call, Interior(is_complete=False)).needs_graph
+    return attempt(needs_graph, call, False)
 
 
 def _is_marked_input(argument: Value) -> bool:

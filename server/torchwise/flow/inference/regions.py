@@ -1,4 +1,4 @@
-"""Which statements can run with autograd off, and how sure we are of that."""
+"""Which statements can run with autograd off."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ import libcst as cst
 
 from torchwise.flow import calls, kinds, layers, objects, sources
 from torchwise.flow.definitions import Function
-from torchwise.flow.fate import fate, is_differentiation
+from torchwise.flow.fate import fate
 from torchwise.flow.grad_mode import local_grad_mode
 from torchwise.flow.graph import State, graph
 from torchwise.flow.inference.budget import attempt
-from torchwise.flow.inference.interior import Interior, interior
-from torchwise.flow.inference.passes import IdlePass, Purpose
-from torchwise.flow.inquiry import Ref
+from torchwise.flow.inference.interior import may_need_graph_indirectly, needs_graph
+from torchwise.flow.inference.passes import IdlePass
+from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.model_calls import called_module
 from torchwise.flow.names import callee_name, resolve
 from torchwise.flow.training.nesting import sites
-from torchwise.flow.values import Attr, Call, Collection, Loop, Read, Return, Statement, Value, With
+from torchwise.flow.values import Attr, Call, Collection, Const, Loop, Read, Return, Statement, Value, With
 from torchwise.spec import autograd as spec
-from torchwise.spec.kinds import Kind, kind_made_by
+from torchwise.spec.kinds import Kind
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.operations import TENSOR_METHODS
 
@@ -62,16 +62,21 @@ def regions(passes: Sequence[IdlePass]) -> list[Region]:
                 earlier.first, region.last, [*earlier.passes, *region.passes], max(earlier.risk, region.risk)
             )
         found.append(region)
-    return [region._replace(risk=max(region.risk, _risk_of_passes(region.passes))) for region in found]
+    return found
 
 
-def function_risk(function: Function, passes: Sequence[IdlePass]) -> Risk:
-    """Of turning autograd off for a whole function. A generator's decorator leaves its caller's mode alone."""
+def can_decorate(function: Function, passes: Sequence[IdlePass]) -> bool:
+    """Autograd can be off for the whole function. A generator's decorator leaves its caller's mode alone."""
+    if function.is_module_level or function.is_async or function.name == "forward":
+        return False
     body = function.body
     values = [value for statement in body.statements for value in statement.walk() if not isinstance(value, Return)]
-    if function.is_module_level or function.is_async or function.name == "forward" or not _is_plain(values, passes):
-        return Risk.BREAKS
-    return max(_risk(values, passes), _risk_of_passes(passes))
+    return _is_plain(values, passes) and _risk(values, passes) is not Risk.BREAKS
+
+
+def runs_code_that_needs_graph(value: Value) -> bool:
+    module = called_module(Ref(value))
+    return needs_graph(value) or (module is not None and may_need_graph_indirectly(module))
 
 
 def _holds(region: Region, call: Call) -> bool:
@@ -81,20 +86,51 @@ def _holds(region: Region, call: Call) -> bool:
 
 
 def _region_for(idle: IdlePass, passes: Sequence[IdlePass]) -> Region:
-    """The outermost loop that does nothing but inference, else the pass's own statement."""
+    """The outermost loop, or body of one, that does nothing but inference, else the pass's own statement."""
     own = idle.call.statement
     while own.parent and not _stands_alone(own):
         own = own.parent
     line = [each for each in own.siblings if each.line is own.line]
     risk = Risk.BREAKS if _is_displayed(line[-1]) else _risk([value for each in line for value in each.walk()], passes)
     chosen = Region(line[0], line[-1], [idle], risk)
-    for loop in (each for each in own.lineage() if each is not own and isinstance(each.node, cst.For | cst.While)):
-        values = list(loop.walk())
-        is_small = len(values) <= _MAX_LOOP_VALUES
-        if not (is_small and _is_plain(values, passes)) or (wider := _risk(values, passes)) > min(risk, Risk.UNSEEN):
+    for suite in _wider_suites(own):
+        values = [value for each in suite for value in each.walk()]
+        is_known = len(values) <= _MAX_LOOP_VALUES and _is_plain(values, passes) and not any(map(_draws_unseen, values))
+        if not is_known or (wider := _risk(values, passes)) > min(risk, Risk.UNSEEN):
             break
-        chosen = Region(loop, loop, [idle], wider)
+        chosen = Region(suite[0], suite[-1], [idle], wider)
     return chosen
+
+
+def _wider_suites(statement: Statement) -> Iterator[Sequence[Statement]]:
+    for each in statement.lineage():
+        if each.parent and isinstance(each.parent.node, cst.For | cst.While):
+            yield each.siblings
+            yield [each.parent]
+
+
+def _draws_unseen(value: Value) -> bool:
+    """It takes items from a loader or a generator, which may train or need gradients to make them."""
+    if isinstance(value, Loop):
+        return value.iterable is not None and not attempt(_is_at_hand, Ref(value.iterable), False)
+    return callee_name(value) == "next"
+
+
+@fact(on_cycle=False)
+def _is_at_hand(iterable: Ref) -> bool:
+    """Its items exist already, or only builtins make them."""
+    for source in sources.sources(iterable):
+        value, name = source.value, callee_name(source)
+        if isinstance(value, Call) and (name in ("enumerate", "zip", "reversed") or name.startswith("tqdm.")):
+            is_made = all(_is_at_hand(source.at(each)) for each in value.args)
+        elif isinstance(value, Collection):
+            is_made = value.form != "generator"
+        else:
+            is_made = name in ("range", "list", "sorted") or kinds.kind(source) in (Kind.TENSOR, Kind.ARRAY)
+            is_made |= isinstance(value, Const) or (isinstance(value, Call) and value.name in ("tolist", "items"))
+        if not is_made:
+            return False
+    return True
 
 
 def _stands_alone(statement: Statement) -> bool:
@@ -116,7 +152,7 @@ def _can_join(above: Region, below: Region, passes: Sequence[IdlePass]) -> bool:
     if earlier.siblings is not suite or (later.function.is_module_level and earlier.unit is not later.unit):
         return False
     between = [value for each in suite[suite.index(earlier) + 1 : suite.index(later)] for value in each.walk()]
-    return _is_plain(between, passes) and _risk(between, passes) is Risk.NONE
+    return _is_plain(between, passes) and not any(map(_draws_unseen, between)) and _risk(between, passes) is Risk.NONE
 
 
 def _is_plain(values: Sequence[Value], passes: Sequence[IdlePass]) -> bool:
@@ -145,6 +181,8 @@ def _is_known_call(call: Call) -> bool:
 def _risk(values: Sequence[Value], passes: Sequence[IdlePass]) -> Risk:
     idle = {each.call for each in passes}
     inside = set(values)
+    if any(each.call in inside and attempt(_is_needed_later, each, False) for each in passes):
+        return Risk.BREAKS
     risk = Risk.NONE
     for value in values:
         if risk is not Risk.BREAKS and not (local_grad_mode(value) and not isinstance(value, Return)):
@@ -162,21 +200,10 @@ def _structural_risk(value: Value) -> Risk:
         return Risk.BREAKS
     if isinstance(value, Collection) and value.form == "generator" and not _is_consumed_at_once(value):
         return Risk.BREAKS
-    if isinstance(value, Call) and (is_differentiation(value) or value.name == "zero_grad"):
+    if isinstance(value, Call) and value.name == "zero_grad":
         return Risk.BREAKS
-    for step in _calls_run_by(value):
-        inner = attempt(interior, step, Interior(is_complete=False))
-        if inner.needs_graph or inner.masks_padding or not inner.is_complete:
-            return Risk.BREAKS if inner.needs_graph else Risk.UNSEEN
-    return Risk.NONE
-
-
-def _calls_run_by(value: Value) -> Iterator[Ref]:
-    """A loop also runs the generator that it iterates over."""
-    if isinstance(value, Call):
-        yield Ref(value)
-    elif isinstance(value, Loop) and value.iterable:
-        yield from (each for each in sources.sources(value.iterable) if calls.yielded(each))
+    may_run_code = isinstance(value, Call | Loop)
+    return Risk.BREAKS if may_run_code and attempt(runs_code_that_needs_graph, value, False) else Risk.NONE
 
 
 def _suspends(node: cst.CSTNode) -> bool:
@@ -215,25 +242,12 @@ def _graph_risk(value: Value, idle: set[Call]) -> Risk:
     return Risk.UNSEEN if is_attached and future.unseen else Risk.NONE
 
 
-def _risk_of_passes(passes: Sequence[IdlePass]) -> Risk:
-    is_sure = all(attempt(_is_all_in_sight, each, False) for each in passes)
-    return Risk.NONE if is_sure else Risk.UNSEEN
-
-
-def _is_all_in_sight(idle: IdlePass) -> bool:
-    if idle.purpose is Purpose.TARGET or not idle.fate.is_never_differentiated or idle.fate.stores:
-        return False
+def _is_needed_later(idle: IdlePass) -> bool:
+    """By a hook, or by autocast, which hands the weights that it has cast without a graph to later passes too."""
     module = called_module(idle.model_call)
-    made = objects.prototypes(module) if module else ()
-    is_seen = bool(made) and all(
-        objects.class_of(each) or kind_made_by(callee_name(each)) is Kind.MODULE for each in made
-    )
-    return is_seen and not _shares_autocast(idle.call)
-
-
-def _shares_autocast(call: Call) -> bool:
-    """Autocast keeps the weights that it has cast. Cast without a graph, they may give a later pass none either."""
-    blocks = (each for each in call.blocks() if isinstance(each, With))
-    return call.function.mentions("backward") and any(
-        getattr(each.context, "name", "") == "autocast" for each in blocks
-    )
+    if module is None:
+        return False
+    blocks = (each for each in idle.call.blocks() if isinstance(each, With))
+    shared = (each for block in blocks if getattr(block.context, "name", "") == "autocast" for each in block.contents())
+    again = (each for each in shared if (other := called_module(Ref(each))) and objects.may_be_same(other, module))
+    return may_need_graph_indirectly(module) or any(fate(each).needs_graph for each in again)

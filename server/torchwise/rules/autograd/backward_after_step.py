@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.flow.autograd import passes, updates
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.values import Call
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
@@ -48,6 +49,6 @@ def backward_after_step(call: Call) -> Iterator[Finding]:
                 f"{quote(call)} needs the weights that {quote(forward)} used, but {quote(stale.step)} has changed "
                 "them; run that forward pass after the step, or step after both backward passes",
                 [Related(stale.step, "The weights change here"), Related(forward, "The old weights are saved here")],
-                severity=None if stale.is_certain else Severity.WARNING,
+                certainty=proven_if(stale.is_certain),
             )
             return

@@ -6,8 +6,7 @@ from torchwise.fixes import expressions
 from torchwise.fixes import passes as edits
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import passes, updates
-from torchwise.flow.autograd.nodes import Certainty
-from torchwise.flow.autograd.passes import Pass, Shared
+from torchwise.flow.autograd.passes import Pass
 from torchwise.flow.values import Call
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
@@ -39,8 +38,8 @@ def backward_twice(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Sums the losses, or keeps the graph with `retain_graph=True`. Neither is offered where an optimizer steps in
-    between: detach the shared value for the loss that should not train it, or compute it again.
+    Sums the losses, or keeps the graph with `retain_graph=True`. Both are unsafe. Neither is offered where an optimizer
+    steps in between: detach the shared value for the loss that should not train it, or compute it again.
 
     ## When to ignore
     When the shared part is frozen in a way that torchwise cannot see. It is a warning where the passes go through a
@@ -64,7 +63,7 @@ def _after_another(later: Pass) -> Finding | None:
                     Related(shared.written_beside(later), "Both passes reach this"),
                 ],
                 _fixes(earlier, later),
-                _severity(shared),
+                certainty=shared.certainty,
             )
     return None
 
@@ -77,7 +76,7 @@ def _on_every_turn(found: Pass) -> Finding | None:
                 f"{quote(found.call)} frees the graph of {quote(shared.written_beside(found))} on the first turn "
                 "and needs it again on the second; compute that inside the loop, or detach it",
                 [Related(shared.written_beside(found), "Computed once, before the loop")],
-                severity=_severity(shared),
+                certainty=shared.certainty,
             )
     return None
 
@@ -92,7 +91,3 @@ def _fixes(earlier: Pass, later: Pass) -> list[Fix | None]:
         unsafe("sum", "Run one backward pass on the sum", summed),
         unsafe("retain", "Keep the graph with `retain_graph=True`", retained),
     ]
-
-
-def _severity(shared: Shared) -> Severity | None:
-    return None if shared.certainty is Certainty.CERTAIN else Severity.WARNING

@@ -8,10 +8,11 @@ from torchwise.fixes import expressions, imports, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import fate, paths, roles
 from torchwise.flow.autograd import timeline
+from torchwise.flow.inference.regions import runs_code_that_needs_graph
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.training import nesting
-from torchwise.flow.values import Attr, Call, Choice, Definition, Name, Return, Statement, Value, With
+from torchwise.flow.values import Attr, Call, Choice, Definition, Loop, Name, Return, Statement, Value, With
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _SWITCHES_OFF = frozenset({"torch.no_grad", "torch.inference_mode"})
@@ -52,7 +53,8 @@ def context_not_entered(read: Name | Attr) -> Iterator[Finding]:
 
     ## Fix
     Enters the context for the rest of the block. At the top of a file, `torch.set_grad_enabled(False)` takes its place.
-    There is no fix where the code that follows needs gradients.
+    Every fix is unsafe. There is none where the code that follows needs gradients, or where the function is handed to
+    code that may differentiate its result.
 
     ## When to ignore
     Never: if the code is right as it runs now, delete the call.
@@ -102,9 +104,9 @@ def _separate(choice: Choice, dropped: Call) -> Fix | None:
 def _enter(call: Call) -> Fix | None:
     statement = call.statement
     rest = statement.siblings[statement.siblings.index(statement) + 1 :]
-    if call.function.is_module_level and statement.parent is None:
-        return _switch_off(call)
     values = [value for each in rest for value in each.walk()]
+    if call.function.is_module_level and statement.parent is None:
+        return None if _needs_gradients(call, values) else _switch_off(call)
     if not rest or any(map(_suspends, rest)) or _needs_gradients(call, values) or "\n" in call.text:
         return None
     if callee_name(call).endswith("autocast") and _differentiates(values):
@@ -131,8 +133,10 @@ def _needs_gradients(context: Call, values: list[Value]) -> bool:
         return False
     if roles.is_on_forward_path(context.function) or _differentiates(values):
         return True
-    results = (each.value for each in values if isinstance(each, Definition | Return))
-    return any(each and fate.fate(each).needs_graph for each in results)
+    if any(runs_code_that_needs_graph(each) for each in values if isinstance(each, Call | Loop)):
+        return True
+    fates = [fate.fate(each.value) for each in values if isinstance(each, Definition | Return) and each.value]
+    return any(each.needs_graph or fate.returns_to_unseen_callers(each) for each in fates)
 
 
 def _differentiates(values: list[Value]) -> bool:

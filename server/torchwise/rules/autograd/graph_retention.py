@@ -16,6 +16,7 @@ from torchwise.spec.autograd import REPORTING_METHODS
 from torchwise.spec.kinds import Kind
 
 _TAKE_NUMBERS = frozenset({"print", "float", "str", "len", "sum", "min", "max", "abs", "format", "numpy.mean"})
+_READ_NUMBERS = frozenset({"item", "float", "tolist", "detach"})
 
 
 @rule(Severity.WARNING, fixes=["detach", "item"], yields_to=["missing-no-grad"])
@@ -46,8 +47,11 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
     ```
 
     ## Fix
-    `.detach()` keeps a tensor, and does not wait for the GPU. `.item()` waits, and gives a Python float. It is offered
-    for a single number whose total is never used as a tensor, and is unsafe, since it sums in double precision.
+    `.detach()` keeps a tensor, and does not wait for the GPU. It is safe only where `backward()` has already used the
+    graph, and the total is read through `.item()`, `float`, `.tolist()` or `.detach()` alone.
+
+    `.item()` waits, and gives a Python float. It is offered for a single number whose total is never used as a tensor,
+    and is unsafe, since it sums in double precision.
 
     ## When to ignore
     When code that torchwise cannot see backpropagates through the total.
@@ -78,7 +82,7 @@ def _fixes(found: Retention) -> Iterator[Fix | None]:
     tensors = list(_tensors(added))
     if not tensors or not all(map(_is_always_tensor, tensors)) or fate(added).needs_graph:
         return
-    make = safe if found.fate.is_never_differentiated else unsafe
+    make = safe if _is_only_read(found) and all(map(kinds.is_tensor, tensors)) else unsafe
     yield make("detach", "Add `.detach()`", *(expressions.append(each, ".detach()") for each in tensors))
     if (
         all(map(_is_scalar, tensors))
@@ -86,6 +90,15 @@ def _fixes(found: Retention) -> Iterator[Fix | None]:
         and all(map(_takes_number, found.fate.uses))
     ):
         yield unsafe("item", "Add `.item()`", *(expressions.append(each, ".item()") for each in tensors))
+
+
+def _is_only_read(found: Retention) -> bool:
+    """Backward has used the graph up, and only numbers are taken from the total: a print or an `is` would differ."""
+    future = found.fate
+    if not (found.backward and future.is_never_differentiated and future.cuts) or future.stores:
+        return False
+    is_compared = any(isinstance(use.consumer, Op) and use.consumer.operator.startswith("is") for use in future.uses)
+    return not is_compared and all(getattr(each.value, "name", "") in _READ_NUMBERS for each in future.cuts)
 
 
 def _tensors(value: Value) -> Iterator[Value]:

@@ -6,9 +6,11 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import attributes, classes, constants, graph, kinds, objects, trainable
+from torchwise.flow import attributes, classes, constants, graph, kinds, objects, sources, trainable
 from torchwise.flow.autograd import leaves
+from torchwise.flow.fate import fate
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.model_calls import called_module
 from torchwise.flow.trainable import Weights
 from torchwise.flow.values import Attr, Store
 from torchwise.rules.rule import Finding, Severity, quote, rule
@@ -40,6 +42,10 @@ def ineffective_freeze(store: Store) -> Iterator[Finding]:
     backbone.requires_grad_(False)
     ```
 
+    ## Fix
+    Calls `requires_grad_()`, or corrects the spelling. Both are unsafe: they change which weights train. There is no
+    fix where the backward pass that follows would have nothing left to train.
+
     ## When to ignore
     When your own code reads the attribute.
     """
@@ -53,13 +59,25 @@ def ineffective_freeze(store: Store) -> Iterator[Finding]:
             yield Finding(
                 store.statement,
                 f"{quote(flag)} is only a new attribute of a Module, so the weights of {quote(owner)} {outcome}",
-                fixes=[unsafe("method", "Call `requires_grad_()`", _call_method(store, flag))],
+                fixes=[
+                    unsafe(
+                        "method",
+                        "Call `requires_grad_()`",
+                        _call_method(store, flag) if _can_fix(store, owner) else None,
+                    )
+                ],
             )
     elif flag.name in _MISSPELLINGS and _tensor_stays(owner, setting) and not _is_read(flag):
         yield Finding(
             expressions.name_place(flag),
             f"The flag is called `requires_grad`; assigning {quote(flag)} changes nothing for autograd",
-            fixes=[unsafe("respell", "Write `requires_grad`", expressions.rename(flag, "requires_grad"))],
+            fixes=[
+                unsafe(
+                    "respell",
+                    "Write `requires_grad`",
+                    expressions.rename(flag, "requires_grad") if _can_fix(store, owner) else None,
+                )
+            ],
         )
 
 
@@ -89,6 +107,26 @@ def _is_read(flag: Attr) -> bool:
     return any(
         isinstance(read, Attr) and read.path and (flag.name in _MISSPELLINGS or kinds.is_module(read.base))
         for read in reads
+    )
+
+
+def _can_fix(store: Store, owner: Ref) -> bool:
+    """torch refuses 0 and 1 for the real flag, and a backward pass that has nothing left to train."""
+    known = constants.constant(store.value)
+    if known is not None and known.value is not False:
+        return known.value is True
+    listed = (graph.listed_parameters(each) for each in sources.sources(owner))
+    frozen = [owner] if kinds.is_module(owner) else list(filter(None, listed))
+    body = store.function.body
+    is_partial = any(store.loops() and store.loops()[0].holds(guard) for guard in store.guards())
+    later = (each.target for each in body.stores if each.order > store.order and isinstance(each.target, Attr))
+    if is_partial or any(objects.is_part_of(each.base, whole) for each in later for whole in frozen):
+        return True
+    passes = [call for call in body.calls if call.order > store.order and called_module(Ref(call))]
+    trained = [call for call in passes if fate(call).backward and trainable.weights(call.func) is not Weights.NONE]
+    return not trained or not all(
+        any(objects.is_part_of(call.func, whole) for whole in frozen) and not any(map(graph.requires_grad, call.args))
+        for call in trained
     )
 
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from torchwise.fixes import imports, statements
+from torchwise.fixes import no_grad
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import callers, classes, graph, roles
 from torchwise.flow.autograd import leaves, nodes, timeline
 from torchwise.flow.autograd.leaves import Change, Leaf
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.definitions import Function
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.inquiry import Ref
@@ -53,8 +54,8 @@ def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Puts the statement under `torch.no_grad()`. It is not offered where the written value has a graph of its own, which
-    would be lost: compute a new tensor there instead.
+    Puts the statement under `torch.no_grad()`, which is unsafe. It is not offered where the written value has a graph
+    of its own, which would be lost: compute a new tensor there instead.
 
     ## When to ignore
     It is a warning where the model or the function's callers are out of sight. Ignore that if the weights are frozen
@@ -83,7 +84,7 @@ def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
         "do that under `torch.no_grad()`",
         [Related(leaf.origin, "The leaf")],
         [_fix(change)],
-        None if is_certain else Severity.WARNING,
+        certainty=proven_if(is_certain),
     )
 
 
@@ -155,9 +156,7 @@ def _fix(change: Change) -> Fix | None:
         return None
     if isinstance(step, Op) and roles.is_on_forward_path(step.function):
         return None  # `x += y` there means a new tensor, not a lasting change to the weight
-    context = imports.spell("torch.no_grad", step)
-    wrapped = statements.wrap_in_block(statement, statement, f"with {context.text}():")
-    return unsafe("no-grad", "Do it under `torch.no_grad()`", wrapped, context.changes)
+    return unsafe("no-grad", "Do it under `torch.no_grad()`", no_grad.wrap(statement, statement).changes)
 
 
 def _written(change: Change) -> list[Value]:

@@ -7,8 +7,8 @@ from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow import callers, layers, roles
 from torchwise.flow.autograd import history, leaves, passes, saved, timeline
 from torchwise.flow.autograd.leaves import Change
-from torchwise.flow.autograd.nodes import Certainty
 from torchwise.flow.autograd.saved import Saver
+from torchwise.flow.certainty import Certainty, proven_if
 from torchwise.flow.definitions import Function
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name
@@ -51,8 +51,8 @@ def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Writes the out-of-place form. Other names for the tensor then keep its old values. Before an item assignment, take a
-    `.clone()` yourself.
+    Writes the out-of-place form. It is unsafe, since other names for the tensor then keep its old values. Before an
+    item assignment, take a `.clone()` yourself.
 
     ## When to ignore
     It is a warning in a Module's `forward`, where the backward pass is out of sight. Ignore that if the Module is never
@@ -113,7 +113,7 @@ def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:
     node = (saver.node,)
     for found in passes.passes_around(change):
         if timeline.runs_before(change, found.ref) and (way := passes.reached(found).get(node)):
-            return found.ref, way is Certainty.CERTAIN
+            return found.ref, way is Certainty.PROVEN
     function = change.value.function
     if not (function.name == "training_step" or roles.is_on_forward_path(function)) or _is_mode_tested(change.value):
         return None
@@ -145,7 +145,7 @@ def _finding(change: Change, saver: Saver, need: Ref, is_sure: bool) -> Finding:
         f"{quote(change.target)} is changed in place after {quote(saver.node)} has saved it, so backward raises",
         [Related(saver.node, "Saved for backward here"), Related(need, "Needs the old values")],
         [unsafe("out-of-place", "Compute a new tensor instead", _out_of_place(change))],
-        None if is_sure and saver.is_certain else Severity.WARNING,
+        certainty=proven_if(is_sure and saver.is_certain),
     )
 
 
@@ -156,7 +156,7 @@ def _stage_finding(saver: Call, stage: Call) -> Finding:
         f"{quote(stage)} overwrites the result that {quote(saver)} has saved, so backward raises",
         [Related(saver, "Saved for backward here")],
         [unsafe("out-of-place", "Compute a new tensor instead", expressions.remove_argument(stage, flag))],
-        Severity.WARNING,
+        certainty=Certainty.PRESUMED,
     )
 
 

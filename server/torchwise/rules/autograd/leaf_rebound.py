@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from torchwise.fixes import expressions, imports, statements
+from torchwise.fixes import expressions, no_grad, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import uses
 from torchwise.flow.autograd import leaves, nodes, timeline
@@ -44,6 +44,7 @@ def leaf_rebound(update: Binding | Store) -> Iterator[Finding]:
 
     ## Fix
     Updates in place with autograd off. It also clears the gradient if nothing else does, since it would add up.
+    It is unsafe: other names for the tensor now see the update.
 
     ## When to ignore
     When something out of sight makes the new tensor a leaf again.
@@ -144,7 +145,11 @@ def _is_cleared(update: Definition) -> bool:
 
 def _fix(update: Definition, old: Read, *, clears: bool) -> Fix | None:
     value, statement = update.value, update.statement
-    is_simple = isinstance(statement.node, cst.Assign) and statement.node.value is value.node
+    is_simple = (
+        isinstance(statement.node, cst.Assign)
+        and statement.node.value is value.node
+        and len(statement.node.targets) == 1
+    )
     if not (is_simple and isinstance(value, Op) and value.operator in ("+", "-") and value.operands[0] is old):
         return None
     if len(value.operands) < 2 or expressions.with_parentheses(value) != value.place:
@@ -152,8 +157,7 @@ def _fix(update: Definition, old: Read, *, clears: bool) -> Fix | None:
     step = expressions.with_parentheses(value.operands[1])
     parts = [expressions.replace(update.place._replace(start=update.place.end, end=step.start), f" {value.operator}= ")]
     if nodes.is_recording(Ref(update)):
-        context = imports.spell("torch.no_grad", update)
-        parts += [statements.wrap_in_block(statement, statement, f"with {context.text}():"), context.changes]
+        parts.append(no_grad.wrap(statement, statement).changes)
     if clears:
         parts.append(statements.insert_below(statement, f"{update.text}.grad = None"))
     return unsafe("in-place", "Update in place, with autograd off", *parts)

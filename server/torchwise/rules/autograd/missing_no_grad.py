@@ -3,10 +3,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import no_grad
-from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.definitions import Function
 from torchwise.flow.inference.passes import IdlePass, Purpose, idle_passes
-from torchwise.flow.inference.regions import Region, Risk, function_risk, regions
+from torchwise.flow.inference.regions import Region, Risk, can_decorate, regions
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -34,18 +34,20 @@ def missing_no_grad(function: Function) -> Iterator[Finding]:
     def accuracy(model, loader):
         model.eval()
         correct = 0
-        with torch.no_grad():
-            for inputs, labels in loader:
+        for inputs, labels in loader:
+            with torch.no_grad():
                 correct += (model(inputs).argmax(1) == labels).sum().item()
         return correct / len(loader.dataset)
     ```
 
     ## Fix
-    The first fix wraps the loop, or only the statement where the loop also does other work. The second decorates the
-    function, if nothing in it needs a graph. A block never spans a `yield` or an `await`.
+    The first fix wraps the loop's body, or only the statement where the loop also does other work. It takes in the
+    loop itself if that runs over a range, a list or a tensor: a loader or a generator may need gradients. The second
+    decorates the function, if nothing in it needs a graph. A block never spans a `yield` or an `await`.
 
-    They are unsafe where the model, a criterion or a caller is out of sight, and for a `TransformerEncoder` with a
-    padding mask, which returns zeros at padded places once autograd is off.
+    Both are always unsafe. With autograd off, attention layers take a fused path that treats padding differently, and
+    code that torchwise cannot see, or that is not written yet, may want the graph. There is no fix where a forward
+    hook or an iterable is seen to need it.
 
     ## When to ignore
     When code that torchwise cannot see differentiates the output, or calls this function under `no_grad`.
@@ -81,14 +83,11 @@ def _with_block(region: Region) -> Fix | None:
     if region.risk is Risk.BREAKS:
         return None
     header, changes = no_grad.wrap(region.first, region.last)
-    make = safe if region.risk is Risk.NONE else unsafe
-    return make("with-block", f"Wrap in `{header}`", changes)
+    return unsafe("with-block", f"Wrap in `{header}`", changes)
 
 
 def _decorator(function: Function, passes: Sequence[IdlePass]) -> Fix | None:
-    risk = Risk.BREAKS if function.is_module_level else function_risk(function, passes)
-    if risk is Risk.BREAKS:
+    if not can_decorate(function, passes):
         return None
     decorator, changes = no_grad.decorate(function)
-    make = safe if risk is Risk.NONE else unsafe
-    return make("decorator", f"Decorate `{function.name}` with `{decorator}`", changes)
+    return unsafe("decorator", f"Decorate `{function.name}` with `{decorator}`", changes)

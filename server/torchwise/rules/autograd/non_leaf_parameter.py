@@ -9,7 +9,7 @@ from torchwise.flow.autograd import leaves, nodes, timeline
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.uses import Use
-from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Definition, Op, Store, Value
+from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Definition, Item, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS
 from torchwise.spec.kinds import Kind
@@ -45,6 +45,10 @@ def non_leaf_parameter(call: Call) -> Iterator[Finding]:
             self.weight = nn.Parameter(torch.ones(8).to(device))
     ```
 
+    ## Fix
+    Makes the result the leaf. It is unsafe, since the tensor starts to train. There is no fix where the result is later
+    replaced, or changed in place with autograd on.
+
     ## When to ignore
     When the tensor is meant to stay fixed. A buffer says so more clearly.
     """
@@ -60,7 +64,7 @@ def non_leaf_parameter(call: Call) -> Iterator[Finding]:
                 result,
                 f"{quote(result)} is computed from a leaf and is not one itself, so {consequence}",
                 [Related(where, "Needs a leaf"), Related(None if is_direct else call, "The leaf")],
-                [_fix(call, result) if is_direct else None],
+                [_fix(call, result) if is_direct and not _is_changed_later(result) else None],
             )
 
 
@@ -160,6 +164,22 @@ def _optimizer(use: Use) -> Call | None:
     call = use.passed_to
     is_listed = call and use.wrapping and use.ref.value is call.argument(0, "params")
     return call if call and is_listed and kinds.kind(use.ref.at(call)) is Kind.OPTIMIZER else None
+
+
+def _is_changed_later(result: Value) -> bool:
+    """A leaf refuses a change in place, and a Parameter's attribute refuses a plain tensor."""
+    home, owner = result.parent, result.function.owner
+    stores = (store for method in (owner.methods if owner else ()) for store in method.body.stores)
+    if isinstance(home, Store) and any(
+        each.path == home.path and each.function is not home.function for each in stores
+    ):
+        return True
+    found = uses.follow(result).uses
+    steps = (step for use in found for step in (use.consumer, use.consumer.parent))
+    changes = (leaves.change_at(step) for step in steps if isinstance(step, Op | Call | Store))
+    changed = {use.ref.value for use in found}
+    targets = ((each, each.target.base if isinstance(each.target, Item) else each.target) for each in changes if each)
+    return any(target in changed and nodes.is_recording(Ref(each.step)) for each, target in targets)
 
 
 def _fix(leaf: Call, result: Value) -> Fix | None:

@@ -8,6 +8,7 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.flow import constants, kinds, layers, objects, shapes, sources
 from torchwise.flow.autograd import nodes, passes
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Item, Op, Part, Read
@@ -46,6 +47,9 @@ def non_scalar_backward(call: Call) -> Iterator[Finding]:
     loss.mean().backward()
     ```
 
+    ## Fix
+    Takes the mean or the sum. Both are unsafe, since the choice scales the gradient.
+
     ## When to ignore
     When every batch holds one sample, or `nn.DataParallel` only ever sees one GPU.
     """
@@ -73,7 +77,7 @@ def _finding(call: Call, loss: Ref, vector: _Vector | None) -> Finding:
             unsafe("reduce", f"Take the {name}", expressions.append(loss.value, f".{name}()"))
             for name in ("mean", "sum")
         ],
-        Severity.WARNING if is_gathered else None,
+        certainty=proven_if(not is_gathered),
     )
 
 

@@ -5,16 +5,23 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
 from torchwise.flow import arrays, constants, cuts, kinds, objects, roles, sources
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
-from torchwise.flow.graph import State, graph, requires_grad
+from torchwise.flow.graph import State, graph, is_proven, requires_grad
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.model_calls import model_call_of
+from torchwise.flow.names import callee_name
 from torchwise.flow.training import nesting
 from torchwise.flow.values import Attr, Call, Item, Try
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import TAKE_ONLY_FORM
 from torchwise.spec.devices import ARRAY_READER_WORDS
+
+#: These pass NumPy's keywords to the tensor's method of the same name, which raises on them.
+_REFUSE_TENSORS = frozenset(
+    f"numpy.{name}" for name in ("mean", "sum", "prod", "std", "var", "max", "min", "amax", "amin", "any", "all")
+)
 
 
 @rule(Severity.ERROR, needs=ARRAY_READER_WORDS, fixes=["detach"])
@@ -25,7 +32,8 @@ def numpy_on_grad(call: Call) -> Iterator[Finding]:
     The call raises "Can't call numpy() on Tensor that requires grad". `.cpu()` keeps the graph, and so does `eval()`.
     A Parameter raises too.
 
-    It is a warning where the model's layers or the function's callers are out of sight.
+    It is a warning where the model's layers or the function's callers are out of sight, and where the model meets
+    code that may freeze it, such as `model.apply(...)` or a library's helper.
 
     ## Example
     ```python
@@ -40,8 +48,9 @@ def numpy_on_grad(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Adds `.detach()`, and `.cpu()` if the tensor may be on a GPU. There is no fix if the array goes on into the loss:
-    detaching would stop the error, and the learning too. Use torch's own operations there.
+    Adds `.detach()`, `.cpu()` if the tensor may be on a GPU, and `.numpy()` for `np.mean` and the others that refuse
+    any tensor. It is safe where the finding is an error. There is no fix if the array goes on into the loss: detaching
+    would stop the error, and the learning too. Use torch's own operations there.
 
     ## When to ignore
     When the model is frozen, or the function is called under `no_grad`, by code that torchwise cannot see.
@@ -75,7 +84,7 @@ def _finding(call: Call, given: Ref) -> Finding:
         f"so NumPy cannot read it; {advice}",
         [Related(found.origin and model_call_of(found.origin), "the graph starts here")],
         [None if feeds_loss else _detach(call, given)],
-        None if found.is_certain and _is_whole_story(given) else Severity.WARNING,
+        certainty=proven_if(_is_whole_story(given) and is_proven(given)),
     )
 
 
@@ -115,6 +124,8 @@ def _failing_context(given: Ref) -> Ref | None:
 def _is_whole_story(given: Ref) -> bool:
     """The mode at the outermost call is no assumption, or the same code backpropagates or reads a leaf."""
     outermost = nesting.sites(given)[-1].value.function
+    if any(map(outermost.module.mentioning, ("set_grad_enabled", "enter_context", "__enter__"))):
+        return False  # a helper may have turned autograd off for good
     return outermost.is_module_level or (outermost.mentions("backward") and graph(given).state is State.ATTACHED)
 
 
@@ -123,13 +134,13 @@ def _is_tensor(call: Call, given: Ref) -> bool:
 
 
 def _detach(call: Call, given: Ref) -> Fix | None:
-    """Many NumPy functions, `np.mean` among them, refuse even a detached tensor."""
+    """It stays a tensor where NumPy takes one, since `np.exp` and its kin then return a tensor too."""
     value = given.value
     if not _is_tensor(call, given):
         return None
     is_on_cpu = isinstance(value, Call) and value.name == "cpu"
     suffix = ".detach()" if is_on_cpu or not may_be_on_gpu(Ref(value)) else ".detach().cpu()"
-    if value is not call.receiver:
+    if callee_name(call) in _REFUSE_TENSORS:
         suffix += ".numpy()"
     elif isinstance(value, Call) and is_on_cpu and value.receiver:
         value = value.receiver

@@ -8,6 +8,7 @@ from torchwise.flow import kinds, layers, sources
 from torchwise.flow.autograd import passes, recurrence, timeline
 from torchwise.flow.autograd.passes import Pass
 from torchwise.flow.autograd.recurrence import State
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.training import nesting
 from torchwise.flow.values import Call, Collection, Part
@@ -42,7 +43,7 @@ def state_not_detached(call: Call) -> Iterator[Finding]:
 
     ## Fix
     Detaches the state once the backward pass has run, both parts of it for an LSTM. Its values carry over, and its
-    gradient stops at the start of the batch.
+    gradient stops at the start of the batch, so the fix is unsafe.
 
     ## When to ignore
     It is a warning where the model's code is out of sight. Ignore that if the model detaches the state itself.
@@ -68,7 +69,7 @@ def _finding(found: Pass, states: list[State]) -> Finding:
             Related(read, "Read again here"),
         ],
         [unsafe("detach", f"Detach {names} after the backward pass", _detach(found, states))],
-        None if all(each.is_certain for each in states) else Severity.WARNING,
+        certainty=proven_if(all(each.is_certain for each in states)),
     )
 
 

@@ -14,7 +14,7 @@ from torchwise.flow.layers import SEQUENTIAL
 from torchwise.flow.losses import LossCall
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.scores import Score
-from torchwise.flow.values import Attr, Binding, Call, Name, Value
+from torchwise.flow.values import Attr, Binding, Call, Delete, Item, Name, Value
 from torchwise.spec.losses import LOSS_FUNCTIONS, SIGMOIDS, SOFTMAXES, Loss
 
 
@@ -62,7 +62,11 @@ def _bypass(found: LossCall) -> Changes:
     if not (isinstance(given, Name) and isinstance(inner, Name) and given.definitions == (holder,)):
         return None
     assert isinstance(holder, Binding)
-    is_rebound = any(inner.order < each.order < given.order for each in given.function.body.bindings_of(inner.name))
+    between = given.function.body.values[inner.order + 1 : given.order]
+    takers = (
+        each.target if isinstance(each, Delete) else each for each in between if isinstance(each, Binding | Delete)
+    )
+    is_rebound = any(getattr(each, "name", "") == inner.name for each in takers)
     return None if is_rebound else expressions.replace(given, inner.name)
 
 
@@ -81,7 +85,8 @@ def _remove(score: Score, loss: Loss) -> Changes:
     layer = score.origin.value
     is_stage = isinstance(layer.parent, Call) and callee_name(layer.parent) == SEQUENTIAL
     if is_stage and isinstance(layer.parent, Call) and len(layer.parent.args) > 1:
-        return expressions.remove_argument(layer.parent, layer)
+        is_indexed = any(isinstance(use.consumer, Item) for use in activations.module_uses(Ref(layer.parent)).uses)
+        return None if is_indexed else expressions.remove_argument(layer.parent, layer)
     return None
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import libcst as cst
 
-from torchwise.flow import calls, kinds, moves, roles, sources
+from torchwise.flow import callers, calls, kinds, moves, roles, sources
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, is_defined_in_project
-from torchwise.flow.values import Call, Const, Entered, Loop, Op, Read, Statement, Try, Value, With
+from torchwise.flow.values import Binding, Call, Const, Entered, Loop, Op, Read, Return, Statement, Try, Value, With
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_CONVERSIONS
 from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
@@ -16,6 +16,7 @@ from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
 PURE_NAMES = frozenset({"numpy", *(name.rpartition(".")[2] for name, row in OPERATIONS.items() if row.is_pure)})
 
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "~"})
+_INERT = frozenset({"len", "int", "float", "min", "max", "round", "copy.deepcopy"})
 _JOINS = frozenset({"cat", "concat", "stack", "hstack", "vstack", "pad_sequence"})
 _CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "default_timer", "now", "record"})
 _MEASURES = ("profil", "timer", "timing", "timeit", "bench", "record_function", "flop", "warn", "capture", "graph")
@@ -35,6 +36,14 @@ def is_pure(value: Value) -> bool:
     # Every array library's `squeeze` returns its result.
     is_unknown = receiver is not None and kinds.kind(receiver) is Kind.UNKNOWN
     return value.name == "squeeze" and is_unknown and not is_defined_in_project("squeeze") and _uses_torch(value)
+
+
+def is_inert(value: Value) -> bool:
+    """Evaluating it earlier, later or again changes nothing: it assigns no name, and calls only what merely builds."""
+    found = (callee_name(each) for each in value.walk() if isinstance(each, Call))
+    inner = (each for each in value.statement.values if isinstance(each, Binding | Return))
+    acts = any(value.place.start <= each.place.start < value.place.end for each in inner)
+    return not acts and all(name in _INERT or name.startswith(("torch.", "math.")) for name in found)
 
 
 def input_of(value: Value) -> Read | None:
@@ -76,6 +85,12 @@ def is_tried(value: Value) -> bool:
     """The program is ready for it to raise."""
     has_handler = any(isinstance(each, Try) and getattr(each.node, "handlers", ()) for each in value.blocks())
     return has_handler or roles.expects_failure(value)
+
+
+def is_caught(value: Value, height: int = 3) -> bool:
+    """A caller is ready for it to raise, so a program in which it does may still work."""
+    sites = (frame.call for frame in callers.callers(value.function).frames if frame.call) if height else ()
+    return any(is_tried(site) or is_caught(site, height - 1) for site in sites)
 
 
 def is_displayed(whole: Value) -> bool:

@@ -2,8 +2,22 @@
 
 from __future__ import annotations
 
-from torchwise.flow import attributes, batches, classes, containers, graph, kinds, objects, sources
+from torchwise.flow import (
+    arrays,
+    attributes,
+    batches,
+    classes,
+    containers,
+    graph,
+    kinds,
+    objects,
+    scalars,
+    sources,
+    uses,
+)
 from torchwise.flow.definitions import Class
+from torchwise.flow.devices import placement, targets
+from torchwise.flow.devices.device import Where, all_cpu, off_cpu
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import (
@@ -38,6 +52,17 @@ def next_read(read: Read) -> Read | None:
     return next(ahead, None) or next((each for each in others if repeated and repeated[-1].holds(each)), None)
 
 
+def needs_old_value(read: Read, result: Value) -> bool:
+    """A later use works only because `result` has not replaced it: it needs a tensor, or one on the old device."""
+    later = [each for each in _same_reads(read) if each.order > result.order and not _are_exclusive(read, each)]
+    if getattr(result, "name", "") == "numpy":
+        return any(scalars.is_used_as_tensor(Ref(each)) for each in later)
+    side = _side(Ref(read))
+    if side is None or _side(Ref(result)) in (side, None):
+        return False
+    return any(_ties_to(side, use) for each in later for use in uses.follow(each, _same_device).uses)
+
+
 def is_borrowed(read: Ref) -> bool:
     """The name stands for something that a caller, a container or an object holds too."""
     steps = [each for each in getattr(read.value, "definitions", ()) if each]
@@ -68,6 +93,34 @@ def accepts_assignment(ref: Ref) -> bool:
     if any(isinstance(each, Call) for each in place.walk()):
         return False
     return _accepts_attribute(ref, place) if isinstance(place, Attr) else _accepts_item(ref, place)
+
+
+def _same_device(use: uses.Use) -> list[Ref]:
+    result = use.ref.at(use.method_call or use.consumer)
+    is_move = isinstance(result.value, Call) and targets.is_move(result.value)
+    return [result] if not is_move and isinstance(result.value, Call | Op | Item) and kinds.is_tensor(result) else []
+
+
+def _side(ref: Ref) -> Where | None:
+    """The CPU, or some other device."""
+    found = placement.devices(ref)
+    if all_cpu(found):
+        return None if any(each.may_be_scalar for each in found) else Where.CPU
+    return Where.NAMED if off_cpu(found) else None
+
+
+def _ties_to(side: Where, use: uses.Use) -> bool:
+    """It goes to NumPy, or meets something on that side that is meant to stay."""
+    step = use.method_call or use.consumer
+    if isinstance(step, Call) and any(each.value is use.ref.value for each in arrays.converted(step)):
+        return side is Where.CPU
+    parts = [step.receiver or step.func, *step.args] if isinstance(step, Call) else getattr(step, "operands", ())
+    others = (use.ref.at(each) for each in parts if each is not use.ref.value)
+    return any(_side(each) is side and not _is_moved_in_vain(each) for each in others)
+
+
+def _is_moved_in_vain(ref: Ref) -> bool:
+    return any(each.origin and each.origin.value.is_discarded for each in placement.devices(ref))
 
 
 def _same_reads(read: Read) -> list[Read]:

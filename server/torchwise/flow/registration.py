@@ -64,6 +64,21 @@ def unregistered(store: Store) -> Unregistered | None:
     return Unregistered(found, entries, inner, held, lost, reads) if lost else None
 
 
+def rivals(store: Store) -> list[Store]:
+    """The other assignments to the same attribute that can run on one object, before or after this one."""
+    owner = attributes.enclosing_class(store.function)
+    methods = attributes.methods_mentioning(_family(owner), getattr(store.target, "name", "")) if owner else ()
+    stores = (each for function in dict.fromkeys([store.function, *methods]) for each in function.body.stores)
+    other_sides = {(guard.test, not guard.taken) for guard in store.guards()}
+    return [
+        each
+        for each in stores
+        if each is not store
+        and each.path == store.path
+        and other_sides.isdisjoint((guard.test, guard.taken) for guard in each.guards())
+    ]
+
+
 def rejected_lists(call: Call) -> list[Ref]:
     """The plain containers of layers that a call puts into a ModuleList, ModuleDict or Sequential."""
     name = callee_name(call)

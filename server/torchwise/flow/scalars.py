@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from torchwise.flow import batches, kinds, layers, shapes, sources
+from torchwise.flow import batches, kinds, layers, shapes, sources, uses
 from torchwise.flow.inquiry import Ref, fact
 from torchwise.flow.names import callee_name
 from torchwise.flow.operands import Applied, applied, integer
@@ -37,6 +37,17 @@ def extraction(ref: Ref) -> Ref | None:
     extracted = [each for each in found if _extracts(each)]
     are_numbers = all(each in extracted or _is_plain_number(each) for each in found)
     return extracted[0] if extracted and are_numbers else None
+
+
+def is_used_as_tensor(ref: Ref) -> bool:
+    """It, or what is computed from it, goes where a Python number would raise."""
+    found = uses.follow(ref, lambda use: [use.ref.at(use.consumer)] if isinstance(use.consumer, Op) else ()).uses
+    return any(
+        (isinstance(use.consumer, Attr) and not use.wrapping)
+        or (use.passed_to and kinds.is_module(use.ref.at(use.passed_to.func)))
+        or (callee_name(use.consumer).startswith("torch.") and callee_name(use.consumer) != "torch.tensor")
+        for use in found
+    )
 
 
 @fact(on_cycle=None)

@@ -277,8 +277,14 @@ def written_items(ref: Ref) -> list[Ref] | None:
     value = source.value
     if others or not (isinstance(value, Collection) and value.is_exact and value.form in ("list", "tuple")):
         return None
-    is_changed = any(isinstance(read.parent, Attr | Op) for read in getattr(value.parent, "reads", ()))
+    is_changed = any(map(_may_change_list, getattr(value.parent, "reads", ())))
     return None if is_changed else [source.at(item) for item in value.items]
+
+
+def _may_change_list(read: Read) -> bool:
+    use = read.parent
+    is_assigned = isinstance(use, Item) and isinstance(use.parent, Store | Op) and use.base is read
+    return is_assigned or isinstance(use, Attr | Op) or (isinstance(use, Call) and not callee_name(use))
 
 
 def _joined(step: Applied, tensors: Ref) -> Shape | None:

@@ -7,7 +7,7 @@ import libcst as cst
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import uses
+from torchwise.flow import purity, uses
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Binding, Call, Const, Entered, Read, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -75,6 +75,8 @@ def _bind_device(context: Call, binding: Binding) -> Fix | None:
         return None
     if any(isinstance(each, Read) and _is_bound_in(each, binding) for each in which.walk()):
         return None
+    if not purity.is_inert(which) or which.text in ("None", "-1"):
+        return None  # those two choose no GPU, and `torch.device` refuses them
     device = spell("torch.device", context)
     is_index = isinstance(which, Const) and isinstance(which.value, int)
     arguments = f'"cuda", {which.text}' if is_index else which.text

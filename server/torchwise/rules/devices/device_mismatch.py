@@ -6,6 +6,7 @@ from torchwise.fixes import expressions
 from torchwise.fixes.devices import make_on, spell_device, spell_named
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import kinds
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.devices import Device, Gpu, clashes, mismatches
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.inquiry import Ref
@@ -72,7 +73,7 @@ def device_mismatch(value: Call | Op | Item) -> Iterator[Finding]:
             Related(clash.meeting.at, "they meet here"),
         ],
         [_move(value, clash)],
-        None if is_certain else Severity.WARNING,
+        certainty=proven_if(is_certain),
     )
 
 

@@ -8,6 +8,7 @@ import libcst as cst
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow import callers, constants, kinds, roles, uses
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Binding, Branch, Call, Collection, Const, Handler, Op, Opaque, Param, Try, Value
@@ -67,7 +68,7 @@ def invalid_device_string(literal: Const | Opaque) -> Iterator[Finding]:
         f"torch rejects {quote(literal)} as a device; {advice}",
         related=[Related(sink.consumer, "It is used as a device here")],
         fixes=[_respell(literal, meant) if meant and all(map(_takes_any_spelling, found)) else None],
-        severity=None if is_certain else Severity.WARNING,
+        certainty=proven_if(is_certain),
     )
 
 

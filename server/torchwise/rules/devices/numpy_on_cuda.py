@@ -3,11 +3,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.fixes import expressions
-from torchwise.fixes.fix import Fix, safe
-from torchwise.flow import arrays, attributes, containers, graph, kinds, roles, sources
+from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.flow import arrays, attributes, containers, graph, kinds, purity, roles, sources
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.devices import Device, Gpu, Where, clashes, conditions, exposure, placement
 from torchwise.flow.devices.device import has_cpu
 from torchwise.flow.inquiry import Ref
+from torchwise.flow.names import callee_name
 from torchwise.flow.values import Call, Collection, Element, Item, Name, Param, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import ARRAY_READER_WORDS
@@ -37,7 +39,8 @@ def numpy_on_cuda(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Adds `.cpu()`, which returns a CPU tensor itself, and `.detach()` if the tensor is known to have a graph.
+    Adds `.cpu()`, which returns a CPU tensor itself, and `.detach()` if the tensor is known to have a graph. It is safe
+    where the finding is an error and the value is a tensor on every path.
 
     ## When to ignore
     When the device is always the CPU.
@@ -58,7 +61,7 @@ def _finding(call: Call, given: Value, tensor: Ref, device: Device) -> Finding:
         f"{subject} on a GPU, where NumPy cannot read; call `.cpu()` first",
         [moved, Related(tensor if tensor.value is not given else None, "the tensor is added here")],
         [_add_cpu(call, tensor.value)],
-        None if device.gpu >= Gpu.POSSIBLE else Severity.WARNING,
+        certainty=proven_if(device.gpu >= Gpu.POSSIBLE),
     )
 
 
@@ -113,5 +116,10 @@ def _add_cpu(call: Call, tensor: Value) -> Fix | None:
     """In a list, the tensors may be needed on the GPU by something else."""
     if tensor.statement is not call.statement or isinstance(tensor, Element):
         return None
+    possible = kinds.kinds(tensor)
+    if possible - {Kind.TENSOR, Kind.UNKNOWN} - ({Kind.NONE} if tensor is call.receiver else set()):
+        return None  # NumPy also takes None, numbers and other objects, which have no `.cpu()`
+    is_caught = purity.is_caught(call) or callee_name(call) == "numpy.array_equal"  # which then gives False
+    is_plain = possible == {Kind.TENSOR} and not is_caught
     suffix = ".detach().cpu()" if graph.is_attached(Ref(tensor)) else ".cpu()"
-    return safe("cpu", "Copy it to the CPU first", expressions.append(tensor, suffix))
+    return (safe if is_plain else unsafe)("cpu", "Copy it to the CPU first", expressions.append(tensor, suffix))

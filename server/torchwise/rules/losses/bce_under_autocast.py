@@ -6,6 +6,7 @@ from torchwise.fixes.activations import pass_logits, use_logits_loss
 from torchwise.fixes.fix import unsafe
 from torchwise.flow import losses, roles
 from torchwise.flow.autocast import cuda_autocast
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import current
 from torchwise.flow.values import Call
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -53,6 +54,6 @@ def bce_under_autocast(call: Call) -> Iterator[Finding]:
                 f"{quote(call.func)} raises under CUDA autocast; use the loss that takes logits",
                 [Related(autocast.origin, "Autocast is turned on here")],
                 [unsafe("logits-loss", "Drop the sigmoid and use the loss that takes logits", *parts)],
-                None if autocast.is_certain else Severity.WARNING,
+                certainty=proven_if(autocast.is_certain),
             )
             return

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import kinds, roles, sources
+from torchwise.flow import kinds, roles, sources, uses
+from torchwise.flow.certainty import proven_if
+from torchwise.flow.devices import conditions
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Call, Const, Definition, Name, Op, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.kinds import Kind
 from torchwise.spec.losses import LOSS_FUNCTIONS
 
 _WITHOUT_WEIGHTS = frozenset({"torch.nn.MSELoss", "torch.nn.L1Loss", "torch.nn.SmoothL1Loss", "torch.nn.KLDivLoss"})
@@ -36,8 +39,12 @@ def loss_class_called(call: Call) -> Iterator[Finding]:
     loss.backward()
     ```
 
+    ## Fix
+    Calls the matching function, which is safe where the finding is an error. Where the class is held in a variable, it
+    constructs the criterion there, which is unsafe.
+
     ## When to ignore
-    Never: the call computes no loss.
+    When the arguments really are class weights and a flag. Where we cannot rule that out, this is a warning.
     """
     if len(call.args) < 2 or call.has_unpacking or any(isinstance(each, Const) for each in call.args[:2]):
         return
@@ -50,6 +57,7 @@ def loss_class_called(call: Call) -> Iterator[Finding]:
         f"{quote(call.func)} is the class `{name}`: this call constructs a criterion, and computes no loss",
         [Related(classes[0], "The class, not an instance of it")],
         [_call_function(call) if classes[0] is call.func else _instantiate(call, classes)],
+        certainty=proven_if(kinds.kinds(call.args[1]) == {Kind.TENSOR} or _is_used_as_tensor(call)),
     )
 
 
@@ -83,19 +91,15 @@ def _evidence(call: Call) -> list[Value]:
     return list(call.args[:2] if is_output or callee_name(call) in _WITHOUT_WEIGHTS else call.args[1:2])
 
 
-def _takers(call: Call) -> list[tuple[Value, Value | None]]:
-    reads = call.parent.reads if isinstance(call.parent, Definition) else [call]
-    return [(read, read.parent) for read in reads]
-
-
 def _is_used_as_tensor(call: Call) -> bool:
-    takers = [taker for _, taker in _takers(call)]
+    reads = call.parent.reads if isinstance(call.parent, Definition) else [call]
+    takers = [read.parent for read in reads if not conditions.is_under_type_test(read)]
     is_computed_with = any(isinstance(each, Op) and each.operator in ("+", "-", "*", "/") for each in takers)
     return is_computed_with or any(isinstance(each, Attr) and each.name in _RESULT_METHODS for each in takers)
 
 
 def _is_called(call: Call) -> bool:
-    return any(isinstance(taker, Call) and taker.func is read for read, taker in _takers(call))
+    return any(isinstance(use.consumer, Call) and not use.passed_to for use in uses.follow(call).uses)
 
 
 def _call_function(call: Call) -> Fix | None:

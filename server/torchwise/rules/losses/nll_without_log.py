@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchwise.fixes import expressions
 from torchwise.fixes.activations import joined, take_logarithm
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import losses, scores
+from torchwise.flow import losses, scores, shapes
 from torchwise.flow.definitions import Function
 from torchwise.flow.losses import LossCall
 from torchwise.flow.values import Call
@@ -71,4 +71,10 @@ def _at_loss(call: Call) -> Iterator[Finding]:
 def _with_log_softmax(group: Sequence[LossCall]) -> Changes:
     if any(scores.scale(each.input) is not Scale.LOGITS for each in group):
         return None
-    return joined([expressions.append(each.input.value, ".log_softmax(dim=1)") for each in group])
+    dims = [0 if shapes.rank(each.input) == 1 else 1 for each in group]
+    return joined(
+        [
+            expressions.append(each.input.value, f".log_softmax(dim={dim})")
+            for each, dim in zip(group, dims, strict=True)
+        ]
+    )

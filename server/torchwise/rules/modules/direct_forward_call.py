@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.flow import calls, classes, kinds, objects, roles
+from torchwise.flow.definitions import Function
 from torchwise.flow.names import resolve
 from torchwise.flow.values import Attr, Call, Value
 from torchwise.rules.rule import Finding, Severity, quote, rule
+
+_REGISTER_HOOK = ("register_forward_hook", "register_forward_pre_hook")
 
 
 @rule(Severity.HINT, on={"forward"}, fixes=["call-module"])
@@ -30,6 +33,9 @@ def direct_forward_call(call: Call) -> Iterator[Finding]:
     logits = model(x)
     ```
 
+    ## Fix
+    Calls the Module. It is unsafe because its hooks then run.
+
     ## When to ignore
     When you mean to skip the hooks, as inside a hook.
     """
@@ -37,7 +43,12 @@ def direct_forward_call(call: Call) -> Iterator[Finding]:
     if module is None or calls.is_super_call(call) or resolve(module) is not None or _is_own(module):
         return
     function = call.function
-    if function.name == "__call__" or function.mentions("register_forward_hook") or _patches_forward(call):
+    if (
+        function.name == "__call__"
+        or function.mentions(_REGISTER_HOOK[0])
+        or _may_be_hook(function)
+        or _patches_forward(call)
+    ):
         return
     if not kinds.is_module(module) or roles.is_test(function):
         return
@@ -48,6 +59,17 @@ def direct_forward_call(call: Call) -> Iterator[Finding]:
         f"{quote(call.func)} skips the Module's hooks; call {quote(module)} itself",
         fixes=[unsafe("call-module", "Call the Module", expressions.keep_only(call.func, module))],
     )
+
+
+def _may_be_hook(function: Function) -> bool:
+    """Calling the Module from its own hook would never end."""
+    registering = (root for word in _REGISTER_HOOK for root in function.module.mentioning(word))
+    return any(_is_passed(function, root) for root in registering)
+
+
+def _is_passed(function: Function, root: Function) -> bool:
+    reads = (read for inner in root.with_nested() for read in inner.body.reads_of(function.name))
+    return any(getattr(read.parent, "func", None) is not read for read in reads)
 
 
 def _is_own(module: Value) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import activations, callers, constants, roles, sources
+from torchwise.flow import activations, callers, constants, purity, roles, sources
 from torchwise.flow.definitions import Function
 from torchwise.flow.fresh_layers import fresh_layer
 from torchwise.flow.inquiry import Ref
@@ -44,6 +44,9 @@ def dropout_ignores_eval(call: Call) -> Iterator[Finding]:
         def forward(self, x):
             return F.dropout(x, 0.5, training=self.training)
     ```
+
+    ## Fix
+    Makes it follow `self.training`. It is unsafe because it changes the results in evaluation.
 
     ## When to ignore
     For Monte Carlo dropout or a GAN's noise. Write `training=True` to say so.
@@ -151,7 +154,7 @@ def _fix(call: Call, name: str, rate: Value | None) -> Fix | None:
         function.owner and roles.module_class(function) and function.body.params and function.body.params[0].is_receiver
     ):
         return None
-    if function.is_decorated("classmethod"):
+    if function.is_decorated("classmethod") or (name not in _LAYERS.values() and rate and not purity.is_inert(rate)):
         return None
     mode = f"{function.body.params[0].name}.training"
     if name == _ATTENTION and rate:

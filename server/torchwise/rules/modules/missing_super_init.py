@@ -7,6 +7,7 @@ import libcst as cst
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Fix, safe, unsafe
 from torchwise.flow import calls, classes, kinds, members, objects, roles
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.definitions import Class, Function
 from torchwise.flow.names import callee_name, qualified_name, resolve
 from torchwise.flow.values import Attr, Call, Name, Param, Statement, Store, Value
@@ -26,7 +27,7 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     ## Why it matters
     `nn.Module.__init__` makes the tables of layers, parameters and hooks. Without them, assigning a layer raises
     "cannot assign module before Module.__init__() call", and so do calling the Module, `.to()` and `parameters()`.
-    If the constructor assigns no layer, the failure depends on how the object is used, and this is a warning.
+    Unless the constructor always assigns a layer, the failure depends on how the object is used, and this is a warning.
 
     ## Example
     ```python
@@ -44,7 +45,8 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Inserts or moves the call. It is not inserted if the base constructor needs arguments.
+    Inserts or moves the call. It is not inserted if the base constructor needs arguments. Inserting is safe where the
+    finding is an error and no constructor of the project's own comes to run. Moving is unsafe.
 
     ## When to ignore
     When a metaclass or a subclass calls the base constructor in a way that is not visible.
@@ -60,6 +62,7 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     if (base_calls and not early) or not _needs_base_constructor(function, cls):
         return
     layer = next((store for store in early if _must_be_registered(store)), None)
+    is_always = layer is not None and not (layer.block or layer.guards() or Kind.NONE in kinds.kinds(layer.value))
     related = [Related(layer, "This assignment raises")]
     if not base_calls:
         if not (layer or classes.method(classes.lineage(cls), "forward") or _has_library_forward(cls)):
@@ -69,14 +72,15 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
             f"`{cls.name}.__init__` never calls `super().__init__()`, so the Module cannot hold layers or be called",
             related,
             [_insert(function, cls)],
-            None if layer else Severity.WARNING,
+            certainty=proven_if(is_always),
         )
     elif layer and not _calls_constructor_elsewhere(cls):
         yield Finding(
             layer,
             f"{quote(layer)} is assigned before the base constructor has run, which raises an AttributeError",
             [Related(base_calls[0], "It runs only here")],
-            [_move(base_calls[0], function)],
+            [_move(base_calls[0], function) if is_always else None],
+            certainty=proven_if(is_always),
         )
 
 
@@ -161,7 +165,9 @@ def _insert(function: Function, cls: Class) -> Fix | None:
     if inherited:
         if any(each.default is None and not each.star for each in inherited.body.params[1:]):
             return None
-    elif not any(base in _TAKE_NO_ARGUMENTS for base in classes.library_bases(cls)):
+    elif any(
+        kind_made_by(base) is Kind.MODULE and base not in _TAKE_NO_ARGUMENTS for base in classes.library_bases(cls)
+    ):
         return None
     first = _first_statement(function)
     inserted = statements.insert_above(first, "super().__init__()") if first else None
@@ -178,6 +184,8 @@ def _move(call: Call, function: Function) -> Fix | None:
 
 def _is_known_at_entry(argument: Value) -> bool:
     for part in argument.walk():
+        if part is not argument and objects.is_self(part):
+            return False
         assignments = [each for each in getattr(part, "definitions", ()) if each]
         if any(not isinstance(each.value, Param) for each in assignments):
             return False

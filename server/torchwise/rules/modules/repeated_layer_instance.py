@@ -7,7 +7,7 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import activations, constants, kinds, members, objects, roles, sources
+from torchwise.flow import activations, constants, kinds, members, objects, purity, roles, sources
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
@@ -38,6 +38,7 @@ def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
 
     ## Fix
     Builds each layer in a comprehension. A checkpoint saved before still loads, with equal weights at every position.
+    It is unsafe, and there is none where an argument such as `next(widths)` must be evaluated only once.
 
     ## When to ignore
     When the layers are meant to share their weights, as in ALBERT. Calling one layer in a loop says so more plainly.
@@ -125,6 +126,9 @@ def _is_kept(taker: Value) -> bool:
 
 def _comprehension(subject: Value, listed: Collection, count: Value) -> Fix | None:
     if listed.form != "list" or not listed.is_exact or not all(isinstance(each, Call) for each in listed.items):
+        return None
+    arguments = (argument for each in listed.items if isinstance(each, Call) for argument in each.arguments)
+    if not all(map(purity.is_inert, arguments)) or ":=" in count.text:
         return None
     used = {each.name for each in subject.walk() if isinstance(each, Name)}
     if used & {"_", "layer"} or subject.function.body_of:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.registration import convert, registering_class
-from torchwise.flow import containers, members, registration, roles, sources
+from torchwise.flow import containers, members, registration, roles, sources, uses
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.members import Content
 from torchwise.flow.names import callee_name
@@ -46,8 +46,8 @@ def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
 
     ## Fix
     Uses `ModuleList`, `ModuleDict`, `ParameterList` or `ParameterDict`. Checkpoints saved before then lack the new
-    keys. There is no fix if the container holds anything else, has keys that are not strings, or is used in a way
-    that those classes do not support.
+    keys. There is no fix if the container holds anything else, has keys that are not strings, is assigned again, or
+    is used in a way that those classes do not support. The fix is unsafe: the layers then train.
 
     ## When to ignore
     When you hide a Module on purpose, such as a frozen teacher, and move it yourself.
@@ -88,10 +88,13 @@ def _register(store: Store, found: Unregistered) -> Fix | None:
     is_filled_later = store.value is not found.containers[0].value and any(
         entry.where.function is store.function and entry.where.order > store.order for entry in found.entries
     )
+    # A Module refuses a plain container under a name that it has registered.
+    is_replaced = any(not getattr(each.value, "in_place", False) for each in registration.rivals(store))
     is_optional = any(isinstance(each.value, Const) for each in sources.sources(store.value))
     if (
         is_early
         or is_filled_later
+        or is_replaced
         or is_optional
         or len({containers.is_mapping(each) for each in found.containers}) > 1
     ):
@@ -104,7 +107,9 @@ def _conversion(
 ) -> Fix | None:
     held, inner = contents[0], [each for each in contents[1] if each != container]
     dotted = registering_class(container, held)
-    if dotted is None or not all(_supports(dotted, read) for read in reads):
+    if dotted is None or not all(
+        _supports(dotted, use.consumer) for read in reads for use in uses.follow(read).uses if not use.wrapping
+    ):
         return None
     parts = [convert(value, dotted)]
     for each in inner:
@@ -114,10 +119,9 @@ def _conversion(
     return unsafe("register", f"Use `{dotted.removeprefix('torch.')}`", *parts)
 
 
-def _supports(dotted: str, read: Value) -> bool:
-    taker = read.parent
+def _supports(dotted: str, taker: Value) -> bool:
     if isinstance(taker, Attr):
         return taker.name in CONTAINER_METHODS[dotted]
     if isinstance(taker, Op):
         return taker.operator in ("not", "in", "not in", "is", "is not") or (taker.operator == "+" and taker.in_place)
-    return True
+    return callee_name(taker) not in ("isinstance", "type")

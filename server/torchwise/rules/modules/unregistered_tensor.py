@@ -6,7 +6,7 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import attributes, classes, kinds, objects, roles
+from torchwise.flow import attributes, classes, kinds, objects, registration, roles
 from torchwise.flow.definitions import Class
 from torchwise.flow.devices import clashes, exposure, placement, targets
 from torchwise.flow.inquiry import current
@@ -14,6 +14,7 @@ from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import MAKER_WORDS
+from torchwise.spec.kinds import Kind
 
 _MAX_FILES = 12
 
@@ -126,8 +127,12 @@ def _register(store: Store, target: Attr, cls: Class) -> Fix | None:
     if not is_plain or getattr(node, "value", None) is not store.value.node:
         return None
     is_ready = any(call.name == "__init__" and call.order < store.order for call in function.body.calls)
-    rivals = [each for each in function.body.stores if each.path == store.path and each.order < store.order]
-    is_taken = any(set(each.guards()) <= set(store.guards()) for each in rivals)
+    # The name must be free, and can hold only tensors afterwards. Python does not mangle a name in a string.
+    is_taken = target.name.startswith("__") or any(
+        each.function.name == "__init__" or not kinds.kinds(each) <= {Kind.TENSOR, Kind.NONE, Kind.UNKNOWN}
+        for each in registration.rivals(store)
+        if each.function is not function or each.order < store.order or not kinds.is_tensor(each)
+    )
     is_taken |= bool(classes.class_attribute(classes.lineage(cls), target.name))
     if not is_ready or is_taken or "requires_grad" in store.value.text or not kinds.is_tensor(store):
         return None

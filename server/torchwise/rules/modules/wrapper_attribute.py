@@ -3,15 +3,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.fixes import expressions
-from torchwise.fixes.fix import safe
-from torchwise.flow import attributes, objects, paths, roles, sources, uses
+from torchwise.fixes.fix import safe, unsafe
+from torchwise.flow import attributes, changes, objects, paths, purity, roles, sources, uses
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
+from torchwise.flow.names import callee_name, qualified_name
 from torchwise.flow.values import Attr, Branch, Call, Choice, Const, Definition, Name, Op, Store, Try, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import WRAPPER_ATTRIBUTES
 from torchwise.spec.names import RETURN_THEIR_MODULE
 
+_SETTERS = ("setattr", "__setattr__", "add_module", "register_module", "register_buffer", "register_parameter")
 _TYPE_TESTS = frozenset({"isinstance", "hasattr", "type"})
 
 
@@ -38,10 +40,11 @@ def wrapper_attribute(wrap: Call) -> Iterator[Finding]:
 
     ## Fix
     Inserts `.module` where the model is always wrapped. Otherwise keep a name for the model from before it is
-    wrapped. A method that is called through `.module` runs on one device.
+    wrapped. A method that is called through `.module` runs on one device. The fix is safe only if the wrapper
+    is held in a plain name, and is not given to code that we cannot see.
 
     ## When to ignore
-    When the wrapper's class has been patched to hand attributes on.
+    When the wrapper's class has been patched in another file to hand attributes on.
     """
     own = WRAPPER_ATTRIBUTES.get(callee_name(wrap))
     if own is None:
@@ -49,29 +52,42 @@ def wrapper_attribute(wrap: Call) -> Iterator[Finding]:
     found = uses.follow(wrap, _same_wrapper)
     carriers = {use.ref.value for use in found.passages}
     known = own | _assigned_names(found.uses)
+    if None in known or _is_class_patched(wrap):
+        return
+    is_kept = not changes.escapes(Ref(wrap), found)
     reported: set[Value] = set()
     for use in found.uses:
         read = use.consumer
         if not isinstance(read, Attr) or use.wrapping or read in reported:
             continue
         is_missing = read.name not in known and not read.name.startswith("_")
-        if is_missing and (finding := _finding(use.ref.at(read), read, wrap, carriers)):
+        if is_missing and (finding := _finding(use.ref.at(read), read, wrap, carriers, is_kept=is_kept)):
             reported.add(read)
             yield finding
 
 
+def _is_class_patched(wrap: Call) -> bool:
+    roots = wrap.function.module.mentioning(wrap.name)
+    targets = (store.target for root in roots for inner in root.with_nested() for store in inner.body.stores)
+    return any(qualified_name(each.base) == callee_name(wrap) for each in targets)
+
+
 def _assigned_names(found: list[uses.Use]) -> set[object]:
-    """The attributes that the program sets on the wrapper itself."""
+    """The attributes that the program sets on the wrapper itself. None stands for one whose name is computed."""
     names: set[object] = set()
-    for taker in (use.consumer for use in found):
+    for use in found:
+        taker, call = use.consumer, use.method_call or use.passed_to
         if isinstance(taker, Attr) and isinstance(taker.parent, Store) and taker.parent.target is taker:
             names.add(taker.name)
-        elif isinstance(taker, Call) and taker.name == "setattr":
-            names.update(each.value for each in taker.args if isinstance(each, Const))
+        elif call and call.name in _SETTERS:
+            name = call.argument(0 if use.method_call else 1, "name")
+            names.add(name.value if isinstance(name, Const) else None)
+        elif isinstance(taker, Attr | Call) and taker.name in ("__dict__", "__class__", "vars"):
+            names.add(None)
     return names
 
 
-def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value]) -> Finding | None:
+def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value], *, is_kept: bool) -> Finding | None:
     options = _options(ref.at(read.base))
     wrappers = [each.value for each in options if callee_name(each) in WRAPPER_ATTRIBUTES]
     if not wrappers or wrappers[0] is not wrap or roles.expects_failure(read):
@@ -90,12 +106,13 @@ def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value]) -> Finding 
     is_reached = is_here or not read.guards()
     if not (is_certain or is_reached):
         return None  # a shared helper's branch may be meant for another kind of model
+    make = safe if changes.is_in_sight(Ref(read.base)) and not purity.is_caught(read) else unsafe
     return Finding(
         read if is_here else wrap,
         f"{quote(read.base)} {'is' if is_always else 'may be'} a `{name}`, so `{read.name}` is on its `.module`",
         [Related(wrap, "Wrapped here"), Related(read, "Read here")],
-        [safe("module", "Read it from `.module`", expressions.append(read.base, ".module")) if is_always else None],
-        None if is_certain and is_reached else Severity.WARNING,
+        [make("module", "Read it from `.module`", expressions.append(read.base, ".module")) if is_always else None],
+        certainty=proven_if(is_certain and is_reached and is_kept),
     )
 
 

@@ -43,7 +43,8 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     ## Fix
     Assigns the result to its input. Where nobody would see that assignment, as for an item of a list that a loop goes
     over, it uses the form that works in place, such as `clamp_`. A Parameter or another leaf gets no fix, because its
-    optimizer would go on training the old tensor: create it on the device, or move the Module that holds it.
+    optimizer would go on training the old tensor: create it on the device, or move the Module that holds it. Nor is
+    there a fix where later code is seen to need the tensor where it is. Both fixes are unsafe: they change results.
 
     ## When to ignore
     When the operation runs only to be timed, to warm up the GPU, or to see whether it raises.

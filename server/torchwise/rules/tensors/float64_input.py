@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.fixes import expressions
-from torchwise.fixes.fix import safe
-from torchwise.flow import calls, classes, dtypes, kinds, layers, objects, purity, roles, sources
+from torchwise.fixes.fix import safe, unsafe
+from torchwise.flow import calls, changes, classes, dtypes, kinds, layers, objects, purity, roles, sources
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.modules import Module
 from torchwise.flow.names import callee_name, is_mentioned, resolve
@@ -39,9 +39,10 @@ def float64_input(call: Call) -> Iterator[Finding]:
 
     ## Fix
     Converts the input at the call. Converting once, where the tensor is made, is cheaper and also covers the targets.
+    The fix is safe only for a layer of torch's own whose every use is in sight.
 
     ## When to ignore
-    When code that we cannot see converts the model to float64.
+    When code that we cannot see converts the model to float64. If such code is given the model, this is a warning.
     """
     if not _may_call_model(call):
         return
@@ -50,12 +51,19 @@ def float64_input(call: Call) -> Iterator[Finding]:
         if not (found and found.dtype is Dtype.DOUBLE) or kinds.kind(argument) is Kind.ARRAY:
             continue
         layer = _refusing_layer(Ref(call), argument, call.function.module)
-        if layer and not (purity.is_tried(call) or _swaps_weights(call) or _default_may_change()):
+        if layer is None or purity.is_tried(call) or _default_may_change():
+            continue
+        model = Ref(call.func.base if isinstance(call.func, Attr) and call.name == "forward" else call.func)
+        if certainty := min(changes.unchanged(model), changes.unchanged(layer)):
+            # The methods of a class can do anything to its layers.
+            is_plain = changes.is_in_sight(model) and not objects.classes_of(model) and not purity.is_caught(call)
+            edit = expressions.append(argument, ".float()")
             yield Finding(
                 argument,
                 f"{quote(argument)} is float64, but the weights of {quote(call.func)} are float32",
                 related=[Related(found.origin, "This makes float64"), Related(layer, "This layer is float32")],
-                fixes=[safe("float", "Convert it with `.float()`", expressions.append(argument, ".float()"))],
+                fixes=[(safe if is_plain else unsafe)("float", "Convert it with `.float()`", edit)],
+                certainty=certainty,
             )
 
 
@@ -148,12 +156,6 @@ def _is_conversion(ref: Ref) -> bool:
         or (call.name == "type" and bool(call.args))
         or (call.name == "to" and dtypes.changes_dtype(ref))
     )
-
-
-def _swaps_weights(call: Call) -> bool:
-    """Its function gives the layer other tensors, which bring their own dtype."""
-    weight = f"{getattr(call.func, 'path', None)}.weight"
-    return any(store.path in (weight, f"{weight}.data") for store in call.function.body.stores)
 
 
 def _default_may_change() -> bool:

@@ -3,8 +3,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.fixes import expressions
-from torchwise.fixes.fix import Changes, safe
-from torchwise.flow import kinds, layers, purity, scalars, shapes, sources, versions
+from torchwise.fixes.fix import Changes, safe, unsafe
+from torchwise.flow import changes, kinds, layers, purity, scalars, shapes, sources, versions
+from torchwise.flow.certainty import Certainty, proven_if
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -34,8 +35,12 @@ def index_zero_dim(item: Item) -> Iterator[Finding]:
     print(loss.item())
     ```
 
+    ## Fix
+    Uses `.item()`. That is safe where the reduction, and any criterion that makes it, are in sight. Elsewhere `[0]` may
+    work and give a tensor, so the fix is unsafe, and there is none if the result is used as a tensor.
+
     ## When to ignore
-    When a criterion that we cannot see returns shape `(1,)`. The finding is then a warning, and `.item()` still works.
+    When a criterion that we cannot see returns shape `(1,)`. The finding is then a warning.
     """
     if not (isinstance(item.index, Const) and type(item.index.value) is int and item.index.value == 0):
         return
@@ -48,16 +53,28 @@ def index_zero_dim(item: Item) -> Iterator[Finding]:
     is_certain = shapes.rank(tensor) == 0 and kinds.is_tensor(tensor)
     if not (is_certain or _is_loss(Ref(tensor))) or purity.is_tried(item) or shapes.is_shape_tested(item):
         return
-    if not versions.is_version_guarded(item):
-        yield Finding(
-            item,
-            f"{quote(tensor)} {'has' if is_certain else 'is a loss, so likely has'} no dimensions, and `[0]` raises",
-            related=[
-                Related(each, "It is reduced to one number here") for each in sources.sources(tensor)[:1] if is_certain
-            ],
-            fixes=[safe("item", "Use `.item()`", _read_with_item(item, tensor))],
-            severity=None if is_certain else Severity.WARNING,
-        )
+    terms = scalars.terms(Ref(tensor))
+    criteria = [
+        each.at(each.value.func) for each in terms if isinstance(each.value, Call) and layers.called_layer(each)
+    ]
+    certainty = min(proven_if(is_certain), *map(changes.unchanged, [Ref(tensor), *criteria]))
+    if versions.is_version_guarded(item) or not certainty:
+        return
+    is_plain = all(map(changes.is_in_sight, [Ref(tensor), *criteria])) and not purity.is_caught(item)
+    may_break = not (is_plain and certainty is Certainty.PROVEN) and scalars.is_used_as_tensor(Ref(item))
+    yield Finding(
+        item,
+        f"{quote(tensor)} {'has' if is_certain else 'is a loss, so likely has'} no dimensions, and `[0]` raises",
+        related=[
+            Related(each, "It is reduced to one number here") for each in sources.sources(tensor)[:1] if is_certain
+        ],
+        fixes=[
+            None
+            if may_break
+            else (safe if is_plain else unsafe)("item", "Use `.item()`", _read_with_item(item, tensor))
+        ],
+        certainty=certainty,
+    )
 
 
 def _read_with_item(item: Item, tensor: Value) -> Changes:

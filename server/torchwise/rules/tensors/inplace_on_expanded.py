@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.flow import purity, shapes, sources, uses
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.containers import is_slice
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.operands import Applied, applied, sizes_in
@@ -59,7 +60,8 @@ def inplace_on_expanded(call: Call) -> Iterator[Finding]:
             f"The rows of {quote(use.ref)} share their memory after `{call.name}`, so {outcome}",
             related=[Related(call, "It is expanded here")],
             fixes=[unsafe("clone", "Clone the expanded tensor", expressions.append(call, ".clone()"))],
-            severity=None if raises and widens else Severity.WARNING,
+            severity=None if raises else Severity.WARNING,
+            certainty=proven_if(widens),
         )
         return
 

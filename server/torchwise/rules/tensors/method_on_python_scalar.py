@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import kinds, objects, purity, scalars, sources
+from torchwise.flow import changes, kinds, objects, purity, scalars, sources
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.values import Attr, Call, Const, Op, Param, Part, Read, Store, Value
@@ -40,16 +41,19 @@ def method_on_python_scalar(member: Attr) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Removes a call that a number has no need of. Before `.backward()` it removes the `.item()` instead.
+    Removes a call that a number has no need of. That is safe unless the number comes through a parameter, an attribute
+    or a container. Before `.backward()` it removes the `.item()` instead, which is unsafe.
 
     ## When to ignore
-    There is no reason to: the line raises whenever it runs.
+    When `.item()` takes a tensor out of a NumPy array of objects. Where we cannot rule that out, this is a warning.
     """
     is_written = isinstance(member.parent, Store) and member.parent.target is member
     if is_written or not _may_be_number(member.base) or resolve(member) or objects.is_self(member.base):
         return
     origin = scalars.extraction(Ref(member.base))
     if origin is None or purity.is_tried(member) or _is_conditional(member, origin):
+        return
+    if not changes.unchanged(Ref(member.base)):
         return
     maker = origin.value
     assert isinstance(maker, Call)
@@ -60,7 +64,16 @@ def method_on_python_scalar(member: Attr) -> Iterator[Finding]:
         f"{quote(member.base)} is a Python number, which has no `{member.name}`",
         related=[Related(origin, "The number is taken out of its tensor here")],
         fixes=[_remove_call(member) if member.name in _NEEDLESS else _remove_item(member, origin)],
+        certainty=proven_if(all(map(_is_python_number, scalars.terms(Ref(member.base))))),
     )
+
+
+def _is_python_number(term: Ref) -> bool:
+    """NumPy's scalars have some of these methods, and its `.item()` can give any object."""
+    value = term.value
+    if isinstance(value, Call) and value.receiver:
+        return kinds.is_tensor(term.at(value.receiver))
+    return isinstance(value, Const) or callee_name(value) in ("float", "int", "len")
 
 
 def _may_be_number(value: Value, depth: int = 0) -> bool:
@@ -99,7 +112,10 @@ def _remove_call(member: Attr) -> Fix | None:
         end = step.parent if is_called and step.parent else step
     if isinstance(end.parent, Attr) or end.is_discarded:
         return None
-    return safe("remove-call", f"Remove `.{member.name}`", expressions.keep_only(end, member.base))
+    is_plain = changes.is_in_sight(Ref(member.base)) and not purity.is_caught(member)
+    return (safe if is_plain else unsafe)(
+        "remove-call", f"Remove `.{member.name}`", expressions.keep_only(end, member.base)
+    )
 
 
 def _remove_item(member: Attr, origin: Ref) -> Fix | None:

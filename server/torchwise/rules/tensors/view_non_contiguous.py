@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe
 from torchwise.flow import purity, shapes, sources
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.forward_calls import forward_frames
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.layout import Layout, layout
@@ -36,7 +37,8 @@ def view_non_contiguous(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Uses `reshape`, which gives the same view where one exists and copies otherwise.
+    Uses `reshape`, which gives the same view where one exists and copies otherwise. It is safe where the finding
+    is an error.
 
     ## When to ignore
     When one of the dimensions always has size 1, or the tensor arrives already transposed. Where we cannot rule that
@@ -62,7 +64,7 @@ def _finding(call: Call, found: Layout) -> Finding:
         f"and raises{'' if is_certain else ' unless they have size 1'}",
         related=[Related(found.origin, "The dimensions are reordered here")],
         fixes=[safe("reshape", "Use `reshape`", expressions.rename(call, "reshape"))],
-        severity=None if is_certain else Severity.WARNING,
+        certainty=proven_if(is_certain and not purity.is_caught(call)),
     )
 
 

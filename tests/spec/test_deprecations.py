@@ -100,6 +100,11 @@ def test_deprecated_api_still_exists(change):
         assert change.keyword in inspect.signature(found.__init__ if isinstance(found, type) else found).parameters
 
 
+@_each([each for each in OF_TORCH if each.keyword == "size_average"])
+def test_place_of_the_old_reduction(change):
+    assert list(inspect.signature(_find(change.name)).parameters).index("size_average") == change.leading
+
+
 @_each([each for each in OF_TORCH if any(isinstance(edit, Rewrite) and edit.to for edit in each.edits)])
 def test_replacement_exists(change):
     assert _find(change.edits[0].to) is not None

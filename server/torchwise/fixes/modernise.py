@@ -9,14 +9,24 @@ import libcst as cst
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, Fix, safe, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.fixes.wrappers import unwrap
-from torchwise.flow import constants, graph, kinds
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.retired import RetiredUse
-from torchwise.flow.values import Attr, Call, Const, Element, Imported, Read, Value
+from torchwise.fixes.wrappers import is_builtin, unwrap
+from torchwise.flow import constants, graph, kinds, uses
+from torchwise.flow.names import callee_name, is_mentioned, qualified_name
+from torchwise.flow.retired import RetiredUse, is_relied_on
+from torchwise.flow.values import Attr, Call, Const, Element, Imported, Op, Read, Value, With
 from torchwise.spec.api_change import Repair, Rewrite
 from torchwise.spec.kinds import Kind
+from torchwise.spec.operations import TENSOR_METHODS
 from torchwise.syntax.units import Place
+
+#: These set the dtype of `autocast` without a `with` statement of their own.
+_AUTOCAST_SETTERS = (
+    "set_autocast_dtype",
+    "set_autocast_gpu_dtype",
+    "set_autocast_cpu_dtype",
+    "__enter__",
+    "enter_context",
+)
 
 
 def modernise(use: RetiredUse) -> list[Fix | None]:
@@ -29,18 +39,35 @@ def modernise(use: RetiredUse) -> list[Fix | None]:
 
 
 def _rewrite(use: RetiredUse, rewrite: Rewrite) -> Fix | None:
-    make = safe if rewrite.is_exact and not _inherits_dtype(use, rewrite) else unsafe
-    arguments = _carried_over(use.call, rewrite) if use.call else _uncalled(use.read, rewrite)
+    call = use.call
+    if is_relied_on(use.change, rewrite):
+        return None
+    make = safe if rewrite.is_exact and not (call and _may_be_told_apart(call, rewrite)) else unsafe
+    imports: Changes = []
+    if call and rewrite.fixed_dtype and not call.argument(1, "dtype") and _may_be_nested(call):
+        if call.has_unpacking:
+            return None
+        dtype, imports = spell(rewrite.fixed_dtype, call)
+        rewrite = rewrite._replace(last=f"dtype={dtype}")
+    arguments = _carried_over(call, rewrite) if call else _uncalled(use.read, rewrite)
     if not rewrite.to:
         return make("arguments", f"Pass `{rewrite.last}`", *arguments)
-    return make("replace", f"Use `{rewrite.to}`", *_renamed(use.read, use.change.name, rewrite.to), *arguments)
+    return make("replace", f"Use `{rewrite.to}`", *_renamed(use.read, use.change.name, rewrite.to), *arguments, imports)
 
 
-def _inherits_dtype(use: RetiredUse, rewrite: Rewrite) -> bool:
-    """The new `autocast` takes the dtype of one around it, where the old one has a fixed default."""
-    if rewrite.to != "torch.amp.autocast" or use.call is None or use.call.argument(1, "dtype"):
-        return False
-    return bool(use.read.function.module.mentioning("bfloat16"))
+def _may_be_told_apart(call: Call, rewrite: Rewrite) -> bool:
+    """The new `autocast` inherits `cache_enabled`, and a library that is given the object may test its class."""
+    if rewrite.fixed_dtype:
+        return is_mentioned("cache_enabled") and not call.argument(2, "cache_enabled")
+    takers = (callee_name(each.consumer) for each in uses.follow(call).uses) if rewrite.changes_class else ()
+    return any("." in name and not name.startswith("torch.") for name in takers)
+
+
+def _may_be_nested(call: Call) -> bool:
+    """Another `autocast` may be in force. Callers that we cannot see may enter one."""
+    is_outermost = call.function.is_module_level and not any(isinstance(each, With) for each in call.blocks())
+    is_entered_here = isinstance(call.statement.node, cst.With)
+    return not (is_outermost and is_entered_here) or any(map(is_mentioned, _AUTOCAST_SETTERS))
 
 
 def _renamed(read: Value, old: str, new: str) -> list[Changes]:
@@ -52,7 +79,7 @@ def _renamed(read: Value, old: str, new: str) -> list[Changes]:
 
 
 def _uncalled(read: Value, rewrite: Rewrite) -> list[Changes]:
-    if rewrite == Rewrite(rewrite.to, is_exact=rewrite.is_exact):
+    if not (rewrite.first or rewrite.last or rewrite.lacks) and rewrite.positional is None:
         return []
     is_decorator = read in read.function.body.decorators and rewrite.last and not rewrite.first
     return [expressions.insert_after(read, f"({rewrite.last})") if is_decorator else None]
@@ -65,6 +92,8 @@ def _carried_over(call: Call, rewrite: Rewrite) -> list[Changes]:
         or len(call.args) > (rewrite.positional or len(rewrite.named))
     ):
         return [None]
+    if rewrite.lacks and not call.keywords.keys().isdisjoint({"**", *rewrite.lacks}):
+        return [None]
     if rewrite.keywords is not None and not _keeps_meaning(call, rewrite.keywords):
         return [None]
     unit, nodes = call.statement.unit, cst.ensure_type(call.node, cst.Call).args
@@ -76,13 +105,16 @@ def _carried_over(call: Call, rewrite: Rewrite) -> list[Changes]:
     changes += [
         _rekeyed(call, old, new) for old, new in (rewrite.keywords or {}).items() if old != new and old in call.keywords
     ]
-    added = rewrite.last or ("" if nodes else rewrite.first)
+    added = ", ".join(filter(None, ("" if nodes else rewrite.first, rewrite.last)))
     return [*changes, expressions.add_argument(call, added)] if added else changes
 
 
 def _keeps_meaning(call: Call, keywords: Mapping[str, str]) -> bool:
-    """The successors know no settings by name, such as `p="fro"`."""
-    names_setting = any(kinds.kind(each) is Kind.STRING for each in call.arguments)
+    """The successors know no settings by name, such as `p="fro"`, and no order of None."""
+    order = call.argument(1, "p") if "p" in keywords else None
+    names_setting = any(Kind.STRING in kinds.kinds(each) for each in call.arguments) or bool(
+        order and Kind.NONE in kinds.kinds(order)
+    )
     return call.keywords.keys() <= keywords.keys() and not names_setting
 
 
@@ -104,12 +136,14 @@ def _unwrap_variable(_: RetiredUse, call: Call) -> Fix | None:
     if len(call.args) != 1 or call.has_unpacking or call.keywords.keys() - {"requires_grad"}:
         return None
     inner = call.args[0]
+    if Kind.NONE in kinds.kinds(inner):
+        return None  # `Variable(None)` is an empty tensor
     return safe("unwrap", "Drop `Variable`", *unwrap(call, inner, "" if _is_fresh_constant(inner) else ".detach()"))
 
 
 def _is_fresh_constant(value: Value) -> bool:
     """The expression makes a tensor from sizes or plain data, and at most converts it."""
-    if not isinstance(value, Call) or "requires_grad" in value.keywords or value.name == "requires_grad_":
+    if not isinstance(value, Call) or value.keywords.keys() & {"requires_grad", "out", "**"}:
         return False
     row, name = kinds.operation(value), callee_name(value)
     if row is None:
@@ -127,14 +161,21 @@ def _is_fresh_constant(value: Value) -> bool:
         "type_as",
         "view",
     )
-    return is_plain and value.receiver is not None and _is_fresh_constant(value.receiver)
+    return (
+        is_plain
+        and value.name != "requires_grad_"
+        and value.receiver is not None
+        and _is_fresh_constant(value.receiver)
+    )
 
 
-def _state_reduction(_: RetiredUse, call: Call) -> Fix | None:
+def _state_reduction(use: RetiredUse, call: Call) -> Fix | None:
     old = {key: call.keywords[key] for key in ("size_average", "reduce") if key in call.keywords}
     literals = {key: each.value for key, each in old.items() if isinstance(each, Const)}
     if len(literals) < len(old) or call.has_unpacking or "reduction" in call.keywords:
         return None
+    if len(call.args) > use.change.leading:
+        return None  # an old argument that is given by position overrules `reduction`
     averages, reduces = (literals.get(key) is None or bool(literals[key]) for key in ("size_average", "reduce"))
     reduction = "none" if not reduces else "mean" if averages else "sum"
     (keyword, argument), *others = old.items()
@@ -180,11 +221,19 @@ def _name_scalars(use: RetiredUse, call: Call) -> Fix | None:
     """`x.add_(-lr, step)` to `x.add_(step, alpha=-lr)`."""
     pairs = list(zip(use.change.parameters, call.args, strict=True))
     moved = [(name, each) for name, each in pairs if name.endswith("=")]
-    if any(isinstance(part, Call) and part.name.endswith("_") for _, each in moved for part in each.walk()):
-        return None  # the change in place would happen later
+    is_literal = all(isinstance(part, Const | Op) for _, each in moved for part in each.walk())
+    if (":=" in call.text or not is_literal) and any(map(_may_have_effect, call.arguments)):
+        return None  # the factors would be evaluated after it
     text = ", ".join(f"{name}{expressions.with_parentheses(each).text}" for name, each in moved)
     removals = (expressions.remove_argument(call, each) for _, each in moved)
     return safe("arguments", "Pass the factors by keyword", *removals, expressions.add_argument(call, text))
+
+
+def _may_have_effect(value: Value) -> bool:
+    calls = (each for each in value.walk() if isinstance(each, Call) and not callee_name(each).startswith("math."))
+    return ":=" in expressions.with_parentheses(value).text or any(
+        each.name not in TENSOR_METHODS or each.name.endswith("_") for each in calls
+    )
 
 
 def _list_arguments(use: RetiredUse, call: Call) -> Fix | None:
@@ -198,7 +247,7 @@ def _list_arguments(use: RetiredUse, call: Call) -> Fix | None:
 
 def _call_next(_: RetiredUse, call: Call) -> Fix | None:
     iterator = call.receiver
-    if iterator is None or call.arguments or call.function.body.bindings_of("next"):
+    if iterator is None or call.arguments or not is_builtin("next", call):
         return None
     return safe("replace", "Use `next()`", expressions.replace(call, f"next({iterator.text})"))
 

@@ -9,14 +9,17 @@ from libcst.helpers import get_full_name_for_node
 
 from torchwise.flow import kinds, roles, sources
 from torchwise.flow.certainty import Certainty, proven_if
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Const, Imported, Name, Store, Value
+from torchwise.flow.inquiry import current
+from torchwise.flow.names import callee_name, is_mentioned, qualified_name
+from torchwise.flow.values import Attr, Call, Collection, Const, Imported, Name, Store, Value
 from torchwise.flow.versions import is_version_guarded, torch_version, torch_versions
-from torchwise.spec.api_change import ApiChange, Form
+from torchwise.spec.api_change import ApiChange, Form, Rewrite
 from torchwise.spec.deprecation_overlay import LOADER_ITERATOR
 from torchwise.spec.deprecations import changes_to
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import TENSOR_ONLY_METHODS
+
+_PICKLERS = ("save", "dump", "dumps")
 
 
 class RetiredUse(NamedTuple):
@@ -45,6 +48,45 @@ def retired_uses(read: Name | Attr | Imported) -> list[RetiredUse]:
     if not found or roles.expects_failure(read) or is_version_guarded(read):
         return []
     return found
+
+
+def is_relied_on(change: ApiChange, rewrite: Rewrite) -> bool:
+    """Other code of the project would stop working if one use of the old API were rewritten."""
+    if any(map(is_mentioned, rewrite.companions)):
+        return True
+    if rewrite.changes_class and any(_tests_class(each, change) for each in _values_near(change.last_name)):
+        return True
+    return rewrite.breaks_pickling and any(_pickles_module(each) for word in _PICKLERS for each in _values_near(word))
+
+
+def _values_near(word: str) -> Iterator[Value]:
+    """The values of the project's functions that hold the word, or a name under which it is imported."""
+    inquiry = current()
+    for module in filter(None, (inquiry.home, *map(inquiry.program.module, inquiry.program.files_mentioning(word)))):
+        names = (word, *(alias for alias, original in module.renames.items() if original == word))
+        roots = (root for name in names for root in module.mentioning(name))
+        yield from (value for root in roots for inner in root.with_nested() for value in inner.body.values)
+
+
+def _tests_class(value: Value, change: ApiChange) -> bool:
+    """It names the class, but not to make, extend or annotate one. A string may be compared with `__name__`."""
+    if isinstance(value, Const):
+        is_renamed = all(isinstance(each, Rewrite) and not each.to.endswith(change.last_name) for each in change.edits)
+        return is_renamed and value.value == change.last_name
+    if not isinstance(value, Name | Attr) or change not in changes_to(qualified_name(value)):
+        return False
+    body = value.function.body
+    annotations = (part for each in body.params if each.annotation for part in each.annotation.walk())
+    is_called = isinstance(value.parent, Call) and value.parent.func is value
+    return not (is_called or value in body.bases or value in annotations)
+
+
+def _pickles_module(value: Value) -> bool:
+    if not (isinstance(value, Call) and value.name in _PICKLERS and value.args and callee_name(value)):
+        return False
+    holders = (each.value for each in sources.local_sources(value.args[0]))
+    held = (item for each in holders if isinstance(each, Collection) for item in each.items)
+    return any(map(kinds.is_module, (value.args[0], *held)))
 
 
 def _imports(imported: Imported) -> Iterator[RetiredUse]:

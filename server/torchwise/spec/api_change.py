@@ -49,6 +49,16 @@ class Rewrite(NamedTuple):
     keywords: Mapping[str, str] | None = None
     #: The new call gives the same results as the old one.
     is_exact: bool = True
+    #: Keywords that do not carry over.
+    lacks: tuple[str, ...] = ()
+    #: Names that work only with the old API. It is not offered in a project that holds one.
+    companions: tuple[str, ...] = ()
+    #: It makes an object of another class, so it is not offered in a project that tests for the old one.
+    changes_class: bool = False
+    #: What it makes cannot be pickled, so it is not offered in a project that saves a whole Module.
+    breaks_pickling: bool = False
+    #: The dtype that the old `autocast` defaults to. The new one takes that of an `autocast` around it.
+    fixed_dtype: str = ""
 
 
 class Repair(enum.Enum):
@@ -77,6 +87,8 @@ class ApiChange(NamedTuple):
     position: int | None = None
     #: For a signature: the old order, in which a scalar ends in `=`. For weights: their name.
     parameters: tuple[str, ...] = ()
+    #: For a loss: how many positional arguments come before `size_average`.
+    leading: int = 0
 
     @property
     def last_name(self) -> str:
@@ -93,6 +105,9 @@ class ApiChange(NamedTuple):
         return f"torch {major}.{minor}"
 
 
-def renamed(name: str, deprecated: Version, to: str, removed: Version | None = None) -> ApiChange:
+def renamed(
+    name: str, deprecated: Version, to: str, removed: Version | None = None, lacks: tuple[str, ...] = ()
+) -> ApiChange:
     """The successor takes the same arguments and gives the same results."""
-    return ApiChange(name, deprecated, f"use `{to}`", (Rewrite(to),), removed)
+    is_class = removed is None and name.rpartition(".")[2][0].isupper()
+    return ApiChange(name, deprecated, f"use `{to}`", (Rewrite(to, lacks=lacks, changes_class=is_class),), removed)

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from torchwise.spec.api_change import ApiChange, Form, Repair, Rewrite, Version, renamed
-from torchwise.spec.operations import LAYERS
 
 _F = "torch.nn.functional"
 _INITIALISERS = (
     "constant dirac eye kaiming_normal kaiming_uniform normal orthogonal sparse uniform xavier_normal xavier_uniform"
 )
 _TRANSFORMS = "functionalize grad grad_and_value hessian jacfwd jacrev jvp vjp vmap"
-_LOSS_FUNCTIONS = """
-    binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy hinge_embedding_loss
-    kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss
-    nll_loss poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
-"""
-_NEWER_LOSSES = ("CTCLoss", "GaussianNLLLoss", "HuberLoss", "TripletMarginWithDistanceLoss", "LinearCrossEntropyLoss")
+#: Each loss function, its layer, and how many positional arguments each takes before `size_average`.
+_LOSSES = (
+    ("binary_cross_entropy", 3, "BCELoss", 1),
+    ("binary_cross_entropy_with_logits", 3, "BCEWithLogitsLoss", 1),
+    ("cosine_embedding_loss", 4, "CosineEmbeddingLoss", 1),
+    ("cross_entropy", 3, "CrossEntropyLoss", 1),
+    ("hinge_embedding_loss", 3, "HingeEmbeddingLoss", 1),
+    ("kl_div", 2, "KLDivLoss", 0),
+    ("l1_loss", 2, "L1Loss", 0),
+    ("margin_ranking_loss", 4, "MarginRankingLoss", 1),
+    ("mse_loss", 2, "MSELoss", 0),
+    ("multi_margin_loss", 5, "MultiMarginLoss", 3),
+    ("multilabel_margin_loss", 2, "MultiLabelMarginLoss", 0),
+    ("multilabel_soft_margin_loss", 3, "MultiLabelSoftMarginLoss", 1),
+    ("nll_loss", 3, "NLLLoss", 1),
+    ("poisson_nll_loss", 4, "PoissonNLLLoss", 2),
+    ("smooth_l1_loss", 2, "SmoothL1Loss", 0),
+    ("soft_margin_loss", 2, "SoftMarginLoss", 0),
+    ("triplet_margin_loss", 7, "TripletMarginLoss", 4),
+)
 _SCHEDULERS = """
     ConstantLR CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR ExponentialLR LambdaLR LinearLR MultiStepLR
     MultiplicativeLR OneCycleLR PolynomialLR ReduceLROnPlateau SequentialLR StepLR
@@ -46,10 +59,12 @@ def _same(*keywords: str) -> dict[str, str]:
     return {keyword: keyword for keyword in keywords}
 
 
-def _mixed_precision(device: str) -> list[ApiChange]:
+def _mixed_precision(device: str, dtype: str) -> list[ApiChange]:
     old, first = f"torch.{device}.amp", f'"{device}"'
-    autocast = Rewrite("torch.amp.autocast", first, named=("enabled", "dtype", "cache_enabled"))
-    scaler = Rewrite("torch.amp.GradScaler", first)
+    autocast = Rewrite(
+        "torch.amp.autocast", first, named=("enabled", "dtype", "cache_enabled"), changes_class=True, fixed_dtype=dtype
+    )
+    scaler = Rewrite("torch.amp.GradScaler", first, changes_class=True)
     return [
         ApiChange(f"{old}.autocast", (2, 4), f"use `torch.amp.autocast({first}, ...)`", (autocast,)),
         ApiChange(f"{old}.GradScaler", (2, 4), f"use `torch.amp.GradScaler({first}, ...)`", (scaler,)),
@@ -57,9 +72,8 @@ def _mixed_precision(device: str) -> list[ApiChange]:
 
 
 def _upsampling(old: str, new: str, settings: str, positional: int) -> ApiChange:
-    return ApiChange(
-        old, (0, 4), f"use `{new}(..., {settings})`", (Rewrite(new, last=settings, positional=positional),)
-    )
+    rewrite = Rewrite(new, last=settings, positional=positional, changes_class=not old.startswith(_F))
+    return ApiChange(old, (0, 4), f"use `{new}(..., {settings})`", (rewrite,))
 
 
 def _linalg(
@@ -96,12 +110,17 @@ _AUTOGRAD = [
     ApiChange("functorch.make_functional", (2, 0), "use `torch.func.functional_call`"),
     ApiChange("functorch.make_functional_with_buffers", (2, 0), "use `torch.func.functional_call`"),
     ApiChange("functorch.combine_state_for_ensemble", (2, 0), "use `torch.func.stack_module_state`"),
-    renamed("torch.nn.utils.stateless.functional_call", (2, 0), "torch.func.functional_call"),
+    renamed(
+        "torch.nn.utils.stateless.functional_call",
+        (2, 0),
+        "torch.func.functional_call",
+        lacks=("parameters_and_buffers",),
+    ),
 ]
 
 _DEVICES = [
-    *_mixed_precision("cuda"),
-    *_mixed_precision("cpu"),
+    *_mixed_precision("cuda", "torch.float16"),
+    *_mixed_precision("cpu", "torch.bfloat16"),
     *(
         ApiChange(
             f"torch.cuda.amp.{name}",
@@ -126,10 +145,6 @@ _DEVICES = [
     ApiChange("torch.distributed.checkpoint.save_state_dict", (2, 2), "use `torch.distributed.checkpoint.save`"),
 ]
 
-_LOSSES = [
-    *(name for name, layer in LAYERS.items() if layer.is_loss and not name.endswith(_NEWER_LOSSES)),
-    *(f"{_F}.{name}" for name in _LOSS_FUNCTIONS.split()),
-]
 _NETWORKS = [
     *(renamed(f"torch.nn.init.{name}", (0, 4), f"torch.nn.init.{name}_") for name in _INITIALISERS.split()),
     renamed("torch.nn.utils.clip_grad_norm", (0, 4), "torch.nn.utils.clip_grad_norm_"),
@@ -145,13 +160,33 @@ _NETWORKS = [
         "torch.nn.utils.weight_norm",
         (2, 1),
         "use `torch.nn.utils.parametrizations.weight_norm`",
-        (Rewrite("torch.nn.utils.parametrizations.weight_norm", is_exact=False),),  # the weights get other names
+        (
+            Rewrite(
+                "torch.nn.utils.parametrizations.weight_norm",
+                positional=1,
+                lacks=("name",),  # the companions of another name are unknown
+                is_exact=False,  # the weights get other names
+                companions=(
+                    "remove_weight_norm",
+                    "WeightNorm",
+                    "weight_g",
+                    "weight_v",
+                    "_g",
+                    "_v",
+                    "_forward_pre_hooks",
+                ),
+                breaks_pickling=True,
+            ),
+        ),
     ),
     *(_omitted(f"{_F}.{name}", "dim", 1, (0, 3), "pass `dim=`") for name in ("softmax", "log_softmax", "softmin")),
     *(_omitted(f"torch.nn.{name}", "dim", 0, (0, 3), "pass `dim=`") for name in ("Softmax", "LogSoftmax", "Softmin")),
     *(
-        ApiChange(name, (0, 4), "use `reduction=`", (Repair.STATE_REDUCTION,), None, Form.ARGUMENT, keyword)
-        for name in _LOSSES
+        ApiChange(
+            name, (0, 4), "use `reduction=`", (Repair.STATE_REDUCTION,), None, Form.ARGUMENT, keyword, leading=leading
+        )
+        for function, in_function, layer, in_layer in _LOSSES
+        for name, leading in ((f"{_F}.{function}", in_function), (f"torch.nn.{layer}", in_layer))
         for keyword in ("size_average", "reduce")
     ),
     *(
@@ -231,7 +266,12 @@ _MATHEMATICS = [
     ),
     _call("torch.fft", (1, 7), "use `torch.fft.fft` or `fftn`, which work on complex tensors", removed=(1, 8)),
     _omitted(
-        "torch.stft", "return_complex", 9, (1, 7), "pass `return_complex=`", Rewrite(last="return_complex=False")
+        "torch.stft",
+        "return_complex",
+        9,
+        (1, 7),
+        "pass `return_complex=`",
+        Rewrite(last="return_complex=False", is_exact=False),
     )._replace(removed=(2, 0)),
     renamed("torch.ger", (1, 7), "torch.outer"),
     ApiChange("torch.range", (0, 2), "use `torch.arange`, which leaves out the end and follows its arguments' type"),
@@ -255,9 +295,9 @@ _UTILITIES = [
         "torch.utils._pytree._register_pytree_node",
         (2, 2),
         "use `torch.utils._pytree.register_pytree_node`",
-        (Rewrite("torch.utils._pytree.register_pytree_node", positional=3, keywords={}),),
+        (Rewrite("torch.utils._pytree.register_pytree_node", positional=3, keywords={}, is_exact=False),),
     ),
-    renamed("torch.library.impl_abstract", (2, 4), "torch.library.register_fake"),
+    renamed("torch.library.impl_abstract", (2, 4), "torch.library.register_fake", lacks=("qualname",)),
     _gone("torch._six", (2, 0), "use Python's own `str`, `math.inf` and `collections.abc`"),
     _gone("torch.legacy", (1, 0), "use `torch.nn`"),
     _gone("torch.nn.modules.linear._LinearWithBias", (1, 9), "use `torch.nn.Linear`"),

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
+from torchwise.fixes.wrappers import is_surely_tensor
 from torchwise.flow import kinds, objects, roles, shapes, sources, views
+from torchwise.flow.certainty import proven_if
 from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
+from torchwise.flow.names import callee_name, is_mentioned
 from torchwise.flow.uses import Use, Uses
 from torchwise.flow.values import Attr, Call, Const, Item, Op
 from torchwise.flow.versions import is_version_guarded
@@ -19,6 +21,7 @@ _METADATA = frozenset(
     {"shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "is_cuda", "is_sparse", "element_size"}
     | {"new", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "data_ptr", "get_device", "storage"}
 )
+_PACKING = ("pack_sequence", "pack_padded_sequence", "pad_packed_sequence", "PackedSequence")
 _SAVING_OPERATORS = frozenset({"*", "/", "@", "**", "%"})
 
 
@@ -44,7 +47,8 @@ def data_attribute(read: Attr) -> Iterator[Finding]:
 
     ## Fix
     It is safe where the values are only read out. Where they are kept, or may be saved for a backward pass, it is
-    unsafe: autograd may begin to raise about a change that it did not see before.
+    unsafe: autograd may begin to raise about a change that it did not see before. It is also unsafe on the output
+    of a model that we cannot see, which may be no tensor.
 
     ## When to ignore
     When you hide a change from autograd on purpose. Writes through `.data` are never reported.
@@ -61,6 +65,7 @@ def data_attribute(read: Attr) -> Iterator[Finding]:
         read,
         f"{quote(read)} hides in-place changes from autograd; `.detach()` gives the same values and keeps the check",
         fixes=[(safe if is_read_out else unsafe)("detach", "Use `.detach()`", *renames)],
+        certainty=proven_if(all(kinds.kinds(each.base) - {Kind.NONE} == {Kind.TENSOR} for each in found)),
     )
 
 
@@ -73,12 +78,14 @@ def _read_only_uses(read: Attr) -> Uses | None:
 
 
 def _is_on_tensor(read: Attr) -> bool:
-    """A model's output is a tensor if it has `.data`, unless it is a PackedSequence."""
+    """A model's output is a tensor if it has `.data`, unless it is a PackedSequence, which passes for one in many ways."""
+    if any(map(is_mentioned, _PACKING)):
+        return is_surely_tensor(read.base)
     if kinds.kind(read.base) is not Kind.UNKNOWN:
         return kinds.is_tensor(read.base)
     made = sources.local_sources(read.base)
     is_output = all(isinstance(each.value, Call) and kinds.is_module(each.at(each.value.func)) for each in made)
-    return bool(made) and is_output and not read.function.module.mentioning("pack_padded_sequence")
+    return bool(made) and is_output
 
 
 def _may_index_a_scalar(read: Attr) -> bool:

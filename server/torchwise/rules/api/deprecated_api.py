@@ -39,6 +39,11 @@ def deprecated_api(read: Name | Attr) -> Iterator[Finding]:
     ## Fix
     There is one where the replacement is mechanical. `Variable(t)` becomes `t.detach()`, since that is what it does.
     `pretrained=True` becomes the weights that it has always loaded, which are not always the `DEFAULT` ones.
+    `autocast` is given its old dtype wherever another `autocast` may stand around it.
+
+    It is safe where the results are the same. It is unsafe for `weight_norm`, `torch.norm` and `stft`, for an object
+    that another library is given, and, if nothing gives the version of torch, for all that was deprecated from 1.0 on.
+    There is none where other code needs the old API: an `isinstance` test, `remove_weight_norm`, or `weight_g`.
 
     ## When to ignore
     When the code must also run on a torch that lacks the replacement. Set `torch-version` to the oldest one that you

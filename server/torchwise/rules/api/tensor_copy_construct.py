@@ -2,11 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.fixes.wrappers import unwrap
-from torchwise.flow import kinds, roles, sources
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Param, Value
+from torchwise.fixes.expressions import with_parentheses
+from torchwise.fixes.fix import Fix, safe
+from torchwise.fixes.wrappers import is_surely_tensor, unwrap
+from torchwise.flow import kinds, roles
+from torchwise.flow.certainty import proven_if
+from torchwise.flow.names import callee_name, is_mentioned
+from torchwise.flow.values import Call, Value, With
 from torchwise.flow.versions import is_version_guarded
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
@@ -32,6 +34,10 @@ def tensor_copy_construct(call: Call) -> Iterator[Finding]:
     kept = scores.detach().clone()
     ```
 
+    ## Fix
+    It is safe where torch makes the value on every path. An argument, or a sum that may be empty, may be something
+    without `detach`, and there it is unsafe. There is none under a default device, which `clone` does not follow.
+
     ## When to ignore
     When the value may also be a list or an array. `torch.as_tensor` takes all of these without a warning.
     """
@@ -40,18 +46,25 @@ def tensor_copy_construct(call: Call) -> Iterator[Finding]:
         return
     if not roles.is_test(call.function) and not is_version_guarded(call):
         message = f"{quote(data)} is a tensor already, and torch warns about this copy; `.detach().clone()` makes it"
-        yield Finding(call, message, fixes=[_clone(call, data)])
+        yield Finding(call, message, fixes=[_clone(call, data)], certainty=proven_if(is_surely_tensor(data)))
 
 
 def _clone(call: Call, data: Value) -> Fix | None:
     options = {keyword: value for keyword, value in call.keywords.items() if keyword not in ("data", "requires_grad")}
     if len(call.args) > 1 or not options.keys() <= {"dtype", "device"}:
         return None
+    evaluated = [data, *options.values()]
+    if call.arguments[: len(evaluated)] != evaluated and (":=" in call.text or call.text.count("(") > 1):
+        return None  # arguments with effects would change places
+    if "device" not in options and _has_default_device(call):
+        return None
     suffix = ".detach().clone()"
     if options:
-        suffix += f".to({', '.join(f'{keyword}={value.text}' for keyword, value in options.items())})"
-    # An argument, or a value that is a tensor only by the way it is used, may yet be an array without `detach`.
-    is_certain = all(
-        kinds.kinds(each) == {Kind.TENSOR} and not isinstance(each.value, Param) for each in sources.local_sources(data)
-    )
-    return (safe if is_certain else unsafe)("clone", "Use `.detach().clone()`", *unwrap(call, data, suffix))
+        suffix += f".to({', '.join(f'{key}={with_parentheses(value).text}' for key, value in options.items())})"
+    return safe("clone", "Use `.detach().clone()`", *unwrap(call, data, suffix))
+
+
+def _has_default_device(call: Call) -> bool:
+    """`torch.tensor` puts its copy there, while `clone` does not."""
+    contexts = (block.context for block in call.blocks() if isinstance(block, With))
+    return is_mentioned("set_default_device") or any(kinds.kind(each) is Kind.DEVICE for each in contexts)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import kinds, layers, objects, roles, sources
+from torchwise.flow import dtypes, kinds, layers, objects, roles, sources
 from torchwise.flow.names import callee_name
 from torchwise.flow.values import Attr, Call, Const, Op, Read, Value
 from torchwise.rules.rule import Finding, Severity, quote, rule
+from torchwise.spec.dtypes import Dtype
 from torchwise.spec.kinds import Kind
 
 _FUNCTIONAL = "torch.nn.functional"
@@ -31,7 +32,7 @@ class _Fusion(NamedTuple):
     applied: _Applied | None
 
 
-@rule(Severity.HINT, on={"log", "exp"}, fixes=["fuse"])
+@rule(Severity.HINT, on={"log", "log1p", "exp"}, fixes=["fuse"])
 def unstable_math(call: Call) -> Iterator[Finding]:
     """A formula is spelled out in steps that lose precision or overflow, where torch has a fused function.
 
@@ -43,7 +44,7 @@ def unstable_math(call: Call) -> Iterator[Finding]:
     |---|---|
     | `log(1 + x)` | `log1p` |
     | `exp(x) - 1` | `expm1` |
-    | `log(1 + exp(x))` | `softplus` |
+    | `log(1 + exp(x))`, `log1p(exp(x))` | `softplus` |
     | `log(sum(exp(x)))` | `logsumexp` |
     | `log(softmax(x))` | `log_softmax` |
     | `log(sigmoid(x))` | `logsigmoid` |
@@ -59,12 +60,13 @@ def unstable_math(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    It is unsafe only in that results change: by rounding, and from infinite to finite.
+    It is unsafe only in that results change: by rounding, and from infinite to finite. There is none for integers,
+    which `softplus` and `logsigmoid` do not take.
 
     ## When to ignore
     When the input is known to stay in a harmless range, or results must match another implementation bit for bit.
     """
-    fusion = _fused_exponential(call) or _fused_logarithm(call)
+    fusion = _fused_exponential(call) or _fused_softplus(call) or _fused_logarithm(call)
     if fusion and not _is_rounded(fusion.at) and not roles.is_test(call.function):
         name = fusion.function.rpartition(".")[2]
         yield Finding(fusion.at, f"{quote(fusion.at)} {fusion.harm}; `{name}` does not", fixes=[_fix(fusion)])
@@ -86,13 +88,31 @@ def _fused_exponential(call: Call) -> _Fusion | None:
     return _Fusion(difference, "loses precision near zero", "torch.expm1", exp) if exp and not exp.options else None
 
 
+def _fused_softplus(call: Call) -> _Fusion | None:
+    """Takes both spellings alike, so that the fix for `log(1 + x)` never leads here."""
+    log, log1p = _applied(call, "log"), _applied(call, "log1p")
+    rest = _beside_one(log.operand) if log else log1p.operand if log1p else None
+    exp = _applied(_only_source(rest), "exp") if rest else None
+    if rest is None or exp is None or _is_bounded(exp.operand) or getattr(call.parent, "name", "") == "where":
+        return None
+    applied = exp if _only_source(rest) is rest else None
+    return _Fusion(call, "overflows for large values", f"{_FUNCTIONAL}.softplus", applied)
+
+
+def _is_bounded(exponent: Value) -> bool:
+    """It cannot grow large, as in the stable forms `log1p(exp(-abs(x)))` and `log1p(exp(x - maximum))`."""
+    source = _only_source(exponent)
+    if isinstance(source, Op) and source.operator == "-":
+        subtracted = _only_source(source.operands[-1])
+        return isinstance(subtracted, Call) and subtracted.name in ("abs", "max", "maximum", "amax", "relu")
+    return isinstance(source, Call) and source.name in ("clamp", "clamp_max", "clip", "minimum")
+
+
 def _fused_logarithm(call: Call) -> _Fusion | None:
     log = _applied(call, "log")
     if log is None or log.options:
         return None
     if rest := _beside_one(log.operand):
-        if exp := _applied(rest, "exp"):
-            return _Fusion(call, "overflows for large values", f"{_FUNCTIONAL}.softplus", exp)
         return (
             None if _is_count(rest) else _Fusion(call, "loses precision near zero", "torch.log1p", _Applied(rest, []))
         )
@@ -168,6 +188,9 @@ def _only_source(value: Value) -> Value:
 def _fix(fusion: _Fusion) -> Fix | None:
     if fusion.applied is None:
         return None
+    typed = dtypes.typed(fusion.applied.operand)
+    if typed and typed.dtype is Dtype.INTEGER and fusion.function.startswith(_FUNCTIONAL):
+        return None  # `exp` and `sigmoid` take integers, and their fused forms do not
     spelling = spell(fusion.function, fusion.at)
     text = f"{spelling.text}({', '.join([fusion.applied.operand.text, *fusion.applied.options])})"
     return unsafe("fuse", f"Use `{spelling.text}`", expressions.replace(fusion.at, text), spelling.changes)

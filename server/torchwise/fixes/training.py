@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import chain, takewhile
+
 from torchwise.fixes import statements
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Changes
+from torchwise.flow import paths
 from torchwise.flow.inquiry import Ref
 from torchwise.flow.training import nesting
 from torchwise.flow.training.events import Action, Event, events_beside
-from torchwise.flow.values import Branch, Call, Name, Read, Statement, Value
+from torchwise.flow.values import Attr, Branch, Call, Delete, Name, Read, Statement, Value
 
 _FINITENESS_TESTS = frozenset({"isfinite", "isnan", "isinf"})
 
@@ -22,17 +26,16 @@ def insert_clearing(step: Event, backward: Event) -> Changes:
     first = first_backward(step, backward)
     if first and is_available(optimizer, first):
         return statements.insert_above(first, text)
-    is_read_later = any(read.order > step.at.value.order for read in optimizer.function.body.reads_of("grad"))
-    return (
-        None if is_read_later or not step.at.value.is_discarded else statements.insert_below(optimizer.statement, text)
-    )
+    if not step.at.value.is_discarded or any(_gradients_read_after(step.at.value)):
+        return None
+    return statements.insert_below(optimizer.statement, text)
 
 
 def drop_gradient(update: Value, weight: Value) -> Changes:
     """After an update that is written by hand, unless the gradient is read again."""
-    later = (read for read in update.function.body.reads_of("grad") if read.order > update.order)
     is_read_later = any(
-        getattr(read.children()[0], "path", None) == getattr(weight, "path", "") for read in later if read.children()
+        read.function is not update.function or getattr(read.base, "path", None) == getattr(weight, "path", "")
+        for read in _gradients_read_after(update)
     )
     return None if is_read_later else statements.insert_below(update.statement, f"{weight.text}.grad = None")
 
@@ -78,11 +81,22 @@ def whole_statement(call: Value) -> Statement | None:
 
 
 def is_available(value: Value, statement: Statement) -> bool:
-    """The names in an expression are assigned before a statement of the same function."""
+    """The names in an expression hold their values at a statement of the same function."""
     start = min((each.order for each in statement.values), default=0)
     reads = (each for each in value.walk() if isinstance(each, Read))
     assignments = (each for read in reads for each in read.definitions if each)
-    return value.function is statement.function and all(each.order < start for each in assignments)
+    passed = value.function.body.values[value.order : start]
+    is_deleted = any(isinstance(each, Delete) and each.target.text == value.text for each in passed)
+    return value.function is statement.function and not is_deleted and all(each.order < start for each in assignments)
+
+
+def _gradients_read_after(update: Value) -> Iterator[Attr]:
+    """Each `.grad` that its function or a helper reads later, or on the next turn before the backward pass."""
+    turn = update.loops()[0].contents() if update.loops() else ()
+    early = takewhile(lambda each: each is not update and getattr(each, "name", "") != "backward", turn)
+    for value in (*update.function.body.values[update.order + 1 :], *early):
+        helpers = [frame.function.body.reads_of("grad") for frame in paths.helpers_called(Ref(value))]
+        yield from (each for each in chain([value], *helpers) if isinstance(each, Attr) and each.name == "grad")
 
 
 def _is_plain(value: Value) -> bool:

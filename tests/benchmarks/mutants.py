@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tests.text.properties import parse
 from torchwise.engine.selection import Choice
-from torchwise.flow.modules import is_test_file
+from torchwise.flow.ir.source_files import is_test_file
 from torchwise.project.batch import Setup
 from torchwise.project.environment import Environment
 from torchwise.project.stack import on_deep_stack

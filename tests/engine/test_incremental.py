@@ -8,7 +8,7 @@ import pytest
 from tests.support.projects import REPOSITORY, document_of, path_of, workspace_of
 from tests.support.samples import write_files
 from torchwise.engine import checker
-from torchwise.flow.inquiry import Interruption, interruptible
+from torchwise.flow.ir.inquiry import Interruption, interruptible
 from torchwise.project.batch import Setup
 from torchwise.project.environment import Environment
 from torchwise.project.records import record_of

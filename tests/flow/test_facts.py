@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.markdown import project_files, sections_in
 from tests.support.projects import path_of, workspace_of
-from torchwise.flow.inquiry import Ref, inquire
+from torchwise.flow.ir.inquiry import Ref, inquire
 
 MARK = re.compile(r"  # (\w+): (.*)")
 

@@ -4,7 +4,7 @@ import argparse
 import inspect
 import random
 
-from torchwise.flow.modules import Module
+from torchwise.flow.ir.source_files import Module
 from torchwise.syntax.outline import outline
 from torchwise.text.document import Document
 

@@ -10,9 +10,9 @@ from torchwise.engine.dispatch import Outcome, Placed, RuleSet, run_rules
 from torchwise.engine.selection import Selection
 from torchwise.engine.suppression import apply_suppressions
 from torchwise.fixes.fix import Fix, Replace, edits_of
-from torchwise.flow.definitions import Function
-from torchwise.flow.modules import Module
-from torchwise.flow.program import Program
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.program import Program
+from torchwise.flow.ir.source_files import Module
 from torchwise.rules.registry import all_rules
 from torchwise.syntax.units import Place
 from torchwise.text.document import Document, Edit, Span

@@ -8,12 +8,12 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torchwise.fixes.fix import Fix, Indent, Safety
-from torchwise.flow.certainty import Certainty
-from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import BUDGET, Inquiry, TooComplexError, give_way, inquire
-from torchwise.flow.modules import Module
-from torchwise.flow.program import Program
-from torchwise.flow.values import Attr, Branch, Call, Const, Name, Value
+from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.inquiry import BUDGET, Inquiry, TooComplexError, give_way, inquire
+from torchwise.flow.ir.program import Program
+from torchwise.flow.ir.source_files import Module
+from torchwise.flow.ir.values import Attr, Branch, Call, Const, Name, Value
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
 from torchwise.spec.names import LOOKALIKES
 from torchwise.syntax.units import Place

@@ -13,10 +13,10 @@ from torchwise.engine.diagnostics import Location
 from torchwise.explain import hints
 from torchwise.explain.hover import explain_value, explain_word
 from torchwise.fixes.expressions import name_place
-from torchwise.flow.definitions import Function
-from torchwise.flow.inquiry import BUDGET, TooComplexError, inquire
-from torchwise.flow.modules import Module
-from torchwise.flow.values import Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import BUDGET, TooComplexError, inquire
+from torchwise.flow.ir.source_files import Module
+from torchwise.flow.ir.values import Value
 from torchwise.syntax.units import Place, Unit
 from torchwise.text.document import Span
 

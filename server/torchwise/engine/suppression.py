@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torchwise.engine.catalogue import INPUT_FAULTS, UNUSED_SUPPRESSION, UnknownNameError, catalogue
 from torchwise.engine.diagnostics import Diagnostic, Location
 from torchwise.engine.selection import Selection
-from torchwise.flow.modules import Module
+from torchwise.flow.ir.source_files import Module
 from torchwise.syntax.units import Place
 from torchwise.text.document import Document, Edit, Span
 from torchwise.text.magics import mask_magics

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from torchwise.flow import kinds, sources
 from torchwise.flow.devices import Gpu, device_of, may_be_on_gpu
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call
+from torchwise.flow.ir.values import Call
+from torchwise.flow.resolve import kinds, sources
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 
 TRIGGERS = frozenset({"to", "cuda", "cpu", "item", "tolist"})

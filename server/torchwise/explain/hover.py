@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torchwise.explain import methods, topics, variables
 from torchwise.explain.markdown import Text
-from torchwise.flow.names import qualified_name
-from torchwise.flow.values import Attr, Binding, Name, Value
+from torchwise.flow.ir.values import Attr, Binding, Name, Value
+from torchwise.flow.resolve.names import qualified_name
 
 
 def explain_value(value: Value) -> Text | None:

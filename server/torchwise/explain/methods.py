@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from torchwise.explain.markdown import Text, code
 from torchwise.explain.variables import device_phrase
-from torchwise.flow import evidence, kinds, objects, roles
+from torchwise.flow.autograd.graph import is_attached
 from torchwise.flow.devices import device_of
-from torchwise.flow.graph import is_attached
-from torchwise.flow.values import Attr, Call, Name, Value
+from torchwise.flow.ir.values import Attr, Call, Name, Value
+from torchwise.flow.resolve import evidence, kinds, objects, roles
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_CONVERSIONS
 from torchwise.spec.operations import TENSOR_METHODS, Operation, Result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchwise.explain.markdown import Text, code
-from torchwise.flow.values import Attr, Call, Definition, Entered, Name, With
+from torchwise.flow.ir.values import Attr, Call, Definition, Entered, Name, With
 
 WORDS = {
     "CUDA_LAUNCH_BLOCKING": (

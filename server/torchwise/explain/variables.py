@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.explain.markdown import Text, code
-from torchwise.flow import kinds, modes, objects, shapes, sources
+from torchwise.flow.autograd.graph import State, graph
 from torchwise.flow.devices import Device, Gpu, Where, device_of
-from torchwise.flow.graph import State, graph
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Const, Param, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Const, Param, Value
+from torchwise.flow.models import modes
+from torchwise.flow.resolve import kinds, objects, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import shapes
 from torchwise.spec.kinds import Kind
 from torchwise.syntax.units import Place
 

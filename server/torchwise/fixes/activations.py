@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Change, Changes
 from torchwise.fixes.imports import spell
-from torchwise.flow import activations, losses, scores
-from torchwise.flow.derived import is_derived
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.layers import SEQUENTIAL
-from torchwise.flow.losses import LossCall
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.scores import Score
-from torchwise.flow.values import Attr, Binding, Call, Delete, Item, Name, Value
+from torchwise.flow.ir.derived import is_derived
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Binding, Call, Delete, Item, Name, Value
+from torchwise.flow.resolve import activations
+from torchwise.flow.resolve.layers import SEQUENTIAL
+from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.tensors import losses, scores
+from torchwise.flow.tensors.losses import LossCall
+from torchwise.flow.tensors.scores import Score
 from torchwise.spec.losses import LOSS_FUNCTIONS, SIGMOIDS, SOFTMAXES, Loss
 
 

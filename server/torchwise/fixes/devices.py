@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes
-from torchwise.flow import attributes, kinds, objects, roles, sources
 from torchwise.flow.devices import meetings, placement
 from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, outer_definitions
-from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Param, Read, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Param, Read, Value
+from torchwise.flow.resolve import attributes, kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, outer_definitions
 from torchwise.spec.devices import FACTORIES
 from torchwise.spec.kinds import Kind
 

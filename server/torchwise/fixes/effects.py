@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from torchwise.flow.names import callee_name, is_defined_in_project
-from torchwise.flow.values import Call, Value
+from torchwise.flow.ir.values import Call, Value
+from torchwise.flow.resolve.names import callee_name, is_defined_in_project
 from torchwise.spec.operations import TENSOR_METHODS
 
 _PLAIN_BUILTINS = frozenset(

@@ -6,7 +6,7 @@ import libcst as cst
 
 from torchwise.fixes.effects import effects_of
 from torchwise.fixes.fix import Changes, Replace
-from torchwise.flow.values import Attr, Call, Value
+from torchwise.flow.ir.values import Attr, Call, Value
 from torchwise.syntax.units import Place
 from torchwise.text.scanner import comments_and_strings
 

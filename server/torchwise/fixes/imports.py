@@ -10,9 +10,9 @@ import libcst as cst
 
 from torchwise.fixes.fix import Changes, Replace
 from torchwise.fixes.statements import insert_above, insert_below
-from torchwise.flow.definitions import Function
-from torchwise.flow.names import global_definitions, qualified_name
-from torchwise.flow.values import Branch, Delete, Handler, Imported, Loop, Name, Statement, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Branch, Delete, Handler, Imported, Loop, Name, Statement, Value
+from torchwise.flow.resolve.names import global_definitions, qualified_name
 from torchwise.syntax.units import NO_NODE
 
 

@@ -10,10 +10,11 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, Fix, safe, unsafe
 from torchwise.fixes.imports import spell
 from torchwise.fixes.wrappers import is_builtin, unwrap
-from torchwise.flow import constants, graph, kinds, uses
-from torchwise.flow.names import callee_name, is_mentioned, qualified_name
-from torchwise.flow.retired import RetiredUse, is_relied_on
-from torchwise.flow.values import Attr, Call, Const, Element, Imported, Op, Read, Value, With
+from torchwise.flow.autograd import graph
+from torchwise.flow.control.retired import RetiredUse, is_relied_on
+from torchwise.flow.ir.values import Attr, Call, Const, Element, Imported, Op, Read, Value, With
+from torchwise.flow.resolve import constants, kinds, uses
+from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
 from torchwise.spec.api_change import Repair, Rewrite
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Changes
 from torchwise.fixes.imports import Spelling, spell
-from torchwise.flow.definitions import Function
-from torchwise.flow.values import Statement, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Statement, Value
 
 
 def wrap(first: Statement, last: Statement) -> Spelling:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Changes
-from torchwise.flow.autograd.passes import Pass
-from torchwise.flow.values import Choice, Op, Value
+from torchwise.flow.autograd.backward_passes import Pass
+from torchwise.flow.ir.values import Choice, Op, Value
 
 
 def sum_losses(earlier: Pass, later: Pass) -> Changes:

@@ -8,10 +8,11 @@ from torchwise.fixes import expressions
 from torchwise.fixes.activations import joined
 from torchwise.fixes.fix import Changes
 from torchwise.fixes.imports import spell
-from torchwise.flow import containers, kinds, members
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Collection, Const, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Collection, Const, Value
+from torchwise.flow.models import members
+from torchwise.flow.resolve import containers, kinds
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.modules import MODULE_ATTRIBUTES
 

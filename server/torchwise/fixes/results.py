@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes
-from torchwise.flow import graph, kinds, rebinding, sources
-from torchwise.flow.containers import is_slice
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Item, Name, Op, Read, Value
+from torchwise.flow.autograd import graph
+from torchwise.flow.devices import rebinding
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Item, Name, Op, Read, Value
+from torchwise.flow.resolve import kinds, sources
+from torchwise.flow.resolve.containers import is_slice
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS, Result
 from torchwise.spec.shapes import CONVERSIONS, RESHAPE_IN_PLACE

@@ -10,8 +10,8 @@ import libcst as cst
 from torchwise.fixes.effects import effects_of
 from torchwise.fixes.expressions import comments_in
 from torchwise.fixes.fix import Changes, Indent, Replace
-from torchwise.flow.definitions import Function
-from torchwise.flow.values import Call, Definition, Statement
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Call, Definition, Statement
 from torchwise.syntax.units import Place, Unit
 
 _HEADER = re.compile(r"\s*(?:def|class|if|for|while|with|try|else)\b.*:$")

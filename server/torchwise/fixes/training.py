@@ -8,11 +8,10 @@ from itertools import chain, takewhile
 from torchwise.fixes import statements
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Changes
-from torchwise.flow import paths
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting
+from torchwise.flow.control import nesting, paths
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Branch, Call, Delete, Name, Read, Statement, Value
 from torchwise.flow.training.events import Action, Event, events_beside
-from torchwise.flow.values import Attr, Branch, Call, Delete, Name, Read, Statement, Value
 
 _FINITENESS_TESTS = frozenset({"isfinite", "isnan", "isinf"})
 

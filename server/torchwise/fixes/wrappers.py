@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes
-from torchwise.flow import kinds, layers, sources
-from torchwise.flow.definitions import Function
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Const, Definition, Element, Item, Op, Part, Read, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Element, Item, Op, Part, Read, Value
+from torchwise.flow.resolve import kinds, layers, sources
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 
 

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, kinds, objects, paths, roles, sources
-from torchwise.flow.definitions import Function
-from torchwise.flow.fate import Fate, fate
-from torchwise.flow.grad_mode import Mode, local_grad_mode
-from torchwise.flow.graph import State, graph
-from torchwise.flow.inquiry import Frame, Ref, remembered
-from torchwise.flow.model_calls import called_module, may_be_model_call, model_call_of
-from torchwise.flow.names import callee_name, outer_definitions
-from torchwise.flow.training import events, nesting
-from torchwise.flow.values import (
+from torchwise.flow.autograd.fate import Fate, fate
+from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
+from torchwise.flow.autograd.graph import State, graph
+from torchwise.flow.control import nesting, paths
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Frame, Ref, remembered
+from torchwise.flow.ir.values import (
     Attr,
     Binding,
     Call,
@@ -30,6 +27,10 @@ from torchwise.flow.values import (
     Store,
     Value,
 )
+from torchwise.flow.models.model_calls import called_module, may_be_model_call, model_call_of
+from torchwise.flow.resolve import calls, constants, kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, outer_definitions
+from torchwise.flow.training import events
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS
 
 _APPENDING = frozenset({"append", "appendleft", "extend", "insert"})

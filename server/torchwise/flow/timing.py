@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from torchwise.flow import calls, kinds, objects, paths, sources
+from torchwise.flow.control import nesting, paths
 from torchwise.flow.devices import may_be_on_gpu
-from torchwise.flow.inquiry import Frame, Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
+from torchwise.flow.ir.inquiry import Frame, Ref
+from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
+from torchwise.flow.resolve import calls, kinds, objects, sources
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS, Result

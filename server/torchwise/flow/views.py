@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import kinds, uses
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.uses import Use, Uses
-from torchwise.flow.values import Attr, Item, Op, Store, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Item, Op, Store, Value
+from torchwise.flow.resolve import kinds, uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve.uses import Use, Uses
 from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
 
 #: These write to their arguments, whatever their names end in.

@@ -13,7 +13,7 @@ from pygls.lsp.server import LanguageServer
 
 from torchwise.engine.catalogue import UnknownNameError
 from torchwise.engine.diagnostics import Diagnostic
-from torchwise.flow.inquiry import Interruption, interruptible
+from torchwise.flow.ir.inquiry import Interruption, interruptible
 from torchwise.lsp.buffers import Buffer, Buffers, path_of
 from torchwise.lsp.convert import Converter
 from torchwise.lsp.options import Options, parse_options

@@ -10,8 +10,8 @@ from torchwise.engine.checker import Checker
 from torchwise.engine.diagnostics import Diagnostic
 from torchwise.engine.fixing import fix_document
 from torchwise.engine.selection import Choice, Selection
-from torchwise.flow.modules import Module
-from torchwise.flow.program import Program
+from torchwise.flow.ir.program import Program
+from torchwise.flow.ir.source_files import Module
 from torchwise.project.discovery import find_root
 from torchwise.project.files import ProjectFiles
 from torchwise.project.installed import InstalledPackages

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from torchwise.fixes.activations import pass_logits
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import losses
-from torchwise.flow.definitions import Function
-from torchwise.flow.values import Call
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Call
+from torchwise.flow.tensors import losses
 from torchwise.rules.rule import Finding, Related, quote
 from torchwise.spec.losses import Loss, Scale
 

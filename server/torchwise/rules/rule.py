@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 from torchwise.fixes.fix import Fix
-from torchwise.flow.certainty import Certainty
-from torchwise.flow.definitions import Class, Function
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Statement, Value
+from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Statement, Value
 from torchwise.syntax.units import Place
 
 Located = Value | Ref | Statement | Function | Class | Place

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import classes, constants, graph, kinds, layers, objects, sources, trainable
-from torchwise.flow.autograd import nodes
-from torchwise.flow.containers import is_slice
-from torchwise.flow.definitions import Class
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import (
+from torchwise.flow.autograd import graph, nodes
+from torchwise.flow.ir.definitions import Class
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import (
     Attr,
     Call,
     Collection,
@@ -26,6 +23,10 @@ from torchwise.flow.values import (
     Store,
     Value,
 )
+from torchwise.flow.models import trainable
+from torchwise.flow.resolve import classes, constants, kinds, layers, objects, sources
+from torchwise.flow.resolve.containers import is_slice
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.saving import MUTATORS, VIEWS
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, containers, graph, kinds, layers, objects, sources, trainable
-from torchwise.flow.certainty import Certainty
-from torchwise.flow.derived import is_derived
-from torchwise.flow.fate import is_integer_cast
-from torchwise.flow.grad_mode import Mode, local_grad_mode
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.model_calls import called_module
-from torchwise.flow.names import callee_name
-from torchwise.flow.trainable import Weights
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Attr, Call, Collection, Const, Delete, Element, Item, Name, Op, Part, Value
+from torchwise.flow.autograd import graph
+from torchwise.flow.autograd.fate import is_integer_cast
+from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.derived import is_derived
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Delete, Element, Item, Name, Op, Part, Value
+from torchwise.flow.models import trainable
+from torchwise.flow.models.model_calls import called_module
+from torchwise.flow.models.trainable import Weights
+from torchwise.flow.resolve import calls, constants, containers, kinds, layers, objects, sources
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec import saving
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS, RETURN_INDICES, TAKE_ONLY_FORM
 from torchwise.spec.kinds import Kind

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import attributes, classes, objects
-from torchwise.flow.autograd import history, nodes, passes, updates
-from torchwise.flow.autograd.history import History
-from torchwise.flow.autograd.passes import Pass
-from torchwise.flow.certainty import Certainty
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Attr, Call, Definition, Loop, Read, Store
+from torchwise.flow.autograd import ancestry, backward_passes, nodes
+from torchwise.flow.autograd.ancestry import History
+from torchwise.flow.autograd.backward_passes import Pass
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Definition, Loop, Read, Store
+from torchwise.flow.resolve import attributes, classes, objects
+from torchwise.flow.training import weight_updates
 
 
 class State(NamedTuple):
@@ -25,8 +26,8 @@ class State(NamedTuple):
 
 def carried_states(found: Pass) -> list[State]:
     """The reads through which a pass reaches what the previous turn's pass has used up."""
-    for loop in passes.repeating_loops(found) if found.retains is not None else ():
-        reached = passes.reached(found, loop)
+    for loop in backward_passes.repeating_loops(found) if found.retains is not None else ():
+        reached = backward_passes.reached(found, loop)
         reads = [node[0] for node in reached if len(node) == 1 and isinstance(node[0].value, Read)]
         states = [state for read in reads if (state := _state(found, read, loop, reached))]
         if states := [each for each in states if not _is_reached_earlier(each, found)]:
@@ -35,7 +36,7 @@ def carried_states(found: Pass) -> list[State]:
 
 
 def _state(found: Pass, read: Ref, loop: Ref, reached: History) -> State | None:
-    left = _left_in_variable(read, loop) if history.is_carried(read, loop) else _left_in_attribute(read, loop)
+    left = _left_in_variable(read, loop) if ancestry.is_carried(read, loop) else _left_in_attribute(read, loop)
     if not left or any(site.value.function.module.mentioning("detach_") for site in nesting.sites(read)):
         return None
     verdicts = [_used_up(found, read, each, loop, reached) for each in left]
@@ -45,14 +46,14 @@ def _state(found: Pass, read: Ref, loop: Ref, reached: History) -> State | None:
 
 def _used_up(found: Pass, read: Ref, left: Ref, loop: Ref, reached: History) -> Certainty | None:
     """How sure it is that an assignment holds a node which this turn's pass frees, or whose weight a step changes."""
-    held = history.history(left, loop)
-    common = history.shared(held, reached)
+    held = ancestry.history(left, loop)
+    common = ancestry.shared(held, reached)
     inside = {node: each for node, each in common.items() if all(loop in nesting.loops_around(way) for way in node)}
     if found.retains:
-        steps = [step for step in updates.steps_around(found.ref) if loop in nesting.loops_around(step.at)]
-        stale = next((each for step in steps for each in updates.changed_by(step, inside)), None)
+        steps = [step for step in weight_updates.steps_around(found.ref) if loop in nesting.loops_around(step.at)]
+        stale = next((each for step in steps for each in weight_updates.changed_by(step, inside)), None)
         return stale and (Certainty.PROVEN if stale.is_certain else Certainty.PRESUMED)
-    best = max((certainty for _, certainty in history.with_buffers(inside)), default=None)
+    best = max((certainty for _, certainty in ancestry.with_buffers(inside)), default=None)
     # One result of an unseen model is taken for its state only if it is fed back to that model.
     return None if best is Certainty.UNKNOWN and not _is_fed_back(read, left) else best
 
@@ -66,10 +67,10 @@ def _is_fed_back(read: Ref, left: Ref) -> bool:
 def _left_in_variable(read: Ref, loop: Ref) -> Sequence[Ref]:
     value, head = read.value, loop.value
     assert isinstance(value, Read) and isinstance(head, Loop)
-    fresh = [each for each in value.definitions if each and head.holds(each) and not history.is_guarded_by_none(each)]
+    fresh = [each for each in value.definitions if each and head.holds(each) and not ancestry.is_guarded_by_none(each)]
     if fresh or (isinstance(value, Attr) and _is_assigned_elsewhere(read, value.carried, loop)):
         return ()
-    return [read.at(each) for each in value.carried if head.holds(each) and not history.is_guarded_by_none(each)]
+    return [read.at(each) for each in value.carried if head.holds(each) and not ancestry.is_guarded_by_none(each)]
 
 
 def _left_in_attribute(read: Ref, loop: Ref) -> Sequence[Ref]:
@@ -90,7 +91,7 @@ def _is_assigned_elsewhere(read: Ref, own: Sequence[Definition], loop: Ref) -> b
     """Something else in the loop may reset or detach the attribute."""
     value = read.value
     assert isinstance(value, Attr)
-    if any(each not in own and not history.is_guarded_by_none(each) for each in _stores_in(loop, read, value.name)):
+    if any(each not in own and not ancestry.is_guarded_by_none(each) for each in _stores_in(loop, read, value.name)):
         return True
     owner = attributes.enclosing_class(value.function) if objects.is_self(value.base) else None
     owners = [owner, *classes.subclasses(owner)] if owner else objects.classes_of(read.at(value.base))
@@ -120,5 +121,5 @@ def _steps_of_turn(loop: Ref, read: Ref) -> Iterator[Ref]:
 
 def _is_reached_earlier(state: State, found: Pass) -> bool:
     """An earlier pass of the same turn fails on it first."""
-    earlier = (each for each in passes.earlier_passes(found) if state.loop in nesting.loops_around(each.ref))
-    return any(each.retains is False and (state.read,) in passes.reached(each, state.loop) for each in earlier)
+    earlier = (each for each in backward_passes.earlier_passes(found) if state.loop in nesting.loops_around(each.ref))
+    return any(each.retains is False and (state.read,) in backward_passes.reached(each, state.loop) for each in earlier)

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from torchwise.flow import constants, graph, layers, roles, sources, uses
-from torchwise.flow.autograd import leaves, nodes, timeline
+from torchwise.flow.autograd import graph, leaves, nodes
 from torchwise.flow.autograd.leaves import Change
-from torchwise.flow.derived import is_derived
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Const, Definition, Item, Op, Param, Read
+from torchwise.flow.control import timeline
+from torchwise.flow.ir.derived import is_derived
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Op, Param, Read
+from torchwise.flow.resolve import constants, layers, roles, sources, uses
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.saving import LAYERS, Saves
 
 _NORMALISERS = frozenset({"softmax", "log_softmax", "sigmoid", "Softmax", "LogSoftmax", "Sigmoid"})

@@ -6,13 +6,13 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, evidence, kinds, layers, roles, uses
-from torchwise.flow.devices import conditions, meetings, placement, presumption, targets
+from torchwise.flow.devices import device_tests, meetings, placement, presumption, targets
 from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
 from torchwise.flow.devices.meetings import Meeting
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Element, Handler, Item, Op, Param, Part, Try, Value
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Element, Handler, Item, Op, Param, Part, Try, Value
+from torchwise.flow.resolve import calls, constants, evidence, kinds, layers, roles, uses
+from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES
 from torchwise.spec.kinds import Kind
 
@@ -90,8 +90,8 @@ def _may_differ(ref: Ref, call: Call) -> bool:
 
 def is_excused(ref: Ref) -> bool:
     """It may run only on the CPU, or not at all, or its failure is expected."""
-    sites = list(conditions.call_sites(ref))
-    if any(conditions.may_be_cpu_branch(each) or roles.expects_failure(each) for each in sites):
+    sites = list(device_tests.call_sites(ref))
+    if any(device_tests.may_be_cpu_branch(each) or roles.expects_failure(each) for each in sites):
         return True
     function = ref.value.function
     is_test = roles.is_test(function) or (function.name.startswith("test_") and function.mentions("assert"))

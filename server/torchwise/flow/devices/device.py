@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchwise.flow.inquiry import Ref
+from torchwise.flow.ir.inquiry import Ref
 
 _MAX_ALTERNATIVES = 8
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from torchwise.flow import attributes, callers, classes, kinds, roles
-from torchwise.flow.definitions import Class, Function
-from torchwise.flow.devices import conditions
+from torchwise.flow.devices import device_tests
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.devices.device import Device, Devices, Gpu, Where
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.values import Attr, Binding, Call, Const, Op, Param, Value
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.values import Attr, Binding, Call, Const, Op, Param, Value
+from torchwise.flow.resolve import attributes, callers, classes, kinds, roles
 
 _SETUP_WORDS = ("init", "reset", "build", "load", "setup", "state_dict", "export", "onnx")
 
@@ -38,7 +38,7 @@ def is_module_bound(device: Device) -> bool:
         return False
     function = device.subject.value.function
     cls = roles.module_class(function)
-    if cls is None or conditions.is_cpu_program(cls):
+    if cls is None or device_tests.is_cpu_program(cls):
         return False
     if roles.is_on_forward_path(function):
         return True

@@ -6,7 +6,27 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from torchwise.flow import (
+from torchwise.flow.devices import device_tests, placement, targets
+from torchwise.flow.devices.device import Devices, Where, all_cpu
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
+from torchwise.flow.ir.sharing import shared
+from torchwise.flow.ir.values import (
+    Attr,
+    Binding,
+    Call,
+    Collection,
+    Const,
+    Element,
+    Item,
+    Op,
+    Param,
+    Part,
+    Store,
+    Value,
+)
+from torchwise.flow.models import trainable
+from torchwise.flow.resolve import (
     attributes,
     calls,
     classes,
@@ -16,17 +36,10 @@ from torchwise.flow import (
     layers,
     objects,
     roles,
-    shapes,
     sources,
-    trainable,
 )
-from torchwise.flow.definitions import Function
-from torchwise.flow.devices import conditions, placement, targets
-from torchwise.flow.devices.device import Devices, Where, all_cpu
-from torchwise.flow.inquiry import Frame, Ref, fact, remembered
-from torchwise.flow.names import callee_name
-from torchwise.flow.sharing import shared
-from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Element, Item, Op, Param, Part, Store, Value
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import shapes
 from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import TENSOR_MEMBERS, makes_module
@@ -147,7 +160,7 @@ def has_weights(module: Ref) -> bool:
 def ties(function: Function) -> Sequence[Tie]:
     found: dict[tuple[Param, Param], Meeting] = {}
     for value in function.body.values:
-        if not isinstance(value, Call | Op) or conditions.is_under_device_test(value):
+        if not isinstance(value, Call | Op) or device_tests.is_under_device_test(value):
             continue
         own = meeting_at(value)
         for meeting in [own] if own else meetings_in_callees(Ref(value)) if isinstance(value, Call) else ():

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import constants, kinds, objects, roles
-from torchwise.flow.definitions import Function
-from torchwise.flow.devices import clashes, conditions, placement, targets
+from torchwise.flow.devices import clashes, device_tests, placement, targets
 from torchwise.flow.devices.clashes import Cause, Clash
 from torchwise.flow.devices.device import Device, Devices, Where, all_cpu, has_cpu
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.inquiry import Ref, fact, remembered
-from torchwise.flow.values import Attr, Call, Name, Op, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref, fact, remembered
+from torchwise.flow.ir.values import Attr, Call, Name, Op, Value
+from torchwise.flow.resolve import constants, kinds, objects, roles
 from torchwise.spec.devices import MAKER_WORDS
 from torchwise.spec.kinds import Kind
 
@@ -35,7 +35,7 @@ def mismatch(ref: Ref) -> Clash | None:
 @remembered(on_cycle=False)
 def is_worth_searching(function: Function) -> bool:
     """A Module's own methods follow their inputs, so only a move in them can cause a mismatch."""
-    if not conditions.may_use_gpu(function):
+    if not device_tests.may_use_gpu(function):
         return False
     calls = function.body.calls
     if any(map(_names_device, calls)):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow import constants, containers, kinds, objects, roles, sources
-from torchwise.flow.devices import batches, conditions, moves, results
+from torchwise.flow.devices import device_tests, loader_batches, module_moves, results
 from torchwise.flow.devices.device import (
     UNKNOWN,
     Device,
@@ -18,9 +17,8 @@ from torchwise.flow.devices.device import (
     union,
     without_cpu,
 )
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import (
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import (
     Attr,
     Call,
     Choice,
@@ -36,6 +34,8 @@ from torchwise.flow.values import (
     Read,
     Store,
 )
+from torchwise.flow.resolve import constants, containers, kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.names import LAYER_TENSORS, TENSOR_ATTRIBUTES
 
 _NO_DEVICE = frozenset({"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "training"})
@@ -53,7 +53,7 @@ def devices(ref: Ref) -> Devices:
     if isinstance(value, Param):
         return _parameter(ref, value)
     if isinstance(value, Read):
-        return moves.at_read(ref, value)
+        return module_moves.at_read(ref, value)
     if isinstance(value, Call):
         return results.of_call(ref, value)
     if isinstance(value, Op):
@@ -101,15 +101,15 @@ def _is_brought_back(options: Sequence[tuple[Ref, Devices]]) -> bool:
     last, held = max(options, key=lambda option: option[0].value.order, default=(None, ()))
     if last is None or not isinstance(last.value, Definition) or not all_cpu(held):
         return False
-    return not any(each.is_default for each in held) and conditions.is_under_device_test(last.value)
+    return not any(each.is_default for each in held) and device_tests.is_under_device_test(last.value)
 
 
 def _supersedes(option: Ref, joined: Ref) -> bool:
     """This alternative is the one that a machine with a GPU takes, or it replaces the others by moved copies."""
     value, read = option.value, joined.value
-    if isinstance(read, Choice) and read.test and conditions.is_device_test(read.test):
+    if isinstance(read, Choice) and read.test and device_tests.is_device_test(read.test):
         return isinstance(value, Call) or not any(getattr(each, "name", "") == "cpu" for each in read.options)
-    if conditions.is_under_device_test(value) or (isinstance(value, Store) and value.function is not read.function):
+    if device_tests.is_under_device_test(value) or (isinstance(value, Store) and value.function is not read.function):
         return True
     if isinstance(read, Read) and value in read.carried:
         return False
@@ -150,9 +150,11 @@ def _attribute(ref: Ref, read: Attr) -> Devices:
     if not is_own and _is_argument(base):
         return following(ref)
     held = [each for each in sources.upstream(ref) if each != ref]
-    if any(map(moves.is_registered, held)) and (roles.module_class(read.function) if is_own else kinds.is_module(base)):
-        return moves.of_member(base, held)
-    if held and not is_own and moves.is_moved_holder(base):
+    if any(map(module_moves.is_registered, held)) and (
+        roles.module_class(read.function) if is_own else kinds.is_module(base)
+    ):
+        return module_moves.of_member(base, held)
+    if held and not is_own and module_moves.is_moved_holder(base):
         return UNKNOWN
     return from_upstream(ref) if held or is_own else _of_unseen_attribute(ref, read)
 
@@ -164,9 +166,9 @@ def _of_unseen_attribute(ref: Ref, read: Attr) -> Devices:
     if all(each.where is Where.UNKNOWN for each in found):
         return UNKNOWN
     if kinds.is_module(base):
-        return tuple(each._replace(is_presumed=True) for each in off_cpu(moves.of_output(base))) or UNKNOWN
+        return tuple(each._replace(is_presumed=True) for each in off_cpu(module_moves.of_output(base))) or UNKNOWN
     is_field = isinstance(read.base, Name) and not _is_called(read) and not kinds.is_tensor(base)
-    return batches.of_field(found) if is_field else UNKNOWN
+    return loader_batches.of_field(found) if is_field else UNKNOWN
 
 
 def _is_called(read: Attr) -> bool:
@@ -179,7 +181,7 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Devices:
         return UNKNOWN
     if container := _registered_container(ref):
         return devices(container)
-    if found := batches.of_batch(ref):
+    if found := loader_batches.of_batch(ref):
         return found
     if _is_argument(base):
         return results.of_selection(ref, devices(base)) if kinds.is_tensor(base) else following(ref)
@@ -198,10 +200,12 @@ def _registered_container(selected: Ref) -> Ref | None:
     for read in holder.walk() if is_wrapped else [holder]:
         if isinstance(read, Attr) and objects.is_self(read.base) and roles.module_class(read.function):
             container = selected.at(read)
-            is_registered = any(moves.is_registered(each) for each in sources.upstream(container) if each != container)
+            is_registered = any(
+                module_moves.is_registered(each) for each in sources.upstream(container) if each != container
+            )
             if is_registered and not is_wrapped:
                 return container if kinds.is_module(container) else None
-            if is_registered and moves.is_registered(selected):
+            if is_registered and module_moves.is_registered(selected):
                 return container
     return None
 

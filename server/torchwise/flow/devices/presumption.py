@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow import kinds, objects, roles
 from torchwise.flow.devices import meetings, placement
 from torchwise.flow.devices.device import Devices, Where, has_cpu
-from torchwise.flow.inquiry import Ref, current
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Definition, Element, Part, Read, Value
+from torchwise.flow.ir.inquiry import Ref, current
+from torchwise.flow.ir.values import Attr, Call, Definition, Element, Part, Read, Value
+from torchwise.flow.resolve import kinds, objects, roles
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 
 _LEAVES_DEVICE = frozenset({"cpu", "numpy", "tolist", "item"})

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from torchwise.flow import callers, sources
-from torchwise.flow.devices import conditions, placement
+from torchwise.flow.devices import device_tests, placement
 from torchwise.flow.devices.device import UNKNOWN, Device, Devices, Gpu, Where, following, union
-from torchwise.flow.inquiry import Ref, as_ref, fact
-from torchwise.flow.values import Attr, Element, Item, Param, Part, Value
+from torchwise.flow.ir.inquiry import Ref, as_ref, fact
+from torchwise.flow.ir.values import Attr, Element, Item, Param, Part, Value
+from torchwise.flow.resolve import callers, sources
 
 
 def device_of(subject: Value | Ref) -> Device:
@@ -44,7 +44,7 @@ def _from_callers(subject: Ref) -> Devices:
 
 
 def _of_argument(argument: Ref) -> Devices:
-    if conditions.may_be_cpu_branch(argument.value):
+    if device_tests.may_be_cpu_branch(argument.value):
         return (Device(Where.UNKNOWN, gpu=Gpu.NO),)
     return resolved(placement.devices(argument))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow import arrays, containers, kinds, layers, objects, roles, shapes, sources
-from torchwise.flow.devices import batches, conditions, meetings, moves, placement, targets
+from torchwise.flow.devices import device_tests, loader_batches, meetings, module_moves, placement, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, union
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Collection, Const, Item, Name, Op, Part, Store, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Collection, Const, Item, Name, Op, Part, Store, Value
+from torchwise.flow.resolve import containers, kinds, layers, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import arrays, shapes
 from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -33,7 +34,7 @@ def of_call(ref: Ref, call: Call) -> Devices:
     if row and receiver and ref in sources.upstream(ref):
         return _operation(ref, call, row, receiver)
     if objects.class_of(ref):
-        return moves.of_new_module(ref) if kinds.is_module(ref) else UNKNOWN
+        return module_moves.of_new_module(ref) if kinds.is_module(ref) else UNKNOWN
     if isinstance(kind := call.keywords.get("return_tensors"), Const) and kind.value == "pt":
         return UNKNOWN if "device" in call.keywords else on_cpu(ref, is_default=True)
     if found := _layer_output(ref, call):
@@ -96,14 +97,14 @@ def _library_call(ref: Ref, call: Call, name: str) -> Devices:
     if name in ("torch.nn.Parameter", "torch.nn.Buffer") and roles.module_class(call.function):
         return UNKNOWN  # it goes where its Module goes, which `moves.of_member` says where it is read
     if kind_made_by(name) is Kind.MODULE:
-        return moves.of_new_module(ref)
+        return module_moves.of_new_module(ref)
     first = next(iter(call.arguments), None)
     if row := OPERATIONS.get(name):
         return _operation(ref, call, row, first) if first else UNKNOWN
     if name in table.IMAGE_READERS:
         return on_cpu(ref, is_default=True)
     if name == "copy.deepcopy" and first and kinds.is_module(ref):
-        return moves.of_copied_module(ref, ref.at(first))
+        return module_moves.of_copied_module(ref, ref.at(first))
     if table.is_strict_outside_table(name):
         return combined(meetings.operands_of(ref, call))
     if first and (table.hands_on_device(name) or name in ("list", "tuple", "torch.nn.utils.rnn.pack_padded_sequence")):
@@ -122,7 +123,7 @@ def _factory(ref: Ref, call: Call, name: str) -> Devices:
         data = ref.at(next((each for each in call.args[:2] if not isinstance(each, Const)), call.arguments[0]))
         if not isinstance(data.value, Collection) and (kind := kinds.kind(data)) not in (*_NOT_TENSORS, Kind.CONTAINER):
             return placement.devices(data) if kind is Kind.TENSOR else _converted(ref, call, data)
-    if name != "torch.from_numpy" and conditions.default_may_differ(ref):
+    if name != "torch.from_numpy" and device_tests.default_may_differ(ref):
         return UNKNOWN
     return on_cpu(ref, is_default=True, may_be_scalar=_may_make_scalar(ref, call, name))
 
@@ -145,11 +146,11 @@ def _is_placeholder(call: Call, name: str) -> bool:
 
 def _converted(ref: Ref, call: Call, data: Ref) -> Devices:
     """`torch.tensor` is for data that is no tensor yet. `as_tensor` is for data that may be one."""
-    if call.name != "tensor" or conditions.default_may_differ(ref):
+    if call.name != "tensor" or device_tests.default_may_differ(ref):
         return UNKNOWN
     given = {each.where for each in placement.devices(data)}
     is_input = Where.FOLLOWS in given and call.function.name != "__init__" and roles.module_class(call.function)
-    if Where.NAMED in given or (is_input and not conditions.is_under_type_test(call)):
+    if Where.NAMED in given or (is_input and not device_tests.is_under_type_test(call)):
         return UNKNOWN
     return (on_cpu(ref, is_default=True, may_be_scalar=True)[0]._replace(is_presumed=True),)
 
@@ -172,7 +173,7 @@ def _moved(ref: Ref, receiver: Ref) -> Devices:
         return placement.devices(receiver)
     if has_cpu(found):
         return _with_scalar(found, may_be_scalar=_may_be_scalar(receiver))
-    return moves.after_move(ref, receiver, found)
+    return module_moves.after_move(ref, receiver, found)
 
 
 def _may_be_scalar(ref: Ref) -> bool:
@@ -212,7 +213,7 @@ def _layer_output(ref: Ref, call: Call) -> Devices:
     rows = [layers.layer_of(each) for each in called]
     if not (rows and all(rows) and call.args):
         return ()
-    if all(map(meetings.has_weights, called)) and (found := moves.of_output(ref.at(call.func))):
+    if all(map(meetings.has_weights, called)) and (found := module_moves.of_output(ref.at(call.func))):
         return found
     if any(row and row.name == layers.SEQUENTIAL for row in rows):
         return ()
@@ -225,12 +226,12 @@ def _unseen_output(ref: Ref, call: Call) -> Devices:
     func = ref.at(call.func)
     if isinstance(call.func, Name) and (found := targets.legacy_type(func, ref)):
         return found
-    if batches.is_host_transform(func):
+    if loader_batches.is_host_transform(func):
         return on_cpu(ref, is_default=True)
     if not kinds.is_module(func):
         return UNKNOWN
     for each in (func, *map(ref.at, call.args[:1])):
-        if found := off_cpu(moves.of_output(each)):
+        if found := off_cpu(module_moves.of_output(each)):
             return found
     return UNKNOWN
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import libcst as cst
 
-from torchwise.flow import constants, kinds, objects, roles, sources
 from torchwise.flow.devices import placement
 from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, named, off_cpu, on_cpu
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Const, Entered, Op, Param, Value
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Const, Entered, Op, Param, Value
+from torchwise.flow.resolve import constants, kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.devices import CPU_CONSTRUCTORS, MOVES, names_gpu
 from torchwise.spec.kinds import Kind, is_dtype
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torchwise.flow import sources
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting, repetition
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Definition, Element, Name, Op, Part, Read, Store, Value
+from torchwise.flow.resolve import sources
+from torchwise.flow.training import repetition
 from torchwise.flow.training.events import Action, Event
-from torchwise.flow.training.order import Watch
-from torchwise.flow.values import Attr, Call, Definition, Element, Name, Op, Part, Read, Store, Value
+from torchwise.flow.training.watch import Watch
 
 
 class Descent(NamedTuple):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from torchwise.flow import sources
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Call, Const, Definition
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Const, Definition
+from torchwise.flow.resolve import sources
 
 #: A limit this high is a way of asking for the norm.
 _NO_LIMIT = 1e6

@@ -7,12 +7,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchwise.flow import calls, constants, evidence, kinds, objects
-from torchwise.flow.inquiry import Ref, as_ref, fact, remembered
-from torchwise.flow.modules import Module
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting, ownership
-from torchwise.flow.values import Attr, Call, Choice, Const, Delete, Loop, Name, Op, Part, Read, Store, Value
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref, as_ref, fact, remembered
+from torchwise.flow.ir.source_files import Module
+from torchwise.flow.ir.values import Attr, Call, Choice, Const, Delete, Loop, Name, Op, Part, Read, Store, Value
+from torchwise.flow.resolve import calls, constants, evidence, kinds, objects
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import ownership
 from torchwise.spec.kinds import Kind
 from torchwise.spec.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, CLIPPING_NAMES, is_scheduler_maker
 

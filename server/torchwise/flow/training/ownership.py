@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.flow import attributes, containers, kinds, objects, sources
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Read, Value
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Read, Value
+from torchwise.flow.resolve import attributes, containers, kinds, objects, sources
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 
 _POURS_ARGUMENTS = frozenset({"list", "tuple", "set", "iter", "sorted", "itertools.chain"})

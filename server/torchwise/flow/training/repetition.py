@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchwise.flow import attributes, callers, classes, objects, roles, sources
-from torchwise.flow.containers import ITERATION_WRAPPERS
-from torchwise.flow.definitions import Function
-from torchwise.flow.inquiry import Ref, remembered
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting, ownership
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref, remembered
+from torchwise.flow.ir.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
+from torchwise.flow.resolve import attributes, callers, classes, objects, roles, sources
+from torchwise.flow.resolve.containers import ITERATION_WRAPPERS
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside
-from torchwise.flow.training.order import Watch, holding_class
-from torchwise.flow.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
+from torchwise.flow.training.watch import Watch, holding_class
 
 _RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
 _VIEWS = frozenset({"range", "len", "enumerate", "zip", "values", "items", "parameters", "named_parameters"})

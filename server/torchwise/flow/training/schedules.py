@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import classes, constants, kinds, objects, sources
-from torchwise.flow.containers import ITERATION_WRAPPERS
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting, ownership
-from torchwise.flow.values import Attr, Call, Collection, Const, Item, Loop, Name, Op, Param, Read
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Item, Loop, Name, Op, Param, Read
+from torchwise.flow.resolve import classes, constants, kinds, objects, sources
+from torchwise.flow.resolve.containers import ITERATION_WRAPPERS
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import ownership
 from torchwise.spec.kinds import Kind
 from torchwise.spec.training import SCHEDULE_LENGTHS, WARMUP_SCHEDULE_LENGTH, is_scheduler_maker
 

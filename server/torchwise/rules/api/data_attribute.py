@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
 from torchwise.fixes.wrappers import is_surely_tensor
-from torchwise.flow import kinds, objects, roles, shapes, sources, views
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, is_mentioned
-from torchwise.flow.uses import Use, Uses
-from torchwise.flow.values import Attr, Call, Const, Item, Op
-from torchwise.flow.versions import is_version_guarded
+from torchwise.flow import views
+from torchwise.flow.control.versions import is_version_guarded
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Const, Item, Op
+from torchwise.flow.resolve import kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.resolve.uses import Use, Uses
+from torchwise.flow.tensors import shapes
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import Result

@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.fixes.modernise import modernise
-from torchwise.flow.retired import RetiredUse, retired_uses
-from torchwise.flow.values import Attr, Name
+from torchwise.flow.control.retired import RetiredUse, retired_uses
+from torchwise.flow.ir.values import Attr, Name
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.api_change import Form
 from torchwise.spec.deprecations import CHANGES, trigger_words

@@ -3,10 +3,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.fixes.modernise import modernise
-from torchwise.flow import constants
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.retired import RetiredUse, retired_uses
-from torchwise.flow.values import Attr, Imported, Name
+from torchwise.flow.control.retired import RetiredUse, retired_uses
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.values import Attr, Imported, Name
+from torchwise.flow.resolve import constants
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.api_change import Form
 from torchwise.spec.deprecations import REMOVALS, trigger_words

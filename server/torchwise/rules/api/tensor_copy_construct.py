@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from torchwise.fixes.expressions import with_parentheses
 from torchwise.fixes.fix import Fix, safe
 from torchwise.fixes.wrappers import is_surely_tensor, unwrap
-from torchwise.flow import kinds, roles
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.names import callee_name, is_mentioned
-from torchwise.flow.values import Call, Value, With
-from torchwise.flow.versions import is_version_guarded
+from torchwise.flow.control.versions import is_version_guarded
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.values import Call, Value, With
+from torchwise.flow.resolve import kinds, roles
+from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import constants, kinds, roles
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Definition
-from torchwise.flow.versions import is_version_guarded, torch_versions
+from torchwise.flow.control.versions import is_version_guarded, torch_versions
+from torchwise.flow.ir.values import Call, Definition
+from torchwise.flow.resolve import constants, kinds, roles
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _WEIGHTS_ONLY_EXISTS = (1, 13)

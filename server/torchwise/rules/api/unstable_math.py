@@ -6,9 +6,10 @@ from typing import NamedTuple
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import dtypes, kinds, layers, objects, roles, sources
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Const, Op, Read, Value
+from torchwise.flow.ir.values import Attr, Call, Const, Op, Read, Value
+from torchwise.flow.resolve import kinds, layers, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import dtypes
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.dtypes import Dtype
 from torchwise.spec.kinds import Kind

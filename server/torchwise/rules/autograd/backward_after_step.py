@@ -2,13 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow.autograd import passes, updates
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.values import Call
+from torchwise.flow.autograd import backward_passes
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.values import Call
+from torchwise.flow.training import weight_updates
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
-@rule(Severity.ERROR, on=passes.NAMES, yields_to=["backward-twice"])
+@rule(Severity.ERROR, on=backward_passes.NAMES, yields_to=["backward-twice"])
 def backward_after_step(call: Call) -> Iterator[Finding]:
     """An optimizer step changes weights that a backward pass still needs.
 
@@ -41,8 +42,8 @@ def backward_after_step(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the optimizer writes through `.data`, as torch's own did before 1.5, and you accept the stale gradient.
     """
-    for found in passes.in_contexts(call):
-        if stale := updates.stale_weights(found):
+    for found in backward_passes.in_contexts(call):
+        if stale := weight_updates.stale_weights(found):
             forward = stale.shared.written_beside(found)
             yield Finding(
                 call,

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes import passes as edits
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.autograd import passes, updates
-from torchwise.flow.autograd.passes import Pass
-from torchwise.flow.values import Call
+from torchwise.flow.autograd import backward_passes
+from torchwise.flow.autograd.backward_passes import Pass
+from torchwise.flow.ir.values import Call
+from torchwise.flow.training import weight_updates
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
-@rule(Severity.ERROR, on=passes.NAMES, fixes=["sum", "retain"])
+@rule(Severity.ERROR, on=backward_passes.NAMES, fixes=["sum", "retain"])
 def backward_twice(call: Call) -> Iterator[Finding]:
     """Two backward passes run through one graph, and the first frees it.
 
@@ -45,15 +46,15 @@ def backward_twice(call: Call) -> Iterator[Finding]:
     When the shared part is frozen in a way that torchwise cannot see. It is a warning where the passes go through a
     model whose code is out of sight.
     """
-    for later in passes.in_contexts(call):
+    for later in backward_passes.in_contexts(call):
         if finding := _after_another(later) or _on_every_turn(later):
             yield finding
             return
 
 
 def _after_another(later: Pass) -> Finding | None:
-    for earlier in passes.earlier_passes(later):
-        if earlier.retains is False and (shared := passes.shared_buffers(earlier, later)):
+    for earlier in backward_passes.earlier_passes(later):
+        if earlier.retains is False and (shared := backward_passes.shared_buffers(earlier, later)):
             return Finding(
                 later.call,
                 f"{quote(later.call)} runs through {quote(shared.written_beside(later))} again, "
@@ -69,8 +70,8 @@ def _after_another(later: Pass) -> Finding | None:
 
 
 def _on_every_turn(found: Pass) -> Finding | None:
-    for loop in passes.repeating_loops(found) if found.retains is False else ():
-        if shared := passes.repeated_buffers(found, loop):
+    for loop in backward_passes.repeating_loops(found) if found.retains is False else ():
+        if shared := backward_passes.repeated_buffers(found, loop):
             return Finding(
                 found.call,
                 f"{quote(found.call)} frees the graph of {quote(shared.written_beside(found))} on the first turn "
@@ -82,9 +83,9 @@ def _on_every_turn(found: Pass) -> Finding | None:
 
 
 def _fixes(earlier: Pass, later: Pass) -> list[Fix | None]:
-    if earlier.call is later.call or updates.changes_weights_between(earlier.ref, later.ref):
+    if earlier.call is later.call or weight_updates.changes_weights_between(earlier.ref, later.ref):
         return []
-    summed = edits.sum_losses(earlier, later) if passes.can_merge(earlier, later) else None
+    summed = edits.sum_losses(earlier, later) if backward_passes.can_merge(earlier, later) else None
     is_positional = len(earlier.call.args) > (2 if earlier.call.name == "grad" else 1)
     retained = None if is_positional else expressions.set_keyword(earlier.call, "retain_graph", "True")
     return [

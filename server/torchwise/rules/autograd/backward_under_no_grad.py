@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import constants, cuts, roles, sources
-from torchwise.flow.grad_mode import Mode, grad_mode
-from torchwise.flow.graph import State, graph
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Call, Try
+from torchwise.flow.autograd.grad_mode import Mode, grad_mode
+from torchwise.flow.autograd.graph import State, graph
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Try
+from torchwise.flow.resolve import constants, roles, sources
+from torchwise.flow.training import cuts
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import containers, cuts, kinds, roles, shapes, sources
-from torchwise.flow.cuts import Cut
-from torchwise.flow.graph import graph, is_attached
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.model_calls import model_call_of
-from torchwise.flow.values import Call, Collection
+from torchwise.flow.autograd.graph import graph, is_attached
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Collection
+from torchwise.flow.models.model_calls import model_call_of
+from torchwise.flow.resolve import containers, kinds, roles, sources
+from torchwise.flow.tensors import shapes
+from torchwise.flow.training import cuts
+from torchwise.flow.training.cuts import Cut
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import REBUILDERS
 

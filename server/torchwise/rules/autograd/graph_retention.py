@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import kinds, shapes
 from torchwise.flow.accumulation import Retention, retention
-from torchwise.flow.fate import fate
-from torchwise.flow.graph import is_attached
-from torchwise.flow.names import callee_name
-from torchwise.flow.uses import Use
-from torchwise.flow.values import Attr, Branch, Call, Collection, Definition, Op, Opaque, Read, Value
+from torchwise.flow.autograd.fate import fate
+from torchwise.flow.autograd.graph import is_attached
+from torchwise.flow.ir.values import Attr, Branch, Call, Collection, Definition, Op, Opaque, Read, Value
+from torchwise.flow.resolve import kinds
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve.uses import Use
+from torchwise.flow.tensors import shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import REPORTING_METHODS
 from torchwise.spec.kinds import Kind

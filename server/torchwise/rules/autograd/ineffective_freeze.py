@@ -6,13 +6,14 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import attributes, classes, constants, graph, kinds, objects, sources, trainable
-from torchwise.flow.autograd import leaves
-from torchwise.flow.fate import fate
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.model_calls import called_module
-from torchwise.flow.trainable import Weights
-from torchwise.flow.values import Attr, Store
+from torchwise.flow.autograd import graph, leaves
+from torchwise.flow.autograd.fate import fate
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Store
+from torchwise.flow.models import trainable
+from torchwise.flow.models.model_calls import called_module
+from torchwise.flow.models.trainable import Weights
+from torchwise.flow.resolve import attributes, classes, constants, kinds, objects, sources
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _MISSPELLINGS = frozenset(

@@ -6,15 +6,16 @@ import libcst as cst
 
 from torchwise.fixes import no_grad
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import callers, classes, graph, roles
-from torchwise.flow.autograd import leaves, nodes, timeline
+from torchwise.flow.autograd import graph, leaves, nodes
+from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.autograd.leaves import Change, Leaf
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.definitions import Function
-from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.model_calls import called_module
-from torchwise.flow.values import Attr, Call, Op, Store, Value
+from torchwise.flow.control import timeline
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Op, Store, Value
+from torchwise.flow.models.model_calls import called_module
+from torchwise.flow.resolve import callers, classes, roles
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.saving import MUTATORS

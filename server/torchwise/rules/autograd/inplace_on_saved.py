@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import callers, layers, roles
-from torchwise.flow.autograd import history, leaves, passes, saved, timeline
+from torchwise.flow.autograd import ancestry, backward_passes, leaves, saved
 from torchwise.flow.autograd.leaves import Change
 from torchwise.flow.autograd.saved import Saver
-from torchwise.flow.certainty import Certainty, proven_if
-from torchwise.flow.definitions import Function
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Choice, Item, Name, Op, Param, Read, Store, Value
+from torchwise.flow.control import timeline
+from torchwise.flow.ir.certainty import Certainty, proven_if
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Choice, Item, Name, Op, Param, Read, Store, Value
+from torchwise.flow.resolve import callers, layers, roles
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.operations import TENSOR_METHODS
 from torchwise.spec.saving import MUTATORS, OPERATIONS, VIEWS, Saves
@@ -111,8 +112,8 @@ def _may_be_saved(target: Value) -> bool:
 def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:
     """The backward pass or the `return` that reaches the saver after the change, and whether that is sure to fail."""
     node = (saver.node,)
-    for found in passes.passes_around(change):
-        if timeline.runs_before(change, found.ref) and (way := passes.reached(found).get(node)):
+    for found in backward_passes.passes_around(change):
+        if timeline.runs_before(change, found.ref) and (way := backward_passes.reached(found).get(node)):
             return found.ref, way is Certainty.PROVEN
     function = change.value.function
     if not (function.name == "training_step" or roles.is_on_forward_path(function)) or _is_mode_tested(change.value):
@@ -121,7 +122,7 @@ def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:
         return None
     for step in function.body.returns:
         is_reached = step.value and timeline.runs_before(change, change.at(step)) and not _is_mode_tested(step)
-        if is_reached and step.value and history.history(change.at(step.value)).get(node):
+        if is_reached and step.value and ancestry.history(change.at(step.value)).get(node):
             return change.at(step), False
     return None
 

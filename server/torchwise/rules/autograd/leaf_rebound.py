@@ -6,10 +6,11 @@ import libcst as cst
 
 from torchwise.fixes import expressions, no_grad, statements
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import uses
-from torchwise.flow.autograd import leaves, nodes, timeline
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Attr, Binding, Call, Definition, Op, Read, Store
+from torchwise.flow.autograd import leaves, nodes
+from torchwise.flow.control import timeline
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Binding, Call, Definition, Op, Read, Store
+from torchwise.flow.resolve import uses
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS
 

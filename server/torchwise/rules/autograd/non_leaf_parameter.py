@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import constants, kinds, roles, sources, uses
-from torchwise.flow.autograd import leaves, nodes, timeline
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.uses import Use
-from torchwise.flow.values import Attr, Binding, Call, Collection, Const, Definition, Item, Op, Store, Value
+from torchwise.flow.autograd import leaves, nodes
+from torchwise.flow.control import timeline
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Binding, Call, Collection, Const, Definition, Item, Op, Store, Value
+from torchwise.flow.resolve import constants, kinds, roles, sources, uses
+from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.resolve.uses import Use
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS
 from torchwise.spec.kinds import Kind

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import constants, kinds, layers, objects, shapes, sources
-from torchwise.flow.autograd import nodes, passes
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Definition, Item, Op, Part, Read
+from torchwise.flow.autograd import backward_passes, nodes
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Item, Op, Part, Read
+from torchwise.flow.resolve import constants, kinds, layers, objects, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS
 from torchwise.spec.kinds import Kind
@@ -53,7 +54,7 @@ def non_scalar_backward(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When every batch holds one sample, or `nn.DataParallel` only ever sees one GPU.
     """
-    for found in passes.in_contexts(call):
+    for found in backward_passes.in_contexts(call):
         if found.gradient or isinstance(found.loss.value, Collection) or shapes.is_shape_tested(call):
             return
         sizes = shapes.shape(found.loss)

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
-from torchwise.flow import arrays, constants, cuts, kinds, objects, roles, sources
-from torchwise.flow.certainty import proven_if
+from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode
+from torchwise.flow.autograd.graph import State, graph, is_proven, requires_grad
+from torchwise.flow.control import nesting
 from torchwise.flow.devices import may_be_on_gpu
-from torchwise.flow.grad_mode import Mode, grad_mode, local_grad_mode
-from torchwise.flow.graph import State, graph, is_proven, requires_grad
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.model_calls import model_call_of
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Attr, Call, Item, Try
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Item, Try
+from torchwise.flow.models.model_calls import model_call_of
+from torchwise.flow.resolve import constants, kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import arrays
+from torchwise.flow.training import cuts
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import TAKE_ONLY_FORM
 from torchwise.spec.devices import ARRAY_READER_WORDS

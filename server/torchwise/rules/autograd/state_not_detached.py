@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import kinds, layers, sources
-from torchwise.flow.autograd import passes, recurrence, timeline
-from torchwise.flow.autograd.passes import Pass
+from torchwise.flow.autograd import backward_passes, recurrence
+from torchwise.flow.autograd.backward_passes import Pass
 from torchwise.flow.autograd.recurrence import State
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Call, Collection, Part
+from torchwise.flow.control import nesting, timeline
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Collection, Part
+from torchwise.flow.resolve import kinds, layers, sources
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -48,7 +48,7 @@ def state_not_detached(call: Call) -> Iterator[Finding]:
     ## When to ignore
     It is a warning where the model's code is out of sight. Ignore that if the model detaches the state itself.
     """
-    for found in passes.in_contexts(call):
+    for found in backward_passes.in_contexts(call):
         if states := recurrence.carried_states(found):
             yield _finding(found, states)
             return
@@ -82,7 +82,7 @@ def _detach(found: Pass, states: list[State]) -> Changes:
         return None
     is_followed = any(
         states[0].loop in nesting.loops_around(each.ref) and timeline.is_before(found.ref, each.ref)
-        for each in passes.passes_around(found.ref)
+        for each in backward_passes.passes_around(found.ref)
     )
     anchor = max(site.value, last.value, key=lambda each: each.order)
     if is_followed or not set(last.value.guards()) <= set(anchor.guards()):

@@ -7,9 +7,10 @@ import libcst as cst
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import purity, uses
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Binding, Call, Const, Entered, Read, Value
+from torchwise.flow.ir.values import Binding, Call, Const, Entered, Read, Value
+from torchwise.flow.resolve import uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _CONTEXTS = ("torch.cuda.device", "torch.cuda.device_of")

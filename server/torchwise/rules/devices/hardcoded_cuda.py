@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.devices import input_device, tensor_device
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import attributes, classes, constants, kinds, objects, roles
-from torchwise.flow.definitions import Class, Function
-from torchwise.flow.devices import Where, conditions, placement, targets
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Const, Param, Read, Value, With
+from torchwise.flow.devices import Where, device_tests, placement, targets
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.values import Attr, Call, Const, Param, Read, Value, With
+from torchwise.flow.resolve import attributes, classes, constants, kinds, objects, roles
+from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 #: NCCL takes tensors on the current GPU.
@@ -105,7 +105,7 @@ def _computes_on_inputs(function: Function) -> bool:
 
 def _is_optional(call: Call) -> bool:
     """A setting asks for the GPU. `if x.is_cuda:` is no such setting: it may be another GPU than the current one."""
-    tests = [(test, outcome) for test, outcome in constants.conditions(call) if conditions.is_device_test(test)]
+    tests = [(test, outcome) for test, outcome in constants.conditions(call) if device_tests.is_device_test(test)]
     return any(not (outcome and isinstance(test, Attr) and test.name == "is_cuda") for test, outcome in tests) or any(
         objects.is_self(test.base) for test, _ in tests if isinstance(test, Attr)
     )

@@ -7,10 +7,11 @@ import libcst as cst
 
 from torchwise.fixes import expressions, imports, statements
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import constants, paths, roles, sources
-from torchwise.flow.inquiry import Ref, current
-from torchwise.flow.names import callee_name, imported_definitions, qualified_name
-from torchwise.flow.values import Binding, Call, Const, Imported, Item, Name, Statement, Store, Value
+from torchwise.flow.control import paths
+from torchwise.flow.ir.inquiry import Ref, current
+from torchwise.flow.ir.values import Binding, Call, Const, Imported, Item, Name, Statement, Store, Value
+from torchwise.flow.resolve import constants, roles, sources
+from torchwise.flow.resolve.names import callee_name, imported_definitions, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _CHOOSE_DEVICES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")

@@ -7,11 +7,24 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import callers, constants, kinds, roles, uses
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Binding, Branch, Call, Collection, Const, Handler, Op, Opaque, Param, Try, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import (
+    Attr,
+    Binding,
+    Branch,
+    Call,
+    Collection,
+    Const,
+    Handler,
+    Op,
+    Opaque,
+    Param,
+    Try,
+    Value,
+)
+from torchwise.flow.resolve import callers, constants, kinds, roles, uses
+from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.device_strings import is_misspelled_device, respelled_device
 from torchwise.spec.kinds import Kind

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import calls, kinds, objects, paths, sources
+from torchwise.flow.control import paths
 from torchwise.flow.devices import Where, placement, targets
 from torchwise.flow.devices.device import Devices, all_cpu, off_cpu
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Attr, Binding, Call, Definition, Read, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Binding, Call, Definition, Read, Value
+from torchwise.flow.resolve import calls, kinds, objects, sources
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.names import RETURN_THEIR_MODULE
 

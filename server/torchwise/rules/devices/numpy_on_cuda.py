@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import arrays, attributes, containers, graph, kinds, purity, roles, sources
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.devices import Device, Gpu, Where, clashes, conditions, exposure, placement
+from torchwise.flow.autograd import graph
+from torchwise.flow.devices import Device, Gpu, Where, clashes, device_tests, exposure, placement
 from torchwise.flow.devices.device import has_cpu
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Collection, Element, Item, Name, Param, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Collection, Element, Item, Name, Param, Value
+from torchwise.flow.resolve import attributes, containers, kinds, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import arrays, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import ARRAY_READER_WORDS
 from torchwise.spec.kinds import Kind
@@ -70,7 +72,7 @@ def _tensors_in(given: Ref) -> list[Ref]:
     call = given.value.parent.parent if given.value.parent else None
     if isinstance(call, Call) and call.name == "numpy" and call.receiver is given.value:
         return [given]
-    if conditions.is_under_type_test(given.value):
+    if device_tests.is_under_type_test(given.value):
         return []
     if kinds.is_tensor(given):
         return [given]

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torchwise.fixes.devices import make_on, spell_device
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import constants, roles
-from torchwise.flow.definitions import Function
 from torchwise.flow.devices import Where, clashes, exposure
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Binding, Call, Name
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Binding, Call, Name
+from torchwise.flow.resolve import constants, roles
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES, MAKER_WORDS
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from torchwise.fixes.activations import use_logits_loss
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import losses, scores
-from torchwise.flow.values import Call
+from torchwise.flow.ir.values import Call
+from torchwise.flow.tensors import losses, scores
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.losses import Loss, Scale
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from torchwise.fixes.activations import pass_logits, use_logits_loss
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import losses, roles
-from torchwise.flow.autocast import cuda_autocast
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import current
-from torchwise.flow.values import Call
+from torchwise.flow.devices.autocast import cuda_autocast
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import current
+from torchwise.flow.ir.values import Call
+from torchwise.flow.resolve import roles
+from torchwise.flow.tensors import losses
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.losses import SIGMOIDS, Loss
 

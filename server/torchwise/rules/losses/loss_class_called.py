@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import kinds, roles, sources, uses
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.devices import conditions
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Call, Const, Definition, Name, Op, Value
+from torchwise.flow.devices import device_tests
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Name, Op, Value
+from torchwise.flow.resolve import kinds, roles, sources, uses
+from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.losses import LOSS_FUNCTIONS
@@ -93,7 +93,7 @@ def _evidence(call: Call) -> list[Value]:
 
 def _is_used_as_tensor(call: Call) -> bool:
     reads = call.parent.reads if isinstance(call.parent, Definition) else [call]
-    takers = [read.parent for read in reads if not conditions.is_under_type_test(read)]
+    takers = [read.parent for read in reads if not device_tests.is_under_type_test(read)]
     is_computed_with = any(isinstance(each, Op) and each.operator in ("+", "-", "*", "/") for each in takers)
     return is_computed_with or any(isinstance(each, Attr) and each.name in _RESULT_METHODS for each in takers)
 

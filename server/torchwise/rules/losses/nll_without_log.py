@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from torchwise.fixes import expressions
 from torchwise.fixes.activations import joined, take_logarithm
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import losses, scores, shapes
-from torchwise.flow.definitions import Function
-from torchwise.flow.losses import LossCall
-from torchwise.flow.values import Call
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Call
+from torchwise.flow.tensors import losses, scores, shapes
+from torchwise.flow.tensors.losses import LossCall
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.losses import Loss, Scale
 

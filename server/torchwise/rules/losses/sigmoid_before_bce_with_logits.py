@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow.definitions import Function
-from torchwise.flow.values import Call
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Call
 from torchwise.rules.probabilities import misfed_probabilities
 from torchwise.rules.rule import Finding, Severity, rule
 from torchwise.spec.losses import Loss

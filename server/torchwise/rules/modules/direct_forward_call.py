@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import calls, classes, kinds, objects, roles
-from torchwise.flow.definitions import Function
-from torchwise.flow.names import resolve
-from torchwise.flow.values import Attr, Call, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Attr, Call, Value
+from torchwise.flow.resolve import calls, classes, kinds, objects, roles
+from torchwise.flow.resolve.names import resolve
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _REGISTER_HOOK = ("register_forward_hook", "register_forward_pre_hook")

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import activations, callers, constants, purity, roles, sources
-from torchwise.flow.definitions import Function
-from torchwise.flow.fresh_layers import fresh_layer
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Choice, Const, Definition, Name, Op, Param, Read, Store, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Choice, Const, Definition, Name, Op, Param, Read, Store, Value
+from torchwise.flow.models.fresh_layers import fresh_layer
+from torchwise.flow.resolve import activations, callers, constants, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _F = "torch.nn.functional."

@@ -2,14 +2,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import activations, attributes, members, objects, roles
-from torchwise.flow.definitions import Class
-from torchwise.flow.fresh_layers import fresh_layer
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.layers import SEQUENTIAL, possible_stages
-from torchwise.flow.members import Content
-from torchwise.flow.names import callee_name, resolve
-from torchwise.flow.values import Attr, Call
+from torchwise.flow.ir.definitions import Class
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call
+from torchwise.flow.models import members
+from torchwise.flow.models.fresh_layers import fresh_layer
+from torchwise.flow.models.members import Content
+from torchwise.flow.resolve import activations, attributes, objects, roles
+from torchwise.flow.resolve.layers import SEQUENTIAL, possible_stages
+from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import is_library_layer
 from torchwise.spec.names import LAYER_TENSORS, RETURN_THEIR_MODULE

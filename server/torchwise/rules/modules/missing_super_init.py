@@ -6,11 +6,12 @@ import libcst as cst
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import calls, classes, kinds, members, objects, roles
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.definitions import Class, Function
-from torchwise.flow.names import callee_name, qualified_name, resolve
-from torchwise.flow.values import Attr, Call, Name, Param, Statement, Store, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.values import Attr, Call, Name, Param, Statement, Store, Value
+from torchwise.flow.models import members
+from torchwise.flow.resolve import calls, classes, kinds, objects, roles
+from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind, kind_made_by
 

@@ -7,11 +7,13 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import activations, constants, kinds, members, objects, purity, roles, sources
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.members import Content
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Collection, Const, Element, Name, Op, Param, Store, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Name, Op, Param, Store, Value
+from torchwise.flow.models import members
+from torchwise.flow.models.members import Content
+from torchwise.flow.resolve import activations, constants, kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import CONTAINER_METHODS
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.registration import convert, registering_class
-from torchwise.flow import containers, members, registration, roles, sources, uses
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.members import Content
-from torchwise.flow.names import callee_name
-from torchwise.flow.registration import Unregistered
-from torchwise.flow.values import Attr, Call, Collection, Const, Op, Store, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Op, Store, Value
+from torchwise.flow.models import members, registration
+from torchwise.flow.models.members import Content
+from torchwise.flow.models.registration import Unregistered
+from torchwise.flow.resolve import containers, roles, sources, uses
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import CONTAINER_METHODS
 

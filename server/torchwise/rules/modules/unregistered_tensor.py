@@ -6,12 +6,13 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import attributes, classes, kinds, objects, registration, roles
-from torchwise.flow.definitions import Class
 from torchwise.flow.devices import clashes, exposure, placement, targets
-from torchwise.flow.inquiry import current
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Store, Value
+from torchwise.flow.ir.definitions import Class
+from torchwise.flow.ir.inquiry import current
+from torchwise.flow.ir.values import Attr, Call, Store, Value
+from torchwise.flow.models import registration
+from torchwise.flow.resolve import attributes, classes, kinds, objects, roles
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import MAKER_WORDS
 from torchwise.spec.kinds import Kind

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
-from torchwise.flow import attributes, changes, objects, paths, purity, roles, sources, uses
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Branch, Call, Choice, Const, Definition, Name, Op, Store, Try, Value
+from torchwise.flow.control import paths
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Branch, Call, Choice, Const, Definition, Name, Op, Store, Try, Value
+from torchwise.flow.resolve import attributes, objects, roles, sources, uses
+from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.tensors import changes, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.modules import WRAPPER_ATTRIBUTES
 from torchwise.spec.names import RETURN_THEIR_MODULE

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import objects, uses
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Binding, Call, Choice, Collection, Const, Definition, Loop, Op, Read, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Binding, Call, Choice, Collection, Const, Definition, Loop, Op, Read, Value
+from torchwise.flow.resolve import objects, uses
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "vstack", "hstack"})

@@ -6,11 +6,12 @@ import libcst as cst
 
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Changes, Fix, safe, unsafe
-from torchwise.flow import constants, effects, kinds, purity, roles
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.grad_mode import Mode, grad_mode
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Binding, Call, Const, Definition, Name, Value
+from torchwise.flow.autograd.grad_mode import Mode, grad_mode
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.values import Attr, Binding, Call, Const, Definition, Name, Value
+from torchwise.flow.resolve import constants, kinds, roles
+from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.tensors import effects, purity
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 

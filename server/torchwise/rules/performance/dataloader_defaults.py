@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import loaders, objects, roles, uses
+from torchwise.flow.control import nesting
 from torchwise.flow.devices.resolution import may_be_on_gpu
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import events, nesting
-from torchwise.flow.values import Call, Element, Loop
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Element, Loop
+from torchwise.flow.resolve import objects, roles, uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import events, loaders
 from torchwise.rules.rule import Finding, Related, Severity, rule
 
 

@@ -6,10 +6,11 @@ import libcst as cst
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import safe
-from torchwise.flow import callers, effects, kinds, objects, roles, sources
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Branch, Call, Const, Definition, Delete, Handler, Loop, Op, Statement, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.values import Branch, Call, Const, Definition, Delete, Handler, Loop, Op, Statement, Value
+from torchwise.flow.resolve import callers, kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import effects
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from torchwise.fixes import passes as edits
 from torchwise.fixes.fix import unsafe
-from torchwise.flow.autograd import passes
-from torchwise.flow.values import Call, Delete
+from torchwise.flow.autograd import backward_passes
+from torchwise.flow.ir.values import Call, Delete
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -40,14 +40,18 @@ def separate_backward_calls(call: Call) -> Iterator[Finding]:
     When a hook has to see each loss's gradient alone. Losses with separate graphs are not reported: summing those
     saves no work and raises peak memory.
     """
-    later = passes.pass_at(call)
+    later = backward_passes.pass_at(call)
     if later is None or not any(
         each.name == "backward" and each.order < call.order for each in call.function.body.calls
     ):
         return
-    for earlier in passes.earlier_passes(later)[:1]:
+    for earlier in backward_passes.earlier_passes(later)[:1]:
         is_mergeable = earlier.retains and "create_graph" not in earlier.call.keywords
-        if is_mergeable and passes.can_merge(earlier, later) and (shared := passes.shared_buffers(earlier, later)):
+        if (
+            is_mergeable
+            and backward_passes.can_merge(earlier, later)
+            and (shared := backward_passes.shared_buffers(earlier, later))
+        ):
             between = call.function.body.values[earlier.call.order : call.order]
             summed = None if any(isinstance(each, Delete) for each in between) else edits.sum_losses(earlier, later)
             yield Finding(

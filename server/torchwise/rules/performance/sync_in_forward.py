@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from torchwise.flow import callers, kinds, roles, uses
-from torchwise.flow.definitions import Function
 from torchwise.flow.devices import device_of
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.uses import Use
-from torchwise.flow.values import Call, Handler, Item, Op, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Handler, Item, Op, Value
+from torchwise.flow.resolve import callers, kinds, roles, uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve.uses import Use
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 

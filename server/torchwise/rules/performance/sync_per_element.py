@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import effects, kinds, shapes, sources, uses
-from torchwise.flow.certainty import Certainty
 from torchwise.flow.devices import may_be_on_gpu
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Binding, Call, Collection, Element, Item, Loop, Name, Part, Read, Value
+from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Binding, Call, Collection, Element, Item, Loop, Name, Part, Read, Value
+from torchwise.flow.resolve import kinds, sources, uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import effects, shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import TENSOR_METHODS

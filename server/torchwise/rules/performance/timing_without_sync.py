@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import kinds, timing
+from torchwise.flow import timing
+from torchwise.flow.control import nesting
 from torchwise.flow.devices import Gpu, device_of
-from torchwise.flow.inquiry import Ref
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Name, Op
+from torchwise.flow.resolve import kinds
 from torchwise.flow.timing import Span
-from torchwise.flow.training import events, nesting
-from torchwise.flow.values import Call, Name, Op
+from torchwise.flow.training import events
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.host import CLOCKS
 

@@ -7,11 +7,14 @@ import libcst as cst
 
 from torchwise.fixes import results
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import graph, kinds, purity, rebinding, roles
-from torchwise.flow.grad_mode import Mode, local_grad_mode
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Choice, Collection, Op, Read, Value
+from torchwise.flow.autograd import graph
+from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
+from torchwise.flow.devices import rebinding
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Choice, Collection, Op, Read, Value
+from torchwise.flow.resolve import kinds, roles
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _COMBINE_SEVERAL = frozenset(

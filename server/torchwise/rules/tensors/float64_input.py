@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
-from torchwise.flow import calls, changes, classes, dtypes, kinds, layers, objects, purity, roles, sources
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.modules import Module
-from torchwise.flow.names import callee_name, is_mentioned, resolve
-from torchwise.flow.values import Attr, Call, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.source_files import Module
+from torchwise.flow.ir.values import Attr, Call, Value
+from torchwise.flow.resolve import calls, classes, kinds, layers, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, is_mentioned, resolve
+from torchwise.flow.tensors import changes, dtypes, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.dtypes import NEEDS_OWN_DTYPE, Dtype
 from torchwise.spec.kinds import Kind

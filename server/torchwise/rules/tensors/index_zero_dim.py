@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, safe, unsafe
-from torchwise.flow import changes, kinds, layers, purity, scalars, shapes, sources, versions
-from torchwise.flow.certainty import Certainty, proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
+from torchwise.flow.control import versions
+from torchwise.flow.ir.certainty import Certainty, proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
+from torchwise.flow.resolve import kinds, layers, sources
+from torchwise.flow.tensors import changes, purity, scalars, shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.shapes import ALWAYS_SCALAR, BARE_REDUCTIONS, REDUCTIONS
 

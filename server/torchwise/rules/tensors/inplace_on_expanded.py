@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import purity, shapes, sources, uses
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.containers import is_slice
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.operands import Applied, applied, sizes_in
-from torchwise.flow.values import Call, Collection, Const, Item, Op, Store, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Collection, Const, Item, Op, Store, Value
+from torchwise.flow.resolve import sources, uses
+from torchwise.flow.resolve.containers import is_slice
+from torchwise.flow.tensors import purity, shapes
+from torchwise.flow.tensors.operands import Applied, applied, sizes_in
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.operations import TENSOR_METHODS, Result
 from torchwise.spec.shapes import EXPANSIONS, RESHAPE_IN_PLACE, SWAPS

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions, imports
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import changes, constants, dtypes, kinds, purity
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Const, Store, Value
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Const, Store, Value
+from torchwise.flow.resolve import constants, kinds
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import changes, dtypes, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.dtypes import Dtype
 

@@ -6,9 +6,10 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import purity, scalars, shapes, uses
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Call, Op
+from torchwise.flow.ir.values import Call, Op
+from torchwise.flow.resolve import uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import purity, scalars, shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

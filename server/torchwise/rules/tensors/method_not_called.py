@@ -7,10 +7,11 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import kinds, layers, objects, purity, sources, uses
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, qualified_name
-from torchwise.flow.values import Attr, Branch, Call, Choice, Element, Item, Loop, Name, Op, Part
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Branch, Call, Choice, Element, Item, Loop, Name, Op, Part
+from torchwise.flow.resolve import kinds, layers, objects, sources, uses
+from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import TENSOR_MEMBERS

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow import changes, kinds, objects, purity, scalars, sources
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, is_defined_in_project, resolve
-from torchwise.flow.values import Attr, Call, Const, Op, Param, Part, Read, Store, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Const, Op, Param, Part, Read, Store, Value
+from torchwise.flow.resolve import kinds, objects, sources
+from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
+from torchwise.flow.tensors import changes, purity, scalars
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.operations import TENSOR_METHODS
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from torchwise.flow import layers, purity
-from torchwise.flow.values import Binding, Call, Name, Read, Value
+from torchwise.flow.ir.values import Binding, Call, Name, Read, Value
+from torchwise.flow.resolve import layers
+from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe
-from torchwise.flow import purity, shapes, sources
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.forward_calls import forward_frames
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.layout import Layout, layout
-from torchwise.flow.operands import sizes_in
-from torchwise.flow.reshaping import Shape, product
-from torchwise.flow.values import Call, Param, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Param, Value
+from torchwise.flow.resolve import sources
+from torchwise.flow.resolve.forward_calls import forward_frames
+from torchwise.flow.tensors import purity, shapes
+from torchwise.flow.tensors.layout import Layout, layout
+from torchwise.flow.tensors.operands import sizes_in
+from torchwise.flow.tensors.reshaping import Shape, product
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from torchwise.fixes import statements, training
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import roles
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import clipping, nesting, ownership
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call
+from torchwise.flow.resolve import roles
+from torchwise.flow.training import clipping, ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
-from torchwise.flow.training.order import Watch
-from torchwise.flow.values import Call
+from torchwise.flow.training.watch import Watch
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.training import CLIPPING_NAMES
 

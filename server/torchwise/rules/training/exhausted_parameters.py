@@ -6,11 +6,11 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import calls, kinds, paths, sources, uses
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting
-from torchwise.flow.values import Call, Collection, Definition, Element, Loop, Read, Return, Value
+from torchwise.flow.control import nesting, paths
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Collection, Definition, Element, Loop, Read, Return, Value
+from torchwise.flow.resolve import calls, kinds, sources, uses
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import LOOKALIKES

@@ -6,11 +6,12 @@ import libcst as cst
 
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Changes, Fix, safe, unsafe
-from torchwise.flow import calls, kinds, objects, purity, sources, uses
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.values import Attr, Call, Definition, Read, Value
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Definition, Read, Value
+from torchwise.flow.resolve import calls, kinds, objects, sources, uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_WRAPPERS

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from torchwise.flow import classes, constants, loaders, modes, objects, passes, roles, sources
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, is_mentioned
-from torchwise.flow.training import events, nesting
-from torchwise.flow.values import Call, Loop, Op
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Loop, Op
+from torchwise.flow.models import modes
+from torchwise.flow.resolve import classes, constants, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.training import events, loaders, model_runs
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
@@ -101,7 +103,7 @@ def _is_whole(dataset: Ref) -> bool:
             return False
     elif not _WHOLE_DATASET.match(callee_name(call)):
         return False
-    parts = passes.inputs(dataset)
+    parts = model_runs.inputs(dataset)
     return not any(_speaks_of_ranks(each) or _is_random(each) for each in parts)
 
 
@@ -119,7 +121,7 @@ def _is_random(part: Ref) -> bool:
 def _wrapper(loop: Ref) -> Ref | None:
     """The call that wrapped a model which the loop runs."""
     for step in nesting.steps_in(loop):
-        if isinstance(step.value, Call) and passes.may_run_model(step.value):
+        if isinstance(step.value, Call) and model_runs.may_run_model(step.value):
             pending = list(sources.sources(step.at(step.value.func)))
             for source in pending:
                 if callee_name(source) == _DDP and not constants.is_dead(source):
@@ -137,5 +139,7 @@ def _is_seeded_per_rank(wrapper: Ref) -> bool:
         if call.name == "manual_seed" and call.args
     )
     return any(
-        isinstance(each.value, Op) or _speaks_of_ranks(each) for call in seedings for each in passes.inputs(Ref(call))
+        isinstance(each.value, Op) or _speaks_of_ranks(each)
+        for call in seedings
+        for each in model_runs.inputs(Ref(call))
     )

@@ -7,15 +7,17 @@ import libcst as cst
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, Fix, unsafe
-from torchwise.flow import attributes, callers, classes, constants, modes, objects, passes, paths, roles, sources
-from torchwise.flow.grad_mode import local_grad_mode
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.mode_layers import ModeLayer, possible_mode_layer
-from torchwise.flow.modes import Mode, ModuleMode
-from torchwise.flow.names import callee_name
-from torchwise.flow.passes import Pass
-from torchwise.flow.training import events, nesting
-from torchwise.flow.values import Attr, Call, Const, Definition, Element, Loop, Read, Return, Statement, Step, Value
+from torchwise.flow.autograd.grad_mode import local_grad_mode
+from torchwise.flow.control import nesting, paths
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Element, Loop, Read, Return, Statement, Step, Value
+from torchwise.flow.models import modes
+from torchwise.flow.models.mode_layers import ModeLayer, possible_mode_layer
+from torchwise.flow.models.modes import Mode, ModuleMode
+from torchwise.flow.resolve import attributes, callers, classes, constants, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import events, model_runs
+from torchwise.flow.training.model_runs import Pass
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec import modes as spec
 
@@ -70,7 +72,7 @@ def missing_eval(call: Call) -> Iterator[Finding]:
     fault = _fault(call)
     if fault is None or any(_fault(each) for each in _neighbours(call) if each.order < call.order):
         return
-    model, origin = passes.model_of(call), fault.setting.origin
+    model, origin = model_runs.model_of(call), fault.setting.origin
     cause = "Train mode is set here" if fault.setting.is_explicit else "A new Module starts in train mode"
     yield Finding(
         call,
@@ -87,20 +89,25 @@ def _layers(layer: ModeLayer) -> str:
 @fact(on_cycle=None)
 def _fault(ref: Ref) -> _Fault | None:
     is_lookup = isinstance(call := ref.value, Call) and all(isinstance(each, Const) for each in call.arguments)
-    if is_lookup or not passes.is_outer_call(ref.value) or _is_plainly_training(ref) or not passes.depends_on_mode(ref):
+    if (
+        is_lookup
+        or not model_runs.is_outer_call(ref.value)
+        or _is_plainly_training(ref)
+        or not model_runs.depends_on_mode(ref)
+    ):
         return None
-    found = (_judged(run, context) for context in modes.contexts(ref) for run in passes.passes(context))
+    found = (_judged(run, context) for context in modes.contexts(ref) for run in model_runs.passes(context))
     return next(filter(None, found), None)
 
 
 def _is_plainly_training(ref: Ref) -> bool:
     """Spares the search for callers where the function itself backpropagates the result."""
-    return passes.is_differentiated_here(ref) and not _is_in_other_phase(ref)
+    return model_runs.is_differentiated_here(ref) and not _is_in_other_phase(ref)
 
 
 def _judged(run: Pass, site: Ref) -> _Fault | None:
     layer = possible_mode_layer(run.module)
-    if layer is None or not (_is_in_other_phase(site) or passes.is_evaluation(run.forward)):
+    if layer is None or not (_is_in_other_phase(site) or model_runs.is_evaluation(run.forward)):
         return None
     settings = [each for each in modes.last_settings(run.module) if not _is_other_kind_of_model(each, run)]
     known = [each for each in settings if each.origin]
@@ -179,7 +186,7 @@ def _has_learned(run: Pass, settings: list[ModuleMode]) -> bool:
 
 
 def _teaches(step: Ref) -> bool:
-    return isinstance(step.value, Call) and (step.value.name == "load_state_dict" or passes.is_training(step))
+    return isinstance(step.value, Call) and (step.value.name == "load_state_dict" or model_runs.is_training(step))
 
 
 def _is_loaded_where_made(maker: Call) -> bool:
@@ -204,7 +211,7 @@ def _iterates_data(loop: Value) -> bool:
 
 def _takes_element(site: Ref, loop: Value) -> bool:
     iterated = list(loop.iterable.walk()) if isinstance(loop, Loop) and loop.iterable else []
-    return any(isinstance(each.value, Element) and each.value.base in iterated for each in passes.inputs(site))
+    return any(isinstance(each.value, Element) and each.value.base in iterated for each in model_runs.inputs(site))
 
 
 def _is_sampled_repeatedly(site: Ref) -> bool:
@@ -222,7 +229,7 @@ def _shows_generated_images(site: Ref) -> bool:
     module = site.value.function.module
     if not any(module.mentioning(word) for word in _SHOW_IMAGES):
         return False
-    if any(callee_name(each) in _NOISE for each in passes.inputs(site)):
+    if any(callee_name(each) in _NOISE for each in model_runs.inputs(site)):
         return True
     clears = (call for root in module.mentioning("zero_grad") for call in root.body.calls if call.name == "zero_grad")
     is_adversarial = len({getattr(call.receiver, "path", None) for call in clears}) > 1
@@ -242,26 +249,26 @@ def _is_inside_step(call: Value) -> bool:
 
 def _neighbours(call: Call) -> list[Call]:
     """The calls of the same model in this function, with no training or change of mode between them and this one."""
-    path = getattr(passes.model_of(call), "path", None)
+    path = getattr(model_runs.model_of(call), "path", None)
     steps = call.function.body.calls
     at = steps.index(call)
     found = [call]
     for side in (reversed(steps[:at]), steps[at + 1 :]):
         for other in side:
-            is_same = path is not None and getattr(passes.model_of(other), "path", None) == path
+            is_same = path is not None and getattr(model_runs.model_of(other), "path", None) == path
             if _trains(other) or (is_same and modes.is_switch(other)):
                 break
-            found += [other] if is_same and passes.may_run_model(other) else []
+            found += [other] if is_same and model_runs.may_run_model(other) else []
     return found
 
 
 def _trains(value: Value) -> bool:
-    return isinstance(value, Step) and any(map(passes.is_training, passes.steps_from(Ref(value))))
+    return isinstance(value, Step) and any(map(model_runs.is_training, model_runs.steps_from(Ref(value))))
 
 
 def _fix(call: Call, model: Value, fault: _Fault) -> Fix | None:
-    runs = [run for context in modes.contexts(Ref(call)) for run in passes.passes(context)]
-    if not (isinstance(model, Read) and model.path and all(passes.is_evaluation(run.forward) for run in runs)):
+    runs = [run for context in modes.contexts(Ref(call)) for run in model_runs.passes(context)]
+    if not (isinstance(model, Read) and model.path and all(model_runs.is_evaluation(run.forward) for run in runs)):
         return None
     first = _outermost(call, model)
     switch = training.switch_mode(model, "eval", first)
@@ -291,7 +298,7 @@ def _training_follows(run: Pass) -> bool:
     def switches(step: Ref) -> bool:
         return modes.is_switch(step.value) and bool(modes.settings_by((step, run.module)))
 
-    found = paths.look_ahead(run.forward, lambda step: switches(step) or passes.is_training(step))
+    found = paths.look_ahead(run.forward, lambda step: switches(step) or model_runs.is_training(step))
     return not all(map(switches, found.hits))
 
 

@@ -6,12 +6,14 @@ import libcst as cst
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import constants, loaders, modes, objects, passes, roles, sources
-from torchwise.flow.grad_mode import Mode, grad_mode
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name, is_mentioned
-from torchwise.flow.training import events, nesting
-from torchwise.flow.values import Binding, Call, Const, Element, Loop, Param, Read, Return, Value
+from torchwise.flow.autograd.grad_mode import Mode, grad_mode
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Binding, Call, Const, Element, Loop, Param, Read, Return, Value
+from torchwise.flow.models import modes
+from torchwise.flow.resolve import constants, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.training import events, loaders, model_runs
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -94,7 +96,7 @@ def _needs_new_order(loop: Ref, sampler: Ref) -> bool:
     ):
         return True
     asked = sampler.value.keywords.get("shuffle") if isinstance(sampler.value, Call) else None
-    runs_model = any(isinstance(each, Call) and passes.may_run_model(each) for each in steps)
+    runs_model = any(isinstance(each, Call) and model_runs.may_run_model(each) for each in steps)
     return isinstance(asked, Const) and not runs_model and grad_mode(loop).mode is Mode.ON
 
 

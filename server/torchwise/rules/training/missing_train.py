@@ -5,18 +5,19 @@ from typing import NamedTuple
 
 from torchwise.fixes import training
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import modes, passes, paths
-from torchwise.flow.fate import fate
-from torchwise.flow.grad_mode import Mode as GradMode
-from torchwise.flow.grad_mode import grad_mode
-from torchwise.flow.inquiry import Ref, fact
-from torchwise.flow.mode_layers import ModeLayer, possible_mode_layer
-from torchwise.flow.modes import Mode
-from torchwise.flow.names import callee_name
-from torchwise.flow.passes import Pass
-from torchwise.flow.training import events, nesting, ownership
+from torchwise.flow.autograd.fate import fate
+from torchwise.flow.autograd.grad_mode import Mode as GradMode
+from torchwise.flow.autograd.grad_mode import grad_mode
+from torchwise.flow.control import nesting, paths
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Call, Read, Value
+from torchwise.flow.models import modes
+from torchwise.flow.models.mode_layers import ModeLayer, possible_mode_layer
+from torchwise.flow.models.modes import Mode
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import events, model_runs, ownership
 from torchwise.flow.training.events import Action
-from torchwise.flow.values import Call, Read, Value
+from torchwise.flow.training.model_runs import Pass
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _EXITS = frozenset({"exit", "quit", "sys.exit", "os._exit"})
@@ -81,7 +82,7 @@ def missing_train(call: Call) -> Iterator[Finding]:
         return
     if any(other and other.switch.value is fault.switch.value for other in map(_fault, _earlier_passes(call))):
         return
-    model = passes.model_of(call)
+    model = model_runs.model_of(call)
     yield Finding(
         call,
         f"{quote(model)} is trained in eval mode, so {'its' if fault.layer.origin else 'any'} {fault.layer.what} "
@@ -114,9 +115,9 @@ def _not_restored(switch: Call) -> Iterator[Finding]:
 
 @fact(on_cycle=None)
 def _fault(ref: Ref) -> _Fault | None:
-    if not passes.is_outer_call(ref.value) or not passes.depends_on_mode(ref):
+    if not model_runs.is_outer_call(ref.value) or not model_runs.depends_on_mode(ref):
         return None
-    found = (_judged(run, context) for context in modes.contexts(ref) for run in passes.passes(context))
+    found = (_judged(run, context) for context in modes.contexts(ref) for run in model_runs.passes(context))
     return next(filter(None, found), None)
 
 
@@ -177,7 +178,9 @@ def _is_left_over(switch: Ref, run: Pass) -> bool:
         return True
     first_passes = paths.look_ahead(switch, lambda step: ends(step) or bool(_passes_of(step, run.module))).hits
     is_in_step = any(nesting.is_inside(switch, loop) for loop in nesting.loops_around(run.forward)[:1])
-    evaluates = any(passes.is_evaluation(each.forward) for hit in first_passes for each in _passes_of(hit, run.module))
+    evaluates = any(
+        model_runs.is_evaluation(each.forward) for hit in first_passes for each in _passes_of(hit, run.module)
+    )
     return evaluates and not (is_in_step and not nesting.extra_guards(switch, run.forward) and _is_retrained(run))
 
 
@@ -187,9 +190,9 @@ def _is_retrained(run: Pass) -> bool:
 
 
 def _passes_of(step: Ref, module: Ref) -> list[Pass]:
-    if not (isinstance(step.value, Call) and passes.may_run_model(step.value)):
+    if not (isinstance(step.value, Call) and model_runs.may_run_model(step.value)):
         return []
-    return [each for each in passes.passes(step) if ownership.overlap(each.module, module)]
+    return [each for each in model_runs.passes(step) if ownership.overlap(each.module, module)]
 
 
 def _is_one_arm(switch: Value) -> bool:
@@ -200,13 +203,13 @@ def _is_one_arm(switch: Value) -> bool:
 
 
 def _earlier_passes(call: Call) -> list[Call]:
-    path = getattr(passes.model_of(call), "path", None)
+    path = getattr(model_runs.model_of(call), "path", None)
     earlier = (each for each in call.function.body.calls if each.order < call.order)
-    return [each for each in earlier if path and getattr(passes.model_of(each), "path", None) == path]
+    return [each for each in earlier if path and getattr(model_runs.model_of(each), "path", None) == path]
 
 
 def _fix(call: Call, model: Value, fault: _Fault) -> Fix | None:
-    runs = [run for context in modes.contexts(Ref(call)) for run in passes.passes(context)]
+    runs = [run for context in modes.contexts(Ref(call)) for run in model_runs.passes(context)]
     if not (isinstance(model, Read) and model.path) or _has_frozen_part(call, fault):
         return None
     if not all(fate(run.forward).backward and grad_mode(run.forward).mode is GradMode.ON for run in runs):
@@ -223,5 +226,5 @@ def _has_frozen_part(call: Call, fault: _Fault) -> bool:
     files = dict.fromkeys(each.function.module for each in (call, fault.switch.value, fault.layer.origin) if each)
     scopes = (inner for file in files for root in file.mentioning("eval") for inner in root.with_nested())
     switches = (Ref(each) for scope in scopes for each in scope.body.calls if modes.is_switch(each))
-    model = Ref(passes.model_of(call))
+    model = Ref(model_runs.model_of(call))
     return any(each.mode is Mode.UNKNOWN for step in switches for each in modes.settings_by((step, model)))

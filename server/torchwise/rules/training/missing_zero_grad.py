@@ -6,14 +6,15 @@ from itertools import islice
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import unsafe
-from torchwise.flow import kinds, objects, roles, sources
-from torchwise.flow.definitions import Function
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import by_hand, nesting, ownership, repetition
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Defined, Value
+from torchwise.flow.resolve import kinds, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import by_hand, ownership, repetition
 from torchwise.flow.training.events import Action, Event, action, closure_of, event, events_beside
-from torchwise.flow.training.order import Watch
-from torchwise.flow.values import Call, Defined, Value
+from torchwise.flow.training.watch import Watch
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

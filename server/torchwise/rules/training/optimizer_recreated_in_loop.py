@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from torchwise.flow import constants, objects, paths, roles
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting, ownership, repetition, schedules
+from torchwise.flow.control import nesting, paths
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Attr, Call, Name, Store
+from torchwise.flow.resolve import constants, objects, roles
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import ownership, repetition, schedules
 from torchwise.flow.training.events import Action, event
-from torchwise.flow.values import Attr, Call, Name, Store
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.training import STATEFUL_OPTIMIZERS
 

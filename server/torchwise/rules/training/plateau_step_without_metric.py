@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import objects, roles
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting, schedules
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Try
+from torchwise.flow.resolve import objects, roles
+from torchwise.flow.training import schedules
 from torchwise.flow.training.events import Action, event
-from torchwise.flow.values import Call, Try
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 _PLATEAU = "torch.optim.lr_scheduler.ReduceLROnPlateau"

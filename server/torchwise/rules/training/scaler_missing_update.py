@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from torchwise.fixes import statements
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import roles
-from torchwise.flow.certainty import proven_if
-from torchwise.flow.training import nesting, ownership, repetition
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.values import Call, Try
+from torchwise.flow.resolve import roles
+from torchwise.flow.training import ownership, repetition
 from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
-from torchwise.flow.values import Call, Try
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

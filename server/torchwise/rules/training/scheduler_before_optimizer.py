@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import objects, roles
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting, repetition, schedules
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Return
+from torchwise.flow.resolve import objects, roles
+from torchwise.flow.training import repetition, schedules
 from torchwise.flow.training.events import Action, Event, action, event, events_beside
-from torchwise.flow.training.order import Watch
-from torchwise.flow.values import Call, Return
+from torchwise.flow.training.watch import Watch
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

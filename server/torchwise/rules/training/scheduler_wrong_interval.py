@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow import kinds, objects, roles
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting, ownership, repetition, schedules
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call
+from torchwise.flow.resolve import kinds, objects, roles
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import ownership, repetition, schedules
 from torchwise.flow.training.events import Action, Event, action, event, events_in
-from torchwise.flow.values import Call
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 

@@ -5,12 +5,9 @@ from typing import NamedTuple
 
 from torchwise.fixes import expressions, imports
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow import attributes, calls, classes, kinds, modes, objects, paths, roles, sources, uses
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import events, nesting, ownership
-from torchwise.flow.training.events import Action
-from torchwise.flow.values import (
+from torchwise.flow.control import nesting, paths
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import (
     Attr,
     Binding,
     Branch,
@@ -26,6 +23,11 @@ from torchwise.flow.values import (
     Store,
     Value,
 )
+from torchwise.flow.models import modes
+from torchwise.flow.resolve import attributes, calls, classes, kinds, objects, roles, sources, uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import events, ownership
+from torchwise.flow.training.events import Action
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions, training
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import constants
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.training import nesting
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Const, Op
+from torchwise.flow.resolve import constants
 from torchwise.flow.training.events import Action, Event, event
-from torchwise.flow.training.order import Watch
-from torchwise.flow.values import Call, Const, Op
+from torchwise.flow.training.watch import Watch
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow import constants, kinds, objects, roles
-from torchwise.flow.inquiry import Ref
-from torchwise.flow.names import callee_name
-from torchwise.flow.training import nesting, ownership
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Handler
+from torchwise.flow.resolve import constants, kinds, objects, roles
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, closure_of, event, events_beside
-from torchwise.flow.training.order import Watch
-from torchwise.flow.values import Call, Handler
+from torchwise.flow.training.watch import Watch
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 

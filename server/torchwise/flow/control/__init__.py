@@ -1,0 +1,1 @@
+"""Under which conditions code runs, in what order, and how often."""

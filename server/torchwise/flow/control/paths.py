@@ -1,0 +1,201 @@
+"""Searches the order of execution, through callees and out into callers: what happened last, what comes next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import libcst as cst
+
+from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current
+from torchwise.flow.ir.values import Branch, Call, Loop, Step, Unparsed, Value
+from torchwise.flow.resolve import callers, calls, constants
+from torchwise.flow.resolve.names import is_defined_in_project, resolve
+
+MAX_DESCENT = 4
+MAX_ASCENT = 3
+
+
+@dataclass
+class Found:
+    """The outcome of following every path from a step, each until its first hit."""
+
+    hits: list[Ref] = field(default_factory=list)
+    #: Some path reaches the start or end of the program, or of the search's bounds, with no hit.
+    reaches_end: bool = False
+    #: Some path goes on in a caller that we cannot see, or runs through code that does not parse.
+    reaches_unseen: bool = False
+    #: Some path comes round to the starting step again, with no hit.
+    comes_round: bool = False
+    #: The statements that do not parse, at which a path was given up.
+    unparsed: list[Ref] = field(default_factory=list)
+
+
+def look_back(
+    start: Value | Ref,
+    is_hit: Callable[[Ref], bool],
+    *,
+    within: Loop | None = None,
+    into_callers: bool = True,
+    first_turn: bool = False,
+    enters: Callable[[Ref], bool] | None = None,
+) -> Found:
+    """Finds the last steps before `start` that satisfy `is_hit`.
+
+    `is_hit` sees each call, assignment, return and block, also inside the project's functions and methods that are
+    called on the way, but not inside a Module's `forward`. It is asked of a call before the callee is entered. A
+    search `within` a loop does not pass that loop's head, so it covers one turn. With `first_turn` it leaves the loops
+    around `start` only by their entrance. `enters` spares it the calls whose callees cannot matter.
+    """
+    search = _Search(as_ref(start), is_hit, within, is_forward=False, into_callers=into_callers)
+    search.first_turn, search.enters = first_turn, enters
+    return search.run()
+
+
+def look_ahead(
+    start: Value | Ref,
+    is_hit: Callable[[Ref], bool],
+    *,
+    within: Loop | None = None,
+    into_callers: bool = True,
+    enters: Callable[[Ref], bool] | None = None,
+) -> Found:
+    """Like `look_back`, for the first steps after `start`."""
+    search = _Search(as_ref(start), is_hit, within, is_forward=True, into_callers=into_callers)
+    search.enters = enters
+    return search.run()
+
+
+def step_of(value: Value) -> Step:
+    """The value itself if it is a step, else the next step of its statement, else the last one before it."""
+    values = value.function.body.values
+    later = (each for each in value.statement.values if isinstance(each, Step) and each.order >= value.order)
+    earlier = (each for each in reversed(values[: value.order]) if isinstance(each, Step))
+    return next(later, None) or next(earlier)
+
+
+def helpers_called(ref: Ref) -> Sequence[Frame]:
+    """The project's functions, methods and constructors that a call names. A Module's call is not among them."""
+    call = ref.value
+    if not (isinstance(call, Call) and call.name):
+        return ()
+    is_named = is_defined_in_project(call.name) or not isinstance(resolve(call.func), str | None)
+    return [frame for frame in calls.callees(ref) if frame.function.name != "forward"] if is_named else ()
+
+
+class _Search:
+    def __init__(
+        self, start: Ref, is_hit: Callable[[Ref], bool], within: Loop | None, *, is_forward: bool, into_callers: bool
+    ) -> None:
+        self.start = start.at(step_of(start.value))
+        self.is_hit = is_hit
+        self.within = within
+        self.is_forward = is_forward
+        self.into_callers = into_callers and within is None
+        self.first_turn = False
+        self.enters: Callable[[Ref], bool] | None = None
+        self.found = Found()
+        self.passable: dict[Frame, bool] = {}
+        self.left: set[Ref] = set()
+
+    def run(self) -> Found:
+        self._leave(self.start, 0)
+        self.found.hits = list(dict.fromkeys(self.found.hits))
+        return self.found
+
+    def _leave(self, origin: Ref, height: int) -> None:
+        """Searches on from a step, then from the calls of its function."""
+        if origin in self.left:
+            return
+        self.left.add(origin)
+        if not self._walk(origin, 0):
+            return
+        function, frame = origin.value.function, origin.frame
+        if frame and frame.call and self.into_callers:
+            self._leave(Ref(frame.call, frame.caller), height)
+        elif function.is_module_level or not self.into_callers:
+            self.found.reaches_end = True
+        elif height >= MAX_ASCENT:
+            self.found.reaches_unseen = True
+        else:
+            known = callers.callers(function)
+            self.found.reaches_unseen |= not (known.frames and known.is_complete)
+            for each in known.frames:
+                assert each.call is not None
+                self._leave(Ref(each.call, each.caller), height + 1)
+
+    def _walk(self, origin: Ref, depth: int) -> bool:
+        """Whether a path from `origin` leaves its function with no hit."""
+        first = origin.value
+        assert isinstance(first, Step)
+        body = first.function.body
+        boundary = body.exit if self.is_forward else body.entry
+        pending, seen, leaves = self._next(first, first), set(), False
+        current().spend()
+        while pending:
+            step = pending.pop()
+            if step in seen:
+                continue
+            seen.add(step)
+            ref = origin.at(step)
+            if step is boundary:
+                leaves = True
+            elif self.within and depth == 0 and not self.within.holds(step):
+                self.found.reaches_end = True
+            elif self._passes(ref, first, depth):
+                self.found.comes_round |= step is self.start.value and self.start.frame in (None, ref.frame)
+                if step is not first:
+                    pending += self._next(step, first)
+        return leaves
+
+    def _next(self, step: Step, origin: Step) -> list[Step]:
+        if self.first_turn and isinstance(step, Loop) and step.holds(origin):
+            return [each for each in step.before if each.order < step.order]
+        return list(step.after if self.is_forward else step.before)
+
+    def _passes(self, ref: Ref, origin: Step, depth: int) -> bool:
+        step = ref.value
+        if isinstance(step, Unparsed):
+            self.found.reaches_unseen = True
+            self.found.unparsed.append(ref)
+            return False
+        if self.is_forward and isinstance(step, Branch) and self._is_impossible(ref, step, origin):
+            return False
+        if not self.is_forward and any(self._is_impossible(ref, each, origin) for each in _branches(step)):
+            return False
+        if self.is_hit(ref):
+            self.found.hits.append(ref)
+            return False
+        # A call that the search came out of is entered again: the next turn runs the rest of the callee too.
+        if step is self.start.value or depth >= MAX_DESCENT or (self.enters and not self.enters(ref)):
+            return True
+        verdicts = [self._passes_through(frame, depth + 1) for frame in helpers_called(ref)]
+        return any(verdicts) or not verdicts
+
+    def _passes_through(self, frame: Frame, depth: int) -> bool:
+        if frame not in self.passable:
+            body = frame.function.body
+            has_end = bool(body.exit.before)
+            start = body.entry if self.is_forward else body.exit
+            self.passable[frame] = self._walk(Ref(start, frame), depth) or not has_end
+        return self.passable[frame]
+
+    def _is_impossible(self, ref: Ref, branch: Branch, origin: Step) -> bool:
+        if ref.frame and constants.truth(ref.at(branch.test)) is (not branch.taken):
+            return True
+        # A test inside a loop may go the other way on another turn, but a setting does not.
+        is_own = any(guard.test is branch.test for guard in origin.guards())
+        return not (is_own and branch.loops()) and constants.excludes(branch, origin) and not _varies(branch, origin)
+
+
+def _branches(step: Value) -> list[Branch]:
+    own = [step] if isinstance(step, Branch) else []
+    passed = [guard for guard in step.statement.guards if isinstance(guard.statement.node, cst.If)]
+    return own + list(dict.fromkeys([*(block for block in step.blocks() if isinstance(block, Branch)), *passed]))
+
+
+def _varies(branch: Branch, origin: Step) -> bool:
+    """The test reads something that a loop around both assigns, and they are not in the same turn for certain."""
+    shared = [loop for loop in branch.loops() if loop.holds(origin)]
+    assignments = (each for value in branch.test.walk() for each in getattr(value, "definitions", ()) if each)
+    return bool(shared) and any(shared[-1].holds(each) for each in assignments)

@@ -1,1 +1,0 @@
-"""Forward passes that build a graph for nothing, and the code that can run without one."""

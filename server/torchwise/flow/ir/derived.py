@@ -1,0 +1,57 @@
+"""Values that the text implies but does not spell, such as the batch inside `enumerate(loader)`."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from torchwise.flow.ir.inquiry import Ref, remembered
+from torchwise.flow.ir.values import Call, Element, Part, Value
+
+V = TypeVar("V", bound=Value)
+
+
+class Proxy(Value):
+    """Stands in one function for a value of another."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Ref) -> None:
+        self.target = target
+
+
+def element_of(ref: Ref) -> Ref:
+    return ref.at(_selection((ref.value, None)))
+
+
+def part_of(ref: Ref, index: int) -> Ref:
+    return ref.at(_selection((ref.value, index)))
+
+
+def call_of(callee: Ref, argument: Ref, where: Ref) -> Ref:
+    """`callee(argument)`, as if it were written at `where`."""
+    return where.at(_call((callee, argument, where.value)))
+
+
+def is_derived(value: Value) -> bool:
+    return value.function.body.values[value.order] is not value
+
+
+@remembered(on_cycle=Value())
+def _selection(subject: tuple[Value, int | None]) -> Value:
+    base, index = subject
+    return _placed(Element(base) if index is None else Part(base, index), base)
+
+
+@remembered(on_cycle=Value())
+def _call(subject: tuple[Ref, Ref, Value]) -> Value:
+    callee, argument, where = subject
+    call = _placed(Call(_placed(Proxy(callee), where), [_placed(Proxy(argument), where)]), where)
+    call.before, call.after = (where.before, where.after) if isinstance(where, Call) else ([], [])
+    call.func.parent = call.args[0].parent = call
+    return call
+
+
+def _placed(value: V, anchor: Value) -> V:
+    value.node, value.statement, value.block = anchor.node, anchor.statement, anchor.block
+    value.function, value.order, value.parent = anchor.function, anchor.order, None
+    return value

@@ -1,0 +1,211 @@
+"""One file's definitions, and what an edit to it makes stale."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from pathlib import PurePath
+
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.inquiry import note_read
+from torchwise.flow.ir.values import Defined, Definition, Imported
+from torchwise.syntax.outline import Piece, cell_ends, outline
+from torchwise.syntax.units import Unit, UnitKind
+from torchwise.text.document import Document, InputError
+
+
+class Module:
+    def __init__(self, document: Document) -> None:
+        self.path = document.path
+        self.document = document
+        #: Why the file has no units, if it is past a limit.
+        self.error: InputError | None = None
+        #: The file's own, top-level code.
+        self.code = Function(self, "<module>", Unit(self.path, UnitKind.STATEMENT, "", ""), None, None)
+        #: Every unit in order, with the function that holds it.
+        self.units: dict[Unit, Function] = {}
+        self._known_units: dict[Hashable, Unit] = {}
+        self._known_functions: dict[Hashable, Function] = {}
+        self._mentions: dict[str, list[Function]] = {}
+        self._defined: set[str] = set()
+        self._renames: dict[str, str] | None = None
+        path = PurePath(self.path)
+        self.stem = path.parent.name if path.stem == "__init__" else path.stem
+        self.is_test = is_test_file(self.path)
+        self.update(document)
+
+    @property
+    def roots(self) -> list[Function]:
+        """The functions that are checked and cached each by itself."""
+        return list(dict.fromkeys([self.code, *self.units.values()]))
+
+    def mentioning(self, word: str) -> list[Function]:
+        """The root functions whose text holds `word`. This does not count as reading them."""
+        note_read((self, "mentions", word))
+        if word not in self._mentions:
+            found = (root for unit, root in self.units.items() if word in unit.written and word in unit.words)
+            self._mentions[word] = list(dict.fromkeys(found))
+        return self._mentions[word]
+
+    def has_defining_word(self, word: str) -> bool:
+        note_read((self, "defines", word))
+        return word in self._defined
+
+    def global_definitions(self, name: str) -> Sequence[Definition]:
+        """What a function sees of a global: the module-level assignments that last to the end."""
+        note_read((self, "global", name))
+        definitions = [each for each in self.code.untracked_body.final.get(name, ()) if each]
+        if _static_signature(definitions) is None:
+            note_read(self.code)
+        return definitions
+
+    def reassigners(self, name: str) -> list[Function]:
+        """The functions that declare `name` global."""
+        roots = self.mentioning("global")
+        return [inner for root in roots for inner in root.with_nested() if name in inner.body.shared_names]
+
+    @property
+    def star_imports(self) -> Sequence[Imported]:
+        note_read((self, "global", "*"))
+        return self.code.untracked_body.star_imports
+
+    @property
+    def renames(self) -> dict[str, str]:
+        """For each `import ... as alias`, the last name of what it imports."""
+        note_read((self, "global", "as"))
+        if self._renames is None:
+            self._renames = self._find_renames()
+        return self._renames
+
+    def update(self, document: Document) -> set[Hashable]:
+        """Takes the file's new text, keeps the units that did not change, and returns what did."""
+        self.document, self.error = document, None
+        try:
+            pieces = outline(document, (unit for unit in self.units if unit.is_known_valid))
+        except InputError as error:
+            self.error, pieces = error, []
+        old_units, old_names = self.units, self._global_signatures() if self.code.is_interpreted else None
+        rebuild = _Rebuild(self, self._known_units, self._known_functions)
+        rebuild.scope(self.code, self.code.unit, pieces, ())
+        self.units, self._known_units, self._known_functions = rebuild.owners, rebuild.units, rebuild.functions
+        self._mark_cell_ends(rebuild.changed)
+        old_defined, self._defined = self._defined, {name for unit in self.units for name in unit.defining_words}
+        changed = rebuild.changed | {(self, "defines", name) for name in old_defined ^ self._defined}
+        moved_words: dict[Function, frozenset[str]] = {}
+        for unit in old_units.keys() ^ self.units.keys() if old_units or old_names else ():
+            root = old_units.get(unit) or self.units[unit]
+            changed |= {unit, root}
+            # A function has one unit, so a word that is in both of its versions has not moved.
+            seen = moved_words.get(root, frozenset())
+            moved_words[root] = seen ^ unit.words if unit.kind is UnitKind.FUNCTION else seen | unit.words
+        for word in frozenset[str]().union(*moved_words.values()):
+            self._mentions.pop(word, None)
+            changed.add((self, "mentions", word))
+        if self.code in changed:
+            self._mentions.clear()
+            self._renames = None
+            if old_names is not None:
+                new_names = self._global_signatures()
+                names = old_names.keys() | new_names.keys()
+                changed |= {(self, "global", name) for name in names if old_names.get(name) != new_names.get(name)}
+        return changed
+
+    def _mark_cell_ends(self, changed: set[Hashable]) -> None:
+        last = cell_ends(self.document, list(self.units))
+        for unit, root in self.units.items():
+            if unit.ends_cell != (unit in last):
+                unit.ends_cell = not unit.ends_cell
+                changed.add(root)
+
+    def _find_renames(self) -> dict[str, str]:
+        renames = {}
+        for name, definitions in self.code.untracked_body.final.items():
+            for definition in definitions:
+                if definition and isinstance(definition.value, Imported) and definition.value.name not in (None, name):
+                    renames[name] = definition.value.name or name
+        return renames
+
+    def _global_signatures(self) -> dict[str, Hashable]:
+        body = self.code.untracked_body
+        signatures = {
+            name: _static_signature([each for each in found if each]) or () for name, found in body.final.items()
+        }
+        signatures["*"] = tuple((each.module, each.level) for each in body.star_imports)
+        signatures["as"] = tuple(self._find_renames().items())
+        return signatures
+
+
+@lru_cache(maxsize=4096)
+def is_test_file(path: str) -> bool:
+    """Named as pytest and unittest expect. A plain `test.py` is usually an evaluation script."""
+    stem = PurePath(path).stem
+    return stem.startswith("test_") or stem.endswith("_test") or stem == "conftest"
+
+
+def _static_signature(definitions: Sequence[Definition]) -> Hashable | None:
+    """Identifies imports and top-level definitions, which mean the same whatever else the module does."""
+    signature: list[Hashable] = []
+    for definition in definitions:
+        value = definition.value
+        if isinstance(value, Imported):
+            signature.append((value.module, value.name, value.level))
+        elif isinstance(value, Defined) and _scope(value.target).root is _scope(value.target):
+            signature.append(value.target)
+        else:
+            return None
+    return tuple(signature)
+
+
+def _scope(target: Function | Class) -> Function:
+    return target if isinstance(target, Function) else target.scope
+
+
+class _Rebuild:
+    """Matches a file's new pieces with the units and functions of its last version."""
+
+    def __init__(self, module: Module, units: dict[Hashable, Unit], functions: dict[Hashable, Function]) -> None:
+        self.module = module
+        self.old_units, self.old_functions = units, functions
+        self.units: dict[Hashable, Unit] = {}
+        self.functions: dict[Hashable, Function] = {}
+        self.owners: dict[Unit, Function] = {}
+        self.changed: set[Hashable] = set()
+
+    def scope(self, scope: Function, header: Unit, pieces: Sequence[Piece], path: tuple[Hashable, ...]) -> None:
+        seen: Counter[Hashable] = Counter()
+        members: list[Unit | Function | Class] = []
+        for piece in pieces:
+            label = (piece.kind, piece.name or piece.text)
+            seen[label] += 1
+            key = (*path, label, seen[label])
+            unit = self._unit(piece, key)
+            if piece.kind is UnitKind.STATEMENT:
+                self.owners[unit] = scope
+                members.append(unit)
+            else:
+                members.append(self._definition(scope, piece, unit, key))
+        if scope.members != members or scope.unit is not header:
+            scope.reset(header, members)
+            self.changed.add(scope)
+
+    def _unit(self, piece: Piece, key: Hashable) -> Unit:
+        unit = self.old_units.get(key)
+        document = self.module.document
+        written = document.cells[piece.cell][piece.offset :][: len(piece.text)] if document.is_notebook else piece.text
+        if unit is None or (unit.written, unit.text, unit.indent) != (written, piece.text, piece.indent):
+            unit = Unit(self.module.path, piece.kind, piece.text, piece.indent, written)
+        unit.cell, unit.offset = piece.cell, piece.offset
+        self.units[key] = unit
+        return unit
+
+    def _definition(self, scope: Function, piece: Piece, unit: Unit, key: tuple[Hashable, ...]) -> Function | Class:
+        function = self.old_functions.get(key) or Function(self.module, piece.name, unit, scope, None)
+        self.functions[key] = self.owners[unit] = function
+        if piece.kind is UnitKind.CLASS_HEADER:
+            cls = function.body_of or Class(function)
+            self.scope(function, unit, piece.members, key)
+            return cls
+        if function.unit is not unit:
+            function.reset(unit, None)
+        return function

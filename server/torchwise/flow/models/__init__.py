@@ -1,0 +1,1 @@
+"""What a Module holds, runs and is set to."""

@@ -1,0 +1,199 @@
+"""Whether a Module has layers that behave differently in train and eval mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.derived import element_of
+from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
+from torchwise.flow.ir.values import Attr, Branch, Call, Element, Item, Name, Param, Store, Value
+from torchwise.flow.resolve import attributes, calls, classes, constants, layers, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
+from torchwise.spec import modes as spec
+
+_HOLDERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "TransformerEncoder", "TransformerDecoder"})
+_KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
+_MAX_OPTIONS = 4
+_ADDERS = frozenset({"add_module", "append", "extend", "insert"})
+
+
+class ModeLayer(NamedTuple):
+    #: "dropout", "batch norm" or the like.
+    what: str
+    #: The call that builds or applies it. None for a model whose layers we cannot see.
+    origin: Value | None
+
+
+@fact(on_cycle=None)
+def mode_layer(ref: Ref) -> ModeLayer | None:
+    """One layer that makes a Module depend on its mode, in any of the objects that the value may be."""
+    return _first(map(_in_object, objects.prototypes(ref)))
+
+
+def possible_mode_layer(ref: Ref) -> ModeLayer | None:
+    """Like `mode_layer`, but a model that is built out of our sight, as from a registry, may have any."""
+    if found := mode_layer(ref):
+        return found
+    made = objects.prototypes(ref)
+    is_unseen = all(not (objects.class_of(each) or callee_name(each).startswith(_KNOWN_LIBRARIES)) for each in made)
+    return ModeLayer(spec.EITHER, None) if made and is_unseen else None
+
+
+def _first(options: Iterable[ModeLayer | None]) -> ModeLayer | None:
+    return next(filter(None, options), None)
+
+
+@fact(on_cycle=None)
+def _in_object(source: Ref) -> ModeLayer | None:
+    if cls := objects.class_of(source):
+        return _in_instance(source, cls) if classes.is_module_class(cls) else None
+    call = source.value
+    if not isinstance(call, Call):
+        return None
+    if options := objects.registered_classes(source)[:_MAX_OPTIONS]:
+        return _first(_in_instance(source, each) for each in options if classes.is_module_class(each))
+    if callee_name(call).removeprefix("torch.nn.") in _HOLDERS:
+        return _first(map(mode_layer, _held(source, call)))
+    return _in_library_call(source, call)
+
+
+def _held(source: Ref, call: Call) -> Iterator[Ref]:
+    added = [call]
+    for read in getattr(call.parent, "reads", ()):
+        if isinstance(use := read.parent, Attr) and use.name in _ADDERS and isinstance(use.parent, Call):
+            added.append(use.parent)
+    for argument in (argument for each in added for argument in each.arguments):
+        yield source.at(argument)
+        if not isinstance(argument, Element):
+            yield element_of(source.at(argument))
+    if callee_name(call) == "torch.nn.Sequential":
+        yield from layers.stages(source)
+
+
+def _in_library_call(ref: Ref, call: Call) -> ModeLayer | None:
+    name = callee_name(call) or _name_behind(ref, call)
+    if rate := spec.dropout_rate(name):
+        given = call.argument(rate.position, rate.keyword)
+        drops = constants.truth(ref.at(given)) is not False if given else rate.is_on_by_default
+        return ModeLayer(spec.DROPOUT, call) if drops and not _is_single_recurrent_layer(ref, call, name) else None
+    tracks = call.keywords.get("track_running_stats")
+    if tracks:
+        return ModeLayer("running statistics", call) if constants.truth(ref.at(tracks)) and name else None
+    if spec.builds_by_name(name):
+        chosen = call.argument(0, "model_name") or call.keywords.get("name")
+        literal = constants.constant(ref.at(chosen)) if chosen else None
+        if literal is None:
+            return ModeLayer(spec.EITHER, call)  # the user chooses the architecture, and most have one
+        return ModeLayer(spec.BATCH_NORM, call) if spec.names_model_with_batch_norm(str(literal.value)) else None
+    if is_picked_from_torchvision(call):
+        return ModeLayer(spec.EITHER, call)
+    what = spec.mode_dependent_layers(name)
+    return ModeLayer(what, call) if what and "norm_layer" not in call.keywords else None
+
+
+def _is_single_recurrent_layer(ref: Ref, call: Call, name: str) -> bool:
+    """A recurrent network applies dropout only between its layers."""
+    if name not in ("torch.nn.RNN", "torch.nn.LSTM", "torch.nn.GRU") or call.has_unpacking:
+        return False
+    depth = call.argument(2, "num_layers")
+    return depth is None or getattr(constants.constant(ref.at(depth)), "value", None) == 1
+
+
+def is_picked_from_torchvision(call: Call) -> bool:
+    """`models.__dict__[name]()` or `getattr(models, name)()`."""
+    func = call.func
+    if isinstance(func, Item):
+        return qualified_name(func.base) == "torchvision.models.__dict__"
+    is_lookup = isinstance(func, Call) and callee_name(func) == "getattr" and bool(func.args)
+    return is_lookup and isinstance(func, Call) and qualified_name(func.args[0]) == "torchvision.models"
+
+
+def _name_behind(ref: Ref, call: Call) -> str:
+    """The layer class that a parameter such as `norm_layer` holds."""
+    if not isinstance(call.func, Name | Attr) or (isinstance(call.func, Attr) and not objects.is_self(call.func.base)):
+        return ""
+    names = (qualified_name(each) for each in sources.local_sources(ref.at(call.func)))
+    return next(filter(spec.mode_dependent_layers, names), "")
+
+
+def _in_instance(instance: Ref, cls: Class) -> ModeLayer | None:
+    lineage = classes.lineage(cls)
+    override = classes.method(lineage, "train")
+    if override and (override.mentions("eval") or override.mentions("False")):
+        return None  # it pins some of its layers, and we cannot tell which
+    constructor = classes.method(lineage, "__init__")
+    frames = calls.callees(instance) if isinstance(instance.value, Call) else ()
+    if not frames and constructor:
+        frames = [calls.enter(constructor, None, None, instance)]
+    given = instance.value.arguments if isinstance(instance.value, Call) else ()
+    return (
+        _first(map(_built_in, frames))
+        or _first(_applied_in(function, instance) for function in roles.forward_path(cls))
+        or _first(mode_layer(instance.at(each)) for each in given if isinstance(each, Name | Attr | Call))
+    )
+
+
+@remembered(on_cycle=None)
+def _built_in(frame: Frame) -> ModeLayer | None:
+    """A layer that a constructor, or a function that it calls, builds."""
+    made = [Ref(call, frame) for call in frame.function.body.calls]
+    # A library's layers are cheaper to judge than the project's, so they go first.
+    for ref in sorted(made, key=lambda each: not callee_name(each)):
+        found = _built_by(ref)
+        if found and not _is_ruled_out(ref) and not _is_unused(ref.value):
+            return found
+    return None
+
+
+def _is_ruled_out(ref: Ref) -> bool:
+    """By an `if` around it. An `assert` that seems to fail only shows that a setting is changed elsewhere."""
+    branches = (block for block in ref.value.blocks() if isinstance(block, Branch))
+    return any(constants.truth(ref.at(each.test)) is (not each.taken) for each in branches)
+
+
+def _built_by(ref: Ref) -> ModeLayer | None:
+    call = ref.value
+    assert isinstance(call, Call)
+    if name := callee_name(call):
+        return None if ".functional." in name else _in_library_call(ref, call)
+    if objects.class_of(ref):
+        return _in_object(ref)
+    is_helper = call.name == "__init__" or isinstance(resolve(call.func), Function)
+    if is_helper or (call.receiver and objects.is_self(call.receiver)):
+        return _first(map(_built_in, calls.callees(ref))) or _in_library_call(ref, call)
+    return _in_library_call(ref, call)
+
+
+def _is_unused(call: Value) -> bool:
+    """It is put into eval mode for good, or its class never reads it, or only when an argument asks for it."""
+    holder, owner = call.parent, call.function.owner
+    while holder and callee_name(holder) == layers.SEQUENTIAL:
+        holder = holder.parent
+    if isinstance(holder, Attr):
+        return holder.name == "eval"
+    if not (isinstance(holder, Store) and isinstance(holder.target, Attr) and owner):
+        return False
+    if not objects.is_self(holder.target.base) or not classes.method([owner], "forward"):
+        return False
+    reads = attributes.self_reads(classes.lineage(owner), holder.target.name)
+    return all(read is holder.target or _is_on_request(read) for read in reads)
+
+
+def _is_on_request(read: Value) -> bool:
+    """It stands under `if is_training`, where that is a parameter of the method."""
+    flags = (test for test, outcome in constants.conditions(read) if outcome and isinstance(test, Name))
+    return any(isinstance(each.value, Param) for flag in flags for each in sources.local_sources(flag))
+
+
+def _applied_in(function: Function, instance: Ref) -> ModeLayer | None:
+    """Dropout that a method applies by function, and switches with `self.training`."""
+    if not function.mentions("training"):
+        return None
+    frame = calls.enter(function, None, None, instance)
+    for call in function.body.calls:
+        is_switched = any(isinstance(each, Attr) and each.name == "training" for each in call.arguments)
+        if is_switched and spec.dropout_rate(callee_name(call)) and (found := _in_library_call(Ref(call, frame), call)):
+            return found
+    return None

@@ -1,0 +1,177 @@
+"""Which of the project's functions a call runs, and what goes in and comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from weakref import WeakValueDictionary
+
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.inquiry import Frame, Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Defined, Element, Name, Param, Value
+from torchwise.flow.resolve import classes, kinds, objects, sources
+from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
+from torchwise.spec.kinds import Kind
+from torchwise.spec.operations import TENSOR_METHODS
+
+MAX_CALL_DEPTH = 7
+_MAX_OVERRIDES = 4
+
+_frames: WeakValueDictionary[Hashable, Frame] = WeakValueDictionary()
+
+
+@fact(on_cycle=())
+def callees(ref: Ref) -> Sequence[Frame]:
+    """The frames that a call may enter: a function, a method, `__init__`, `__call__` or a Module's `forward`.
+
+    Empty for a library's code, for an unknown callee, and past the limit of depth or into recursion.
+    """
+    call = ref.value
+    if not isinstance(call, Call) or (ref.frame and ref.frame.depth >= MAX_CALL_DEPTH):
+        return ()
+    entered = dict.fromkeys(_targets(ref, call))
+    return [enter(function, call, ref.frame, receiver) for function, receiver in entered if _is_fresh(function, ref)]
+
+
+def enter(function: Function, call: Call | None, caller: Frame | None, receiver: Ref | None) -> Frame:
+    key = function, call, caller, receiver
+    frame = _frames.get(key)
+    if frame is None:
+        frame = _frames[key] = Frame(*key)
+    return frame
+
+
+def results(ref: Ref) -> Sequence[Ref]:
+    """The upstream of a call."""
+    found: list[Ref] = []
+    for frame in callees(ref):
+        function = frame.function
+        is_made_here = function.name == "__init__" or function.body.is_generator or function.body.is_broken
+        found += (ref,) if is_made_here or function.returns_int else returned(frame) or (ref,)
+    if found and _may_be_other_callback(ref):
+        found.append(ref)
+    return list(dict.fromkeys(found)) or (ref,)
+
+
+def _may_be_other_callback(ref: Ref) -> bool:
+    """It calls a variable that holds one of the project's closures for some callers, and is unknown for others."""
+    func = getattr(ref.value, "func", None)
+    if not isinstance(func, Name) or resolve(func) is not None:
+        return False
+    held = [each.value for each in objects.prototypes(ref.at(func))]
+    return any(isinstance(each, Defined) for each in held) and sum(isinstance(each, Param) for each in held) > 1
+
+
+def returned(frame: Frame) -> Sequence[Ref]:
+    steps = frame.function.body.returns
+    return sources.live([Ref(step.value, frame) for step in steps if step.value and not step.is_yield])
+
+
+def yielded(ref: Ref) -> list[Ref]:
+    """What a call of a generator or a context manager yields."""
+    steps = ((frame, step) for frame in callees(ref) for step in frame.function.body.returns)
+    return [Ref(step.value, frame) for frame, step in steps if step.is_yield and step.value]
+
+
+def argument_for(param: Param, frame: Frame) -> Ref | None:
+    """What a frame's call passes for a parameter, or its default. None where unpacking hides it."""
+    call = frame.call
+    if call is None or param.star:
+        return None
+    position = None if param.index is None else param.index - (frame.receiver is not None)
+    if position == -1:
+        return frame.receiver
+    if argument := call.argument(position, param.name):
+        return Ref(argument, frame.caller)
+    return Ref(param.default, frame) if param.default and not call.has_unpacking else None
+
+
+def parameter_for(argument: Value, frame: Frame) -> Param | None:
+    """The parameter that receives one of the frame's arguments. None for `*args` and `**kwargs`."""
+    if isinstance(argument, Element):
+        return None
+    passed = Ref(argument, frame.caller)
+    return next((param for param in frame.function.body.params if argument_for(param, frame) == passed), None)
+
+
+def is_super_call(call: Call) -> bool:
+    return isinstance(call.receiver, Call) and callee_name(call.receiver) == "super"
+
+
+def _is_fresh(function: Function, ref: Ref) -> bool:
+    frame = ref.frame
+    while frame and frame.function is not function:
+        frame = frame.caller
+    return frame is None
+
+
+_Entry = tuple[Function, Ref | None]
+
+
+def _targets(ref: Ref, call: Call) -> Iterator[_Entry]:
+    func = call.func
+    target = resolve(func) if isinstance(func, Name | Attr) else None
+    if isinstance(target, Function) and target.owner is None:
+        yield target, None
+    elif cls := objects.class_of(ref):
+        yield from _bound(classes.method(classes.lineage(cls), "__init__"), ref)
+    elif target is not None and not isinstance(target, Function):
+        return
+    elif isinstance(func, Attr):
+        yield from _attribute_targets(ref, call, func)
+    else:
+        yield from _callable_targets(ref.at(func))
+
+
+def _attribute_targets(ref: Ref, call: Call, func: Attr) -> Iterator[_Entry]:
+    base = ref.at(func.base)
+    if not is_defined_in_project(func.name):
+        return
+    if is_super_call(call):
+        yield from _inherited(ref, func.name)
+    elif isinstance(cls := resolve(func.base), Class):
+        if function := classes.method(classes.lineage(cls), func.name):
+            yield function, base if function.is_decorated("classmethod") else None
+    elif func.name not in TENSOR_METHODS or objects.is_self(func.base) or kinds.kind(base) is not Kind.TENSOR:
+        yield from _callable_targets(ref.at(func))
+
+
+def _callable_targets(func: Ref) -> Iterator[_Entry]:
+    for source in objects.prototypes(func):
+        value = source.value
+        if isinstance(value, Defined) and isinstance(value.target, Function):
+            yield value.target, None
+        elif isinstance(value, Attr):
+            for instance in objects.prototypes(source.at(value.base)):
+                yield from _methods(instance, value.name)
+        elif cls := objects.class_of(source):
+            has_own = classes.method(classes.lineage(cls), "__call__") or not classes.is_module_class(cls)
+            yield from _methods(source, "__call__" if has_own else "forward")
+
+
+def _methods(instance: Ref, name: str) -> Iterator[_Entry]:
+    cls = objects.class_of(instance)
+    if cls is None:
+        return
+    function = classes.method(classes.lineage(cls), name)
+    if function and not classes.is_abstract(function):
+        yield from _bound(function, instance)
+    elif not isinstance(instance.value, Call):
+        overrides = [each for child in classes.subclasses(cls) if (each := classes.method([child], name))]
+        for override in overrides if len(overrides) <= _MAX_OVERRIDES else ():
+            yield from _bound(override, instance)
+
+
+def _inherited(ref: Ref, name: str) -> Iterator[_Entry]:
+    function = ref.value.function
+    if function.owner is None or not function.body.params:
+        return
+    receiver = ref.frame.receiver if ref.frame and ref.frame.receiver else ref.at(function.body.params[0])
+    lineage = list(classes.lineage(objects.class_of(receiver) or function.owner))
+    if function.owner not in lineage:
+        lineage = list(classes.lineage(function.owner))
+    yield from _bound(classes.method(lineage[lineage.index(function.owner) + 1 :], name), receiver)
+
+
+def _bound(function: Function | None, instance: Ref) -> Iterator[_Entry]:
+    if function and not function.is_decorated("property"):
+        yield function, None if function.is_decorated("staticmethod") else instance

@@ -1,0 +1,129 @@
+"""Inheritance among the project's classes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+import libcst as cst
+
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.inquiry import current
+from torchwise.flow.ir.sharing import shared
+from torchwise.flow.ir.values import Defined, Definition, Item
+from torchwise.flow.resolve.names import files_naming, resolve
+from torchwise.spec.kinds import Kind, kind_made_by
+from torchwise.spec.names import canonical
+
+#: Stands in `library_bases` for a base class that cannot be found.
+UNKNOWN_BASE = "?"
+MAX_SUBCLASS_FILES = 40
+
+
+@shared(on_cycle=())
+def lineage(cls: Class) -> Sequence[Class]:
+    """The class and the project's classes that it inherits from, in the order of method resolution."""
+    inherited = [each for base in _bases(cls) if isinstance(base, Class) for each in lineage(base)]
+    return [cls, *reversed(dict.fromkeys(reversed(inherited)))]
+
+
+def library_bases(cls: Class) -> list[str]:
+    return [base for each in lineage(cls) for base in _bases(each) if isinstance(base, str)]
+
+
+def class_attribute(classes: Sequence[Class], name: str) -> Sequence[Definition]:
+    """What the first class that has `name` in its body assigns to it."""
+    for cls in classes:
+        if definitions := [each for each in cls.scope.body.final.get(name, ()) if each]:
+            return definitions
+    return ()
+
+
+def method(classes: Sequence[Class], name: str) -> Function | None:
+    for definition in class_attribute(classes, name):
+        if isinstance(definition.value, Defined) and isinstance(function := definition.value.target, Function):
+            if function.mentions("setter") and function.is_decorated("setter"):
+                return next(each for each in function.owner.methods if each.name == name) if function.owner else None
+            return function
+    return None
+
+
+def is_abstract(function: Function) -> bool:
+    """It only raises, passes or documents, for a subclass to fill in."""
+    body = function.body
+    nodes = takewhile(lambda node: not isinstance(node, cst.Raise), (each.node for each in body.statements))
+    return not body.is_broken and all(
+        isinstance(node, cst.Pass)
+        or (isinstance(node, cst.Expr) and isinstance(node.value, cst.SimpleString | cst.Ellipsis))
+        for node in nodes
+    )
+
+
+@shared(on_cycle=())
+def subclasses(cls: Class) -> Sequence[Class]:
+    """The project's classes that inherit from it, at any depth. Of a very common base, only the first."""
+    direct = list(_direct_subclasses(cls))
+    deeper = (each for child in direct[:MAX_SUBCLASS_FILES] for each in subclasses(child))
+    return list(dict.fromkeys([*direct, *deeper]))
+
+
+@shared(on_cycle=Kind.UNKNOWN)
+def instance_kind(cls: Class) -> Kind:
+    """`Kind.MODULE` for a subclass of `nn.Module`, and so on."""
+    foreign = [base for base in library_bases(cls) if _is_third_party(base)]
+    for base in foreign:
+        if (kind := kind_made_by(base)) is not Kind.UNKNOWN:
+            return kind
+    foreign = [base for base in foreign if not base.startswith("torch.")]
+    if not foreign:
+        return Kind.OTHER
+    forward = method(lineage(cls), "forward")
+    if forward and not forward.mentions("staticmethod"):
+        return Kind.MODULE
+    installed = {current().program.result_kind(base) for base in foreign if base != UNKNOWN_BASE}
+    return Kind.MODULE if "module" in installed else Kind.UNKNOWN
+
+
+def is_module_class(cls: Class) -> bool:
+    return instance_kind(cls) is Kind.MODULE
+
+
+def fields(cls: Class) -> list[str]:
+    """The annotated names of a dataclass or NamedTuple, in the order of its constructor."""
+    nodes = [statement.node for each in reversed(lineage(cls)) for statement in each.scope.body.statements]
+    return [
+        node.target.value for node in nodes if isinstance(node, cst.AnnAssign) and isinstance(node.target, cst.Name)
+    ]
+
+
+def _bases(cls: Class) -> Iterator[Class | str]:
+    for value in cls.scope.body.bases:
+        target = resolve(value.base if isinstance(value, Item) else value)
+        yield canonical(target) if isinstance(target, str) else target if isinstance(target, Class) else UNKNOWN_BASE
+    if cls.scope.body.is_broken:
+        yield UNKNOWN_BASE
+
+
+def _is_third_party(base: str) -> bool:
+    return base == UNKNOWN_BASE or ("." in base and base.partition(".")[0] not in sys.stdlib_module_names)
+
+
+def _direct_subclasses(cls: Class) -> Iterator[Class]:
+    program = current().program
+    paths = files_naming(cls.name, cls.module)
+    if len(paths) > MAX_SUBCLASS_FILES:
+        importers = set(program.files_mentioning(cls.module.stem))
+        paths = ([path for path in paths if path in importers] or paths)[:MAX_SUBCLASS_FILES]
+    others = (program.module(path) for path in paths if path != cls.module.path)
+    for module in (cls.module, *filter(None, others)):
+        for root in module.mentioning(cls.name):
+            child = root.body_of
+            if (
+                child
+                and child is not cls
+                and root.mentions(cls.name)
+                and cls.name in root.unit.words
+                and cls in _bases(child)
+            ):
+                yield child

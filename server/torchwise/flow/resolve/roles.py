@@ -1,0 +1,104 @@
+"""What a function is there for: a Module's forward path, a test, or a hook that a framework calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.sharing import shared
+from torchwise.flow.ir.values import Attr, Const, Handler, Op, Try, Value, With
+from torchwise.flow.resolve import attributes, classes, constants, objects
+from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.names import FRAMEWORKS, is_framework_class
+
+_OTHER_FRAMEWORKS = ("tf", "tensorflow", "jax", "flax", "paddle")
+_LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
+#: PyTorch Geometric's `propagate` calls these.
+_GRAPH_HOOKS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
+
+
+def module_class(function: Function) -> Class | None:
+    """The Module subclass that the function is a method of, or is nested in a method of."""
+    cls = attributes.enclosing_class(function)
+    return cls if cls and classes.is_module_class(cls) else None
+
+
+def is_on_forward_path(function: Function) -> bool:
+    """It is a Module's `forward`, a method that `forward` reaches through `self`, or is nested in one of those."""
+    cls = module_class(function)
+    while cls and function.parent and not function.owner:
+        function = function.parent
+    return cls is not None and function in forward_path(cls)
+
+
+@shared(on_cycle=())
+def forward_path(cls: Class) -> Sequence[Function]:
+    lineage = classes.lineage(cls)
+    is_graph_layer = any(base.endswith("MessagePassing") for base in classes.library_bases(cls))
+    names = ("forward", *_GRAPH_HOOKS) if is_graph_layer else ("forward",)
+    found = [function for each in lineage for name in names if (function := classes.method([each], name))]
+    for function in found:
+        for inner in function.with_nested():
+            for read in inner.body.values:
+                if isinstance(read, Attr) and objects.is_self(read.base):
+                    method = classes.method(lineage, read.name)
+                    found += [method] if method and method not in found else []
+    return found
+
+
+def is_test(function: Function) -> bool:
+    """It is written for pytest or unittest. `test()` and `test_model(net, loader)` in a script are evaluations."""
+    cls = attributes.enclosing_class(function)
+    if cls and any(base.endswith("TestCase") for base in classes.library_bases(cls)):
+        return True
+    module = function.module
+    if function.mentions("assert") and PurePath(module.path).parent.name == "tests":
+        return True
+    if not module.is_test or function.is_module_level:
+        return False
+    return module.stem == "conftest" or any(
+        root.name.startswith("test") and (root.mentions("assert") or not module.mentioning(root.name)[1:])
+        for root in module.roots
+    )
+
+
+def is_framework_method(function: Function) -> bool:
+    """Its class is a LightningModule, a callback or a Trainer, whose framework sets modes, devices and gradients."""
+    cls = attributes.enclosing_class(function)
+    if cls is None:
+        return False
+    bases = classes.library_bases(cls)
+    if any(map(is_framework_class, bases)):
+        return True
+    has_hooks = any(classes.method(classes.lineage(cls), hook) for hook in _LIGHTNING_HOOKS)
+    return has_hooks and any(not base.startswith("torch.") and base != "object" for base in bases)
+
+
+def uses_framework(function: Function) -> bool:
+    """Its file names Lightning, Fabric, Accelerate, DeepSpeed or the like."""
+    return any(function.module.mentioning(word) for word in (*sorted(FRAMEWORKS), "accelerator", "fabric"))
+
+
+def expects_failure(value: Value) -> bool:
+    """It stands under `pytest.raises`, `assertRaises` or their kin."""
+    contexts = (block.context for block in value.blocks() if isinstance(block, With))
+    return any(
+        callee_name(context) in ("pytest.raises", "pytest.warns", "contextlib.suppress")
+        or getattr(context, "name", "").startswith(("assertRaises", "assertWarns"))
+        for context in contexts
+    )
+
+
+def is_for_other_framework(value: Value) -> bool:
+    """It stands under a test such as `backend == "tf"`."""
+    held = (test for test, outcome in constants.conditions(value) if outcome and isinstance(test, Op))
+    compared = (each for test in held if test.operator == "==" for each in test.operands)
+    return any(isinstance(each, Const) and each.value in _OTHER_FRAMEWORKS for each in compared)
+
+
+def is_fallback_for_torch(value: Value) -> bool:
+    """It stands in the handler of a `try` that calls torch."""
+    handlers = (block for block in value.blocks() if isinstance(block, Handler))
+    tries = (each for handler in handlers for each in handler.statement.values if isinstance(each, Try))
+    return any(callee_name(each).startswith("torch.") for block in tries for each in block.contents())

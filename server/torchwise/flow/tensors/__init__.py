@@ -1,0 +1,1 @@
+"""A tensor's shape, dtype, layout and meaning."""

@@ -12,10 +12,11 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Defined, Value
 from torchwise.flow.resolve import kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import by_hand, ownership, repetition
+from torchwise.flow.training import ownership, repetition
 from torchwise.flow.training.events import Action, Event, action, closure_of, event, events_beside
 from torchwise.flow.training.watch import Watch
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.rules.training.missing_zero_grad import by_hand
 
 
 @rule(Severity.WARNING, on={"step", "optimizer_step", "backward"}, fixes=["insert", "drop"])

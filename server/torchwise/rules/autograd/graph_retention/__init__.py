@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow.accumulation import Retention, retention
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.graph import is_attached
 from torchwise.flow.ir.values import Attr, Branch, Call, Collection, Definition, Op, Opaque, Read, Value
@@ -12,6 +11,7 @@ from torchwise.flow.resolve import kinds
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.flow.tensors import shapes
+from torchwise.rules.autograd.graph_retention.accumulation import Retention, retention
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.autograd import REPORTING_METHODS
 from torchwise.spec.kinds import Kind

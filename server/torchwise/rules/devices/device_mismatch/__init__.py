@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.devices import make_on, spell_device, spell_named
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.devices import Device, Gpu, clashes, mismatches
+from torchwise.flow.devices import Device, Gpu, clashes
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Element, Item, Op, Value
 from torchwise.flow.resolve import kinds
+from torchwise.rules.devices.device_mismatch import mismatches
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.devices import MAKER_WORDS
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow.autograd import ancestry, backward_passes, leaves, saved
+from torchwise.flow.autograd import ancestry, backward_passes, leaves
 from torchwise.flow.autograd.leaves import Change
-from torchwise.flow.autograd.saved import Saver
 from torchwise.flow.control import timeline
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
@@ -14,6 +13,8 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Choice, Item, Name, Op, Param, Read, Store, Value
 from torchwise.flow.resolve import callers, layers, roles
 from torchwise.flow.resolve.names import callee_name
+from torchwise.rules.autograd.inplace_on_saved import saved
+from torchwise.rules.autograd.inplace_on_saved.saved import Saver
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.operations import TENSOR_METHODS
 from torchwise.spec.saving import MUTATORS, OPERATIONS, VIEWS, Saves

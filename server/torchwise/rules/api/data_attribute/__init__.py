@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
 from torchwise.fixes.wrappers import is_surely_tensor
-from torchwise.flow import views
 from torchwise.flow.control.versions import is_version_guarded
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
@@ -14,6 +13,7 @@ from torchwise.flow.resolve import kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.resolve.uses import Use, Uses
 from torchwise.flow.tensors import shapes
+from torchwise.rules.api.data_attribute import storage
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.operations import Result
@@ -73,10 +73,10 @@ def data_attribute(read: Attr) -> Iterator[Finding]:
 
 def _read_only_uses(read: Attr) -> Uses | None:
     """The uses of a tensor's `.data`, if its values are read and none of them writes."""
-    if views.is_assigned(read) or objects.is_self(read.base) or _reads_metadata(read) or _may_index_a_scalar(read):
+    if storage.is_assigned(read) or objects.is_self(read.base) or _reads_metadata(read) or _may_index_a_scalar(read):
         return None
-    found = views.storage_uses(read) if _is_on_tensor(read) else None
-    return None if found is None or any(map(views.is_write, found.uses)) else found
+    found = storage.storage_uses(read) if _is_on_tensor(read) else None
+    return None if found is None or any(map(storage.is_write, found.uses)) else found
 
 
 def _is_on_tensor(read: Attr) -> bool:
@@ -122,7 +122,7 @@ def _is_written(read: Attr | Item) -> bool:
     use = read.parent
     if isinstance(use, Item) and use.base is read:
         return _is_written(use)
-    return views.is_assigned(read) or (use is not None and views.is_write(Use(Ref(read), use)))
+    return storage.is_assigned(read) or (use is not None and storage.is_write(Use(Ref(read), use)))
 
 
 def _only_reads(use: Use) -> bool:
@@ -136,7 +136,7 @@ def _only_reads(use: Use) -> bool:
     call = use.method_call or use.passed_to
     if call is None:
         return True
-    row = views.operation_on(use)
+    row = storage.operation_on(use)
     if row is None:
         return callee_name(call) in ("print", "float", "int", "len", "str") or call.name == "format"
     inputs = [*call.arguments, *([call.receiver] if call.receiver and not callee_name(call) else [])]

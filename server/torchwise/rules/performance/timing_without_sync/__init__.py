@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
-from torchwise.flow import timing
 from torchwise.flow.control import nesting
 from torchwise.flow.devices import Gpu, device_of
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Name, Op
 from torchwise.flow.resolve import kinds
-from torchwise.flow.timing import Span
 from torchwise.flow.training import events
+from torchwise.rules.performance.timing_without_sync import spans
+from torchwise.rules.performance.timing_without_sync.spans import Span
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.host import CLOCKS
 
@@ -52,8 +52,8 @@ def timing_without_sync(difference: Op) -> Iterator[Finding]:
     ## When to ignore
     When you mean to measure the time that the CPU spends launching kernels.
     """
-    span = timing.measured_span(difference)
-    work = timing.unfinished_work(span) if span else None
+    span = spans.measured_span(difference)
+    work = spans.unfinished_work(span) if span else None
     if span is None or work is None or _is_repeated(difference, span) or _is_whole_step(span):
         return
     if difference.function.module.mentioning("CUDA_LAUNCH_BLOCKING") or _is_progress_line(difference):
@@ -68,7 +68,7 @@ def timing_without_sync(difference: Op) -> Iterator[Finding]:
 
 def _is_repeated(difference: Op, span: Span) -> bool:
     earlier = difference.function.body.values[span.end.order : difference.order]
-    return any(isinstance(each, Op) and timing.measured_span(each) == span for each in earlier)
+    return any(isinstance(each, Op) and spans.measured_span(each) == span for each in earlier)
 
 
 def _is_progress_line(difference: Op) -> bool:

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow.autograd import backward_passes, recurrence
+from torchwise.flow.autograd import backward_passes
 from torchwise.flow.autograd.backward_passes import Pass
-from torchwise.flow.autograd.recurrence import State
 from torchwise.flow.control import nesting, timeline
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Part
 from torchwise.flow.resolve import kinds, layers, sources
+from torchwise.rules.autograd.state_not_detached import recurrence
+from torchwise.rules.autograd.state_not_detached.recurrence import State
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

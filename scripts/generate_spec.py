@@ -1,4 +1,4 @@
-"""Writes `operations.tsv`, `layers.tsv` and `deprecations.tsv` in `spec/` from the installed torch.
+"""Writes `operations.tsv`, `layers.tsv` and `deprecations.tsv` in `spec/tables/` from the installed torch.
 
 Each row starts from the operator's schema. Where generic arguments can run it, what was observed wins.
 """
@@ -17,7 +17,7 @@ from probes import Row, observe, observe_layer, warnings_of
 
 T = TypeVar("T")
 
-SPEC = Path(__file__).resolve().parents[1] / "server" / "torchwise" / "spec"
+SPEC = Path(__file__).resolve().parents[1] / "server" / "torchwise" / "spec" / "tables"
 FLAGS = ("graph", "syncs", "random", "factory", "several", "scalar", "observed")
 
 

@@ -13,7 +13,7 @@ from tests.support.editor import Editor
 from tests.support.samples import write_files
 from torchwise.project.environment import find_environment
 from torchwise.project.pins import Pins
-from torchwise.spec.api_change import NEWEST_TORCH
+from torchwise.spec.releases.api_change import NEWEST_TORCH
 
 NEWEST = "{}.{}".format(*NEWEST_TORCH)
 RANK = "import torch\n\nrank = torch.matrix_rank(torch.eye(2))\n"

@@ -7,7 +7,7 @@ from tests.support.projects import path_of, workspace_of
 from tests.support.samples import PAIR, write_files
 from torchwise.engine.explanations import hover_at
 from torchwise.explain.markdown import code
-from torchwise.spec.operations import TENSOR_METHODS, Result
+from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 from torchwise.text.document import Span
 
 PROGRAM = """\

@@ -8,10 +8,10 @@ import warnings
 import pytest
 import torch
 
-from torchwise.spec.api_change import Form, Rewrite
-from torchwise.spec.deprecation_overlay import LOADER_ITERATOR
-from torchwise.spec.deprecations import CHANGES
-from torchwise.spec.operations import TABLE_VERSION, table_rows
+from torchwise.spec.releases.api_change import Form, Rewrite
+from torchwise.spec.releases.deprecations import CHANGES
+from torchwise.spec.releases.torch_changes import LOADER_ITERATOR
+from torchwise.spec.tables.operations import TABLE_VERSION, table_rows
 
 INSTALLED = tuple(map(int, torch.__version__.split(".")[:2]))
 OF_TORCH = [each for each in CHANGES if not each.name.startswith("torchvision.") and each.deprecated <= INSTALLED]

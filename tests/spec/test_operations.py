@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from tests.support.projects import REPOSITORY
-from torchwise.spec import overlay
-from torchwise.spec.operations import LAYERS, OPERATIONS, TABLE_VERSION, Result, table_rows
+from torchwise.spec.tables import corrections
+from torchwise.spec.tables.operations import LAYERS, OPERATIONS, TABLE_VERSION, Result, table_rows
 
 #: In a process of its own, since generic arguments crash a few native functions.
 PROBE = """
@@ -35,7 +35,7 @@ def _observed(table, corrections):
 
 @pytest.fixture(scope="module")
 def seen():
-    wanted = json.dumps(_observed("operations.tsv", overlay.OPERATIONS))
+    wanted = json.dumps(_observed("operations.tsv", corrections.OPERATIONS))
     command = [sys.executable, "-c", PROBE]
     done = subprocess.run(command, cwd=REPOSITORY / "scripts", input=wanted, capture_output=True, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
@@ -49,7 +49,7 @@ def _comparable(names, seen):
 
 def test_operations_behave_as_their_rows_say(seen):
     wrong = []
-    for name in _comparable(_observed("operations.tsv", overlay.OPERATIONS), seen):
+    for name in _comparable(_observed("operations.tsv", corrections.OPERATIONS), seen):
         row, run = OPERATIONS[name], seen[name]
         # One run cannot refute that an operation may alias, draw or write.
         may_be = {Result.VIEW: {"view", "new"}, Result.IN_PLACE: {"in-place", run["result"]}}
@@ -67,16 +67,16 @@ def test_operations_behave_as_their_rows_say(seen):
 
 
 def test_layers_behave_as_their_rows_say(seen):
-    for name in _comparable(_observed("layers.tsv", overlay.LAYERS), seen):
+    for name in _comparable(_observed("layers.tsv", corrections.LAYERS), seen):
         assert LAYERS[name] == (name, *(seen[name].get(flag, False) for flag in ("weights", "mode", "several", "loss")))
 
 
-@pytest.mark.parametrize("name", [*overlay.OPERATIONS, *overlay.LAYERS])
+@pytest.mark.parametrize("name", [*corrections.OPERATIONS, *corrections.LAYERS])
 def test_overlay_names_something_that_exists(name):
     assert callable(pkgutil.resolve_name(f"torch.{name}" if name.startswith("Tensor.") else name))
 
 
-@pytest.mark.parametrize("name", [name for name in overlay.OPERATIONS if name.endswith("Tensor")])
+@pytest.mark.parametrize("name", [name for name in corrections.OPERATIONS if name.endswith("Tensor")])
 def test_legacy_constructor_has_its_dtype(name):
     made = pkgutil.resolve_name(name)([1])
     dtype = "bool" if made.dtype is torch.bool else None if made.is_floating_point() else "int"

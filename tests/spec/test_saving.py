@@ -1,11 +1,11 @@
-"""Runs every entry of `spec/saving.py` against the installed torch."""
+"""Runs every entry of `spec/pytorch/saving.py` against the installed torch."""
 
 import operator
 
 import pytest
 
-from torchwise.spec import saving
-from torchwise.spec.saving import Saves
+from torchwise.spec.pytorch import saving
+from torchwise.spec.pytorch.saving import Saves
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional

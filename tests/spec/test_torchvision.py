@@ -5,8 +5,8 @@ import pkgutil
 
 import pytest
 
-from torchwise.spec.api_change import Form
-from torchwise.spec.torchvision import CHANGES
+from torchwise.spec.releases.api_change import Form
+from torchwise.spec.releases.torchvision_changes import CHANGES
 
 pytest.importorskip("torchvision")
 

@@ -8,7 +8,7 @@ from torchwise.project.environment import Environment
 from torchwise.project.installed import InstalledPackages
 from torchwise.project.settings import Settings, SettingsFinder
 from torchwise.project.workspace import Workspace
-from torchwise.spec.api_change import NEWEST_TORCH
+from torchwise.spec.releases.api_change import NEWEST_TORCH
 from torchwise.text.document import Document
 
 ROOT = os.path.abspath("/no/such/project")

@@ -12,7 +12,7 @@ from torchwise.flow.ir.values import Attr, Call, Name, Value
 from torchwise.flow.resolve import evidence, kinds, objects, roles
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_CONVERSIONS
-from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
+from torchwise.spec.tables.operations import TENSOR_METHODS, Operation, Result
 
 _ON_A_TENSOR = {
     "item": "gives a Python number, so {x} must have exactly one element. It waits for the GPU and cuts the graph.",

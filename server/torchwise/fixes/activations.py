@@ -16,7 +16,7 @@ from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors import losses, scores
 from torchwise.flow.tensors.losses import LossCall
 from torchwise.flow.tensors.scores import Score
-from torchwise.spec.losses import LOSS_FUNCTIONS, SIGMOIDS, SOFTMAXES, Loss
+from torchwise.spec.pytorch.losses import LOSS_FUNCTIONS, SIGMOIDS, SOFTMAXES, Loss
 
 
 def pass_logits(group: Sequence[LossCall]) -> Changes:

@@ -12,8 +12,8 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Param, Read, Value
 from torchwise.flow.resolve import attributes, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, outer_definitions
-from torchwise.spec.devices import FACTORIES
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.devices import FACTORIES
 
 
 def make_on(maker: Call, device: str) -> Changes:

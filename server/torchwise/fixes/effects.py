@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torchwise.flow.ir.values import Call, Value
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _PLAIN_BUILTINS = frozenset(
     {"abs", "bool", "float", "getattr", "hasattr", "int", "isinstance", "len", "max", "min", "range", "round", "str"}

@@ -15,9 +15,9 @@ from torchwise.flow.control.retired import RetiredUse, is_relied_on
 from torchwise.flow.ir.values import Attr, Call, Const, Element, Imported, Op, Read, Value, With
 from torchwise.flow.resolve import constants, kinds, uses
 from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
-from torchwise.spec.api_change import Repair, Rewrite
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.releases.api_change import Repair, Rewrite
+from torchwise.spec.tables.operations import TENSOR_METHODS
 from torchwise.syntax.units import Place
 
 #: These set the dtype of `autocast` without a `with` statement of their own.

@@ -14,7 +14,7 @@ from torchwise.flow.models import members
 from torchwise.flow.resolve import containers, kinds
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
-from torchwise.spec.modules import MODULE_ATTRIBUTES
+from torchwise.spec.pytorch.modules import MODULE_ATTRIBUTES
 
 
 def registering_class(container: Ref, held: Sequence[Ref]) -> str | None:

@@ -14,8 +14,8 @@ from torchwise.flow.resolve import kinds, sources
 from torchwise.flow.resolve.containers import is_slice
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS, Result
-from torchwise.spec.shapes import CONVERSIONS, RESHAPE_IN_PLACE
+from torchwise.spec.pytorch.shapes import CONVERSIONS, RESHAPE_IN_PLACE
+from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
 #: Their `_` forms do something else, or keep a dtype that the result would not have.
 _UNLIKE_THEIR_IN_PLACE_FORM = frozenset({"bernoulli", "normal", "resize", "resize_as", "float_power"})

@@ -20,7 +20,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from torchwise.project.disk import read_bytes
-from torchwise.spec.api_change import NEWEST_TORCH, TorchVersions
+from torchwise.spec.releases.api_change import NEWEST_TORCH, TorchVersions
 from torchwise.text.document import InputError
 
 if sys.version_info >= (3, 11):

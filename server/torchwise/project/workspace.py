@@ -17,7 +17,7 @@ from torchwise.project.files import ProjectFiles
 from torchwise.project.installed import InstalledPackages
 from torchwise.project.pins import Pins
 from torchwise.project.settings import SettingsFinder
-from torchwise.spec.api_change import ASSUMED_TORCH, TorchVersions
+from torchwise.spec.releases.api_change import ASSUMED_TORCH, TorchVersions
 from torchwise.text.document import Document, Span
 
 

@@ -10,7 +10,7 @@ from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Call
 from torchwise.flow.tensors import losses
 from torchwise.rules.rule import Finding, Related, quote
-from torchwise.spec.losses import Loss, Scale
+from torchwise.spec.pytorch.losses import Loss, Scale
 
 
 def misfed_probabilities(subject: Call | Function, loss: Loss, damage: str) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 
 from torchwise.spec.names import MODULE_WRAPPERS, makes_module
-from torchwise.spec.operations import LAYERS
+from torchwise.spec.tables.operations import LAYERS
 
 
 class Kind(enum.Enum):

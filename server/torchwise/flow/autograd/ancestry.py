@@ -26,7 +26,7 @@ from torchwise.flow.ir.values import (
     Value,
 )
 from torchwise.flow.resolve import constants, containers, kinds, sources
-from torchwise.spec.saving import MUTATORS
+from torchwise.spec.pytorch.saving import MUTATORS
 
 #: What makes a tensor. Several where branches meet: one of them has run, and we do not know which.
 Node = tuple[Ref, ...]

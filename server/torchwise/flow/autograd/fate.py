@@ -11,9 +11,9 @@ from torchwise.flow.ir.values import Attr, Call, Const, Element, Item, Op, Part,
 from torchwise.flow.resolve import callers, calls, constants, kinds, layers, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.resolve.uses import Use
-from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS, Result
+from torchwise.spec.pytorch import autograd as spec
+from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torchwise.flow.ir.inquiry import Frame, Ref, current, fact
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Defined, Element, Loop, Value
 from torchwise.flow.resolve import calls, classes, constants, containers, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _MAX_FUNCTIONS = 40
 _RUN_IMPLICITLY = ("forward", "__call__", "__iter__", "__next__", "__getitem__")

@@ -33,10 +33,10 @@ from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import callers, calls, constants, containers, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
-from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import makes_module
-from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
+from torchwise.spec.pytorch import autograd as spec
+from torchwise.spec.tables.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
 _RESULT_KEYS = ("out", "loss", "logit", "score", "hidden_state")

@@ -28,7 +28,7 @@ from torchwise.flow.resolve import classes, constants, kinds, layers, objects, s
 from torchwise.flow.resolve.containers import is_slice
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
-from torchwise.spec.saving import MUTATORS, VIEWS
+from torchwise.spec.pytorch.saving import MUTATORS, VIEWS
 
 PARAMETER = "torch.nn.Parameter"
 

@@ -18,11 +18,11 @@ from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import calls, constants, containers, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
-from torchwise.spec import saving
-from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS, RETURN_INDICES, TAKE_ONLY_FORM
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS, Operation
-from torchwise.spec.saving import Saves
+from torchwise.spec.pytorch import saving
+from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS, RETURN_INDICES, TAKE_ONLY_FORM
+from torchwise.spec.pytorch.saving import Saves
+from torchwise.spec.tables.operations import TENSOR_METHODS, Operation
 
 _PASS_THROUGH = ("einops.", "torch.distributions.", "torch.nn.utils.rnn.")
 _DATA_PARALLEL = "torch.nn.parallel.data_parallel"

@@ -13,11 +13,11 @@ from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Imported, Name, Store, Value
 from torchwise.flow.resolve import kinds, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
-from torchwise.spec.api_change import ApiChange, Form, Rewrite
-from torchwise.spec.deprecation_overlay import LOADER_ITERATOR
-from torchwise.spec.deprecations import changes_to
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import TENSOR_ONLY_METHODS
+from torchwise.spec.releases.api_change import ApiChange, Form, Rewrite
+from torchwise.spec.releases.deprecations import changes_to
+from torchwise.spec.releases.torch_changes import LOADER_ITERATOR
 
 _PICKLERS = ("save", "dump", "dumps")
 

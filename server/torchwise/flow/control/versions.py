@@ -12,7 +12,7 @@ from torchwise.flow.ir.inquiry import current, remembered
 from torchwise.flow.ir.values import Attr, Call, Const, Handler, Name, Try, Value
 from torchwise.flow.resolve import callers, calls, sources
 from torchwise.flow.resolve.names import resolve
-from torchwise.spec.api_change import TorchVersions
+from torchwise.spec.releases.api_change import TorchVersions
 
 _MAX_DEPTH = 3
 #: `torch.__version__`, and the helpers and flags that libraries offer: `is_torch_version`, `TORCH_GREATER_EQUAL_2_0`.

@@ -13,8 +13,8 @@ from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Element, Handler, Item, Op, Param, Part, Try, Value
 from torchwise.flow.resolve import calls, constants, evidence, kinds, layers, roles, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
-from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.devices import CPU_CONSTRUCTORS, FACTORIES
 
 
 class Clash(NamedTuple):

@@ -40,10 +40,10 @@ from torchwise.flow.resolve import (
 )
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import shapes
-from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import TENSOR_MEMBERS, makes_module
-from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
+from torchwise.spec.pytorch import devices as table
+from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS
 
 OPERATORS = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<", "<=", ">", ">=", "==", "!="})
 _MEASURES = frozenset({"shape", "size", "ndim", "device", "dtype"})

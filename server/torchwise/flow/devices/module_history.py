@@ -11,8 +11,8 @@ from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Imported, Item, Name, Store, Value
 from torchwise.flow.resolve import attributes, classes, constants, kinds, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name, outer_definitions
-from torchwise.spec.devices import MOVES
 from torchwise.spec.names import MODULE_WRAPPERS, RETURN_THEIR_MODULE
+from torchwise.spec.pytorch.devices import MOVES
 
 _MAX_FILES = 12
 #: These look at a Module and leave it where it is.

@@ -13,9 +13,9 @@ from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Branch, Call, Element, Item, Name, Read, Return, Store
 from torchwise.flow.resolve import attributes, classes, constants, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
-from torchwise.spec.devices import MOVES
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, RETURN_THEIR_MODULE
+from torchwise.spec.pytorch.devices import MOVES
 
 _REGISTERED = ("torch.nn.Parameter", "torch.nn.Buffer")
 _PLACING_KEYWORDS = frozenset(

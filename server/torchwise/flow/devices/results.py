@@ -11,10 +11,10 @@ from torchwise.flow.ir.values import Call, Collection, Const, Item, Name, Op, Pa
 from torchwise.flow.resolve import containers, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import arrays, shapes
-from torchwise.spec import devices as table
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import RETURN_THEIR_MODULE
-from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS, Operation, Result
+from torchwise.spec.pytorch import devices as table
+from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS, Operation, Result
 
 _LISTINGS = frozenset({"parameters", "buffers", "children", "modules", "items", "values", "state_dict", "generate"})
 _NOT_TENSORS = frozenset({Kind.NUMBER, Kind.STRING, Kind.NONE, Kind.DTYPE, Kind.DEVICE, Kind.ARRAY})

@@ -12,8 +12,8 @@ from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Const, Entered, Op, Param, Value
 from torchwise.flow.resolve import constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
-from torchwise.spec.devices import CPU_CONSTRUCTORS, MOVES, names_gpu
 from torchwise.spec.kinds import Kind, is_dtype
+from torchwise.spec.pytorch.devices import CPU_CONSTRUCTORS, MOVES, names_gpu
 
 
 def is_move(call: Call) -> bool:

@@ -8,7 +8,7 @@ from typing import Protocol
 from torchwise.flow.ir.inquiry import note_read
 from torchwise.flow.ir.sharing import SharedAnswers
 from torchwise.flow.ir.source_files import Module
-from torchwise.spec.api_change import TorchVersions
+from torchwise.spec.releases.api_change import TorchVersions
 from torchwise.text.document import Document
 
 

@@ -21,9 +21,9 @@ from torchwise.flow.resolve import (
     sources,
 )
 from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
-from torchwise.spec.modules import CONTAINER_METHODS, REPARAMETRISERS, is_library_layer
 from torchwise.spec.names import makes_module
-from torchwise.spec.operations import LAYERS, Layer
+from torchwise.spec.pytorch.modules import CONTAINER_METHODS, REPARAMETRISERS, is_library_layer
+from torchwise.spec.tables.operations import LAYERS, Layer
 
 PARAMETER = "torch.nn.Parameter"
 _AFFINE = frozenset({"affine", "elementwise_affine"})

@@ -11,7 +11,7 @@ from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Branch, Call, Element, Item, Name, Param, Store, Value
 from torchwise.flow.resolve import attributes, calls, classes, constants, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
-from torchwise.spec import modes as spec
+from torchwise.spec.pytorch import modes as spec
 
 _HOLDERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "TransformerEncoder", "TransformerDecoder"})
 _KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")

@@ -9,7 +9,7 @@ from torchwise.flow.models import trainable
 from torchwise.flow.resolve import kinds, objects
 from torchwise.flow.resolve.names import callee_name, is_attribute_in_project, is_defined_in_project
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
 _MODULE_METHOD_PREFIXES = (

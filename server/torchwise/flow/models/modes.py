@@ -27,7 +27,7 @@ from torchwise.flow.ir.values import (
 from torchwise.flow.models.mode_layers import is_picked_from_torchvision
 from torchwise.flow.resolve import attributes, calls, classes, constants, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, resolve
-from torchwise.spec import modes as spec
+from torchwise.spec.pytorch import modes as spec
 
 _ONLY_LOOK = frozenset({"info", "debug", "warning", "print", "format", "write", "append", "watch", "add_graph"})
 

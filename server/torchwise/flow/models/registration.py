@@ -15,7 +15,7 @@ from torchwise.flow.resolve import activations, attributes, classes, kinds, obje
 from torchwise.flow.resolve.containers import ANY_KEY, Entry
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.kinds import Kind, kind_made_by
-from torchwise.spec.modules import CONTAINER_METHODS
+from torchwise.spec.pytorch.modules import CONTAINER_METHODS
 
 _MAX_SUBCLASSES = 8
 _MAX_MEMBERS = 6

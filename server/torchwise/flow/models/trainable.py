@@ -22,9 +22,9 @@ from torchwise.flow.resolve import (
     uses,
 )
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
-from torchwise.spec.autograd import METADATA, makes_model_without_gradients, may_freeze, only_reads
 from torchwise.spec.names import MODULE_WRAPPERS, RETURN_THEIR_MODULE, makes_module
-from torchwise.spec.operations import LAYERS
+from torchwise.spec.pytorch.autograd import METADATA, makes_model_without_gradients, may_freeze, only_reads
+from torchwise.spec.tables.operations import LAYERS
 
 _FLAGS = ("requires_grad", "requires_grad_")
 _MEMBERS = frozenset({"parameters", "named_parameters", "children", "modules", "named_children", "named_modules"})

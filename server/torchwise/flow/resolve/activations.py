@@ -10,7 +10,7 @@ from torchwise.flow.ir.source_files import is_test_file
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import callers, calls, classes, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name, resolve
-from torchwise.spec.modules import REPARAMETRISERS
+from torchwise.spec.pytorch.modules import REPARAMETRISERS
 
 _MAX_HEIGHT = 3
 _MAX_FILES = 8

@@ -11,7 +11,7 @@ from torchwise.flow.ir.values import Attr, Call, Defined, Element, Name, Param, 
 from torchwise.flow.resolve import classes, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 MAX_CALL_DEPTH = 7
 _MAX_OVERRIDES = 4

@@ -25,7 +25,7 @@ from torchwise.flow.resolve import attributes, calls, classes, kinds, layers, ob
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_CONVERSIONS, MOSTLY_TENSOR_METHODS, TENSOR_MEMBERS, TENSOR_ONLY_METHODS
-from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
+from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS
 
 _SAME_KIND = MODULE_CONVERSIONS | {"detach", "clone", "contiguous"}
 _TORCH_LIKE = {*(f"{name}()" for name in _SAME_KIND), "device", "requires_grad"}

@@ -34,7 +34,7 @@ from torchwise.spec.names import (
     TENSOR_ATTRIBUTES,
     returns_one_tensor,
 )
-from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS, Operation, Result
+from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS, Operation, Result
 
 Kinds = frozenset[Kind]
 

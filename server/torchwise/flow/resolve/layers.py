@@ -10,7 +10,7 @@ from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Read, Store, Value
 from torchwise.flow.resolve import containers, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_attribute_in_project, resolve
-from torchwise.spec.operations import LAYERS, TENSOR_METHODS, Layer
+from torchwise.spec.tables.operations import LAYERS, TENSOR_METHODS, Layer
 
 SEQUENTIAL = "torch.nn.Sequential"
 _ADDERS = ("add_module", "append", "insert", "extend")

@@ -13,7 +13,7 @@ from torchwise.flow.ir.inquiry import Ref, current, remembered
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Defined, Definition, Imported, Name, Value
 from torchwise.spec.names import LIBRARIES, canonical
-from torchwise.spec.operations import LAYERS, OPERATIONS
+from torchwise.spec.tables.operations import LAYERS, OPERATIONS
 from torchwise.text.words import attribute_word, class_word, definition_word
 
 _STATIC = (Name, Attr, Imported, Defined)

@@ -6,9 +6,9 @@ from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Call, Element, Op
 from torchwise.flow.resolve import calls, constants, kinds, sources
 from torchwise.flow.resolve.names import callee_name
-from torchwise.spec.devices import DATA_KEYWORDS, reads_as_array
-from torchwise.spec.host import NUMPY_ELEMENTWISE, NUMPY_REDUCTIONS
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.devices import DATA_KEYWORDS, reads_as_array
+from torchwise.spec.pytorch.host import NUMPY_ELEMENTWISE, NUMPY_REDUCTIONS
 
 
 def converted(call: Call) -> list[Ref]:

@@ -11,7 +11,7 @@ from torchwise.flow.ir.values import Attr, Binding, Call, Element, Imported, Ite
 from torchwise.flow.resolve import classes, kinds, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.names import RETURN_THEIR_MODULE
-from torchwise.spec.shapes import RESHAPE_IN_PLACE
+from torchwise.spec.pytorch.shapes import RESHAPE_IN_PLACE
 
 _GIVE_PARTS = {f"{prefix}{part}" for prefix in ("", "named_") for part in ("parameters", "modules", "children")}
 #: These give their receiver or argument other tensors or sizes.

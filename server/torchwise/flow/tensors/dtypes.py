@@ -12,10 +12,10 @@ from torchwise.flow.resolve.containers import is_slice
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors import samples, shapes
 from torchwise.flow.tensors.operands import Applied, applied
-from torchwise.spec import dtypes as table
-from torchwise.spec.dtypes import Dtype
 from torchwise.spec.kinds import Kind
-from torchwise.spec.shapes import EXPANSIONS, LAYERS_KEEPING_SHAPE, REARRANGING, UNARY
+from torchwise.spec.pytorch import dtypes as table
+from torchwise.spec.pytorch.dtypes import Dtype
+from torchwise.spec.pytorch.shapes import EXPANSIONS, LAYERS_KEEPING_SHAPE, REARRANGING, UNARY
 
 _KEEP_ANY = (
     REARRANGING

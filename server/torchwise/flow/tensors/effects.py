@@ -26,7 +26,7 @@ from torchwise.flow.resolve import calls, classes, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import purity
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS, Result
+from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS, Result
 
 _QUERIES = frozenset(
     {"abs", "bool", "float", "format", "int", "isinstance", "len", "repr", "round", "str", "max", "min", "sum"}

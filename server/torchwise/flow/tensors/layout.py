@@ -12,8 +12,8 @@ from torchwise.flow.resolve.containers import is_slice
 from torchwise.flow.tensors import reshaping, samples, shapes
 from torchwise.flow.tensors.operands import Applied, applied
 from torchwise.flow.tensors.reshaping import Shape
-from torchwise.spec import shapes as table
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch import shapes as table
 
 _REORDERING = table.SWAPS | table.MOVES | {"permute", "t"}
 #: The result has the strides of the first operand.

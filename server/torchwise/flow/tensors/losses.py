@@ -14,7 +14,7 @@ from torchwise.flow.resolve import activations, classes, layers, objects, roles,
 from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
 from torchwise.flow.tensors import scores
 from torchwise.flow.tensors.scores import Score
-from torchwise.spec.losses import KEEP_ELEMENTS, LOSSES, SIGMOIDS, SOFTMAXES, Loss, Scale
+from torchwise.spec.pytorch.losses import KEEP_ELEMENTS, LOSSES, SIGMOIDS, SOFTMAXES, Loss, Scale
 
 _MAX_FILES = 8
 #: What these give is the same for logits as for their softmax.

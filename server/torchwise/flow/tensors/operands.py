@@ -10,8 +10,8 @@ from torchwise.flow.ir.values import Call, Collection, Element, Value
 from torchwise.flow.resolve import calls, constants, kinds, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
-from torchwise.spec.shapes import BARE_REDUCTIONS, REDUCTIONS
+from torchwise.spec.pytorch.shapes import BARE_REDUCTIONS, REDUCTIONS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _NUMPY_LIKE_TORCH = frozenset({"zeros", "ones", "empty", "rand", "randn", "array", "arange", "eye"})
 

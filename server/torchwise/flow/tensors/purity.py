@@ -11,7 +11,7 @@ from torchwise.flow.resolve.names import callee_name, is_defined_in_project
 from torchwise.flow.tensors import copies
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_CONVERSIONS
-from torchwise.spec.operations import OPERATIONS, TENSOR_METHODS
+from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS
 
 #: The last names of the pure operations.
 PURE_NAMES = frozenset({"numpy", *(name.rpartition(".")[2] for name, row in OPERATIONS.items() if row.is_pure)})

@@ -10,7 +10,7 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import constants
 from torchwise.flow.tensors.operands import Applied, integer, sizes_in
-from torchwise.spec import shapes as table
+from torchwise.spec.pytorch import shapes as table
 
 Shape = tuple[int | None, ...]
 

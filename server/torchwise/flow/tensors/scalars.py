@@ -10,8 +10,8 @@ from torchwise.flow.resolve import kinds, layers, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import samples, shapes
 from torchwise.flow.tensors.operands import Applied, applied, integer
-from torchwise.spec import shapes as table
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch import shapes as table
 
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "**"})
 _COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})

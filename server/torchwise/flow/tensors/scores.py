@@ -11,9 +11,9 @@ from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, 
 from torchwise.flow.resolve import activations, attributes, calls, classes, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind
-from torchwise.spec.losses import HEADS, KEEP_SCALE, SCALES, Scale, is_linear_graph_layer
 from torchwise.spec.names import returns_one_tensor
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.pytorch.losses import HEADS, KEEP_SCALE, SCALES, Scale, is_linear_graph_layer
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _OFFSET = 1e-3
 

@@ -30,8 +30,8 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import reshaping, samples
 from torchwise.flow.tensors.operands import Applied, applied, integer, sizes_in
 from torchwise.flow.tensors.reshaping import Shape
-from torchwise.spec import shapes as table
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch import shapes as table
 
 _SHAPE_TESTS = frozenset({"dim", "ndim", "ndimension", "shape", "size", "numel", "nelement", "len"})
 _ELEMENTWISE = frozenset({"+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "~", "==", "!=", "<", "<=", ">", ">="})

@@ -32,8 +32,8 @@ from torchwise.flow.resolve import containers, kinds, layers, objects, roles, so
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.flow.training import events, ownership
-from torchwise.spec import autograd as spec
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch import autograd as spec
 
 _ON_PURPOSE = frozenset({"detach", "data"})
 _THRESHOLDS = frozenset({"<", "<=", ">", ">="})

@@ -15,7 +15,7 @@ from torchwise.flow.resolve import calls, constants, evidence, kinds, objects
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.spec.kinds import Kind
-from torchwise.spec.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, CLIPPING_NAMES, is_scheduler_maker
+from torchwise.spec.pytorch.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, CLIPPING_NAMES, is_scheduler_maker
 
 
 class Action(enum.Enum):

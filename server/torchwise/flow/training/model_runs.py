@@ -16,7 +16,7 @@ from torchwise.flow.resolve.names import is_defined_in_project, resolve
 from torchwise.flow.training import events
 from torchwise.flow.training.events import Action
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 from torchwise.text.words import definition_word
 
 _MAX_METHOD_DEPTH = 2

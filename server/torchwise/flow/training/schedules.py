@@ -12,7 +12,7 @@ from torchwise.flow.resolve.containers import ITERATION_WRAPPERS
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.spec.kinds import Kind
-from torchwise.spec.training import SCHEDULE_LENGTHS, WARMUP_SCHEDULE_LENGTH, is_scheduler_maker
+from torchwise.spec.pytorch.training import SCHEDULE_LENGTHS, WARMUP_SCHEDULE_LENGTH, is_scheduler_maker
 
 _COUNTERS = frozenset({"range", "tqdm.trange", "tqdm.tnrange"})
 

@@ -15,7 +15,7 @@ from torchwise.flow.resolve import attributes, classes, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, event
-from torchwise.spec.training import BYSTANDER_METHODS, BYSTANDER_PACKAGES, MODE_METHODS
+from torchwise.spec.pytorch.training import BYSTANDER_METHODS, BYSTANDER_PACKAGES, MODE_METHODS
 from torchwise.text.words import definition_word
 
 _TRAINING_WORDS = ("zero_grad", "grad", "backward", "unscale_", "optimizer", "step")

@@ -18,7 +18,7 @@ from torchwise.flow.resolve import constants, objects
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events, ownership
 from torchwise.flow.training.events import Action, Event
-from torchwise.spec.saving import Saves
+from torchwise.spec.pytorch.saving import Saves
 
 #: Before this, torch's optimizers wrote through `.data`.
 _NOTICED_SINCE = (1, 5)

@@ -6,8 +6,8 @@ from torchwise.fixes.modernise import modernise
 from torchwise.flow.control.retired import RetiredUse, retired_uses
 from torchwise.flow.ir.values import Attr, Name
 from torchwise.rules.rule import Finding, Severity, quote, rule
-from torchwise.spec.api_change import Form
-from torchwise.spec.deprecations import CHANGES, trigger_words
+from torchwise.spec.releases.api_change import Form
+from torchwise.spec.releases.deprecations import CHANGES, trigger_words
 
 
 @rule(

@@ -8,8 +8,8 @@ from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.values import Attr, Imported, Name
 from torchwise.flow.resolve import constants
 from torchwise.rules.rule import Finding, Severity, quote, rule
-from torchwise.spec.api_change import Form
-from torchwise.spec.deprecations import REMOVALS, trigger_words
+from torchwise.spec.releases.api_change import Form
+from torchwise.spec.releases.deprecations import REMOVALS, trigger_words
 
 
 @rule(

@@ -11,8 +11,8 @@ from torchwise.flow.resolve import kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import dtypes
 from torchwise.rules.rule import Finding, Severity, quote, rule
-from torchwise.spec.dtypes import Dtype
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.dtypes import Dtype
 
 _FUNCTIONAL = "torch.nn.functional"
 

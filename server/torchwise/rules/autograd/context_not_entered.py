@@ -7,12 +7,12 @@ import libcst as cst
 from torchwise.fixes import expressions, imports, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import fate
-from torchwise.flow.autograd.no_grad_regions import runs_code_that_needs_graph
 from torchwise.flow.control import nesting, paths, timeline
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Choice, Definition, Loop, Name, Return, Statement, Value, With
 from torchwise.flow.resolve import roles
 from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.training.no_grad_regions import runs_code_that_needs_graph
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _SWITCHES_OFF = frozenset({"torch.no_grad", "torch.inference_mode"})

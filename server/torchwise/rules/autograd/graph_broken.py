@@ -14,7 +14,7 @@ from torchwise.flow.tensors import shapes
 from torchwise.flow.training import cuts
 from torchwise.flow.training.cuts import Cut
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.autograd import REBUILDERS
+from torchwise.spec.pytorch.autograd import REBUILDERS
 
 
 @rule(Severity.WARNING, on={"backward", "manual_backward", *REBUILDERS}, fixes=["stack", "unwrap"])

@@ -18,7 +18,7 @@ from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.resolve import callers, classes, roles
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
-from torchwise.spec.saving import MUTATORS
+from torchwise.spec.pytorch.saving import MUTATORS
 
 _SHOW_A_LEAF = {
     "grad",

@@ -12,7 +12,7 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Binding, Call, Definition, Op, Read, Store
 from torchwise.flow.resolve import uses
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS
+from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS
 
 _RENEWING = frozenset({"requires_grad", "requires_grad_", "retain_grad"})
 

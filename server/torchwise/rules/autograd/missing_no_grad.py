@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import no_grad
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.autograd.idle_passes import IdlePass, Purpose, idle_passes
-from torchwise.flow.autograd.no_grad_regions import Region, Risk, can_decorate, regions
 from torchwise.flow.ir.definitions import Function
+from torchwise.flow.training.idle_passes import IdlePass, Purpose, idle_passes
+from torchwise.flow.training.no_grad_regions import Region, Risk, can_decorate, regions
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 

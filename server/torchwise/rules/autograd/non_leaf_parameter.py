@@ -12,9 +12,9 @@ from torchwise.flow.resolve import constants, kinds, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS, Result
+from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS
+from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
 #: These return the leaf itself when it is a float32 tensor on the CPU, as it usually is.
 _MOSTLY_IDLE = frozenset({"float", "cpu", "contiguous", "flatten"})

@@ -14,9 +14,9 @@ from torchwise.flow.resolve import constants, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS
 from torchwise.spec.kinds import Kind
-from torchwise.spec.shapes import CONVERSIONS, UNARY
+from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS
+from torchwise.spec.pytorch.shapes import CONVERSIONS, UNARY
 
 _KEEP_ELEMENTS = CONVERSIONS | UNARY | {"mul", "div", "add", "sub", "pow", "view", "reshape", "flatten", "squeeze"}
 

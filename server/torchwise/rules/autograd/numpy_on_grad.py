@@ -17,8 +17,8 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import arrays
 from torchwise.flow.training import cuts
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.autograd import TAKE_ONLY_FORM
-from torchwise.spec.devices import ARRAY_READER_WORDS
+from torchwise.spec.pytorch.autograd import TAKE_ONLY_FORM
+from torchwise.spec.pytorch.devices import ARRAY_READER_WORDS
 
 #: These pass NumPy's keywords to the tensor's method of the same name, which raises on them.
 _REFUSE_TENSORS = frozenset(

@@ -26,8 +26,8 @@ from torchwise.flow.ir.values import (
 from torchwise.flow.resolve import callers, constants, kinds, roles, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.device_strings import is_misspelled_device, respelled_device
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.device_strings import is_misspelled_device, respelled_device
 
 _TAKE_A_DEVICE_FIRST = frozenset(
     {"torch.device", "torch.set_default_device", "torch.cuda.set_device", "torch.autocast", "torch.amp.autocast"}

@@ -14,8 +14,8 @@ from torchwise.flow.resolve import attributes, containers, kinds, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import arrays, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.devices import ARRAY_READER_WORDS
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.devices import ARRAY_READER_WORDS
 
 
 @rule(Severity.ERROR, needs=ARRAY_READER_WORDS, fixes=["cpu"])

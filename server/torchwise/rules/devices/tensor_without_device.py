@@ -10,7 +10,7 @@ from torchwise.flow.ir.values import Binding, Call, Name
 from torchwise.flow.resolve import constants, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.devices import CPU_CONSTRUCTORS, FACTORIES, MAKER_WORDS
+from torchwise.spec.pytorch.devices import CPU_CONSTRUCTORS, FACTORIES, MAKER_WORDS
 
 
 @rule(Severity.WARNING, on=MAKER_WORDS, fixes=["device"], yields_to=["discarded-result"])

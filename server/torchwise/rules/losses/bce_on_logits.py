@@ -7,7 +7,7 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow.ir.values import Call
 from torchwise.flow.tensors import losses, scores
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.losses import Loss, Scale
+from torchwise.spec.pytorch.losses import Loss, Scale
 
 
 @rule(Severity.WARNING, fixes=["logits-loss"])

@@ -11,7 +11,7 @@ from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import roles
 from torchwise.flow.tensors import losses
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.losses import SIGMOIDS, Loss
+from torchwise.spec.pytorch.losses import SIGMOIDS, Loss
 
 
 @rule(Severity.ERROR, fixes=["logits-loss"])

@@ -13,7 +13,7 @@ from torchwise.flow.resolve import kinds, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
-from torchwise.spec.losses import LOSS_FUNCTIONS
+from torchwise.spec.pytorch.losses import LOSS_FUNCTIONS
 
 _WITHOUT_WEIGHTS = frozenset({"torch.nn.MSELoss", "torch.nn.L1Loss", "torch.nn.SmoothL1Loss", "torch.nn.KLDivLoss"})
 _RESULT_METHODS = frozenset({"backward", "item", "mean", "sum", "detach"})

@@ -10,7 +10,7 @@ from torchwise.flow.ir.values import Call
 from torchwise.flow.tensors import losses, scores, shapes
 from torchwise.flow.tensors.losses import LossCall
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.losses import Loss, Scale
+from torchwise.spec.pytorch.losses import Loss, Scale
 
 
 @rule(Severity.WARNING, fixes=["replace-softmax", "add-log-softmax"])

@@ -6,7 +6,7 @@ from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Call
 from torchwise.rules.probabilities import misfed_probabilities
 from torchwise.rules.rule import Finding, Severity, rule
-from torchwise.spec.losses import Loss
+from torchwise.spec.pytorch.losses import Loss
 
 _DAMAGE = "the loss applies a sigmoid again, and never sees a prediction below 0.5"
 

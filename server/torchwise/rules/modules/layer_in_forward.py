@@ -12,9 +12,9 @@ from torchwise.flow.resolve import activations, attributes, objects, roles
 from torchwise.flow.resolve.layers import SEQUENTIAL, possible_stages
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.modules import is_library_layer
 from torchwise.spec.names import LAYER_TENSORS, RETURN_THEIR_MODULE
-from torchwise.spec.operations import LAYERS
+from torchwise.spec.pytorch.modules import is_library_layer
+from torchwise.spec.tables.operations import LAYERS
 
 _SETTING_WORDS = ("requires_grad", "requires_grad_", "load_state_dict", "pretrained", "from_pretrained", "weights")
 _HARMLESS = (RETURN_THEIR_MODULE - {"apply", "requires_grad_"}) | {"forward", "flatten_parameters"}

@@ -15,7 +15,7 @@ from torchwise.flow.resolve import activations, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.modules import CONTAINER_METHODS
+from torchwise.spec.pytorch.modules import CONTAINER_METHODS
 
 _SHARING = re.compile(r"(?:^|_)(?:shar(?:e|ed|ing)|tied?|tying)(?:_|$)")
 

@@ -12,7 +12,7 @@ from torchwise.flow.models.registration import Unregistered
 from torchwise.flow.resolve import containers, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.modules import CONTAINER_METHODS
+from torchwise.spec.pytorch.modules import CONTAINER_METHODS
 
 _DAMAGE = {
     Content.MODE: "`eval()` does not reach the layers in it",

@@ -14,8 +14,8 @@ from torchwise.flow.models import registration
 from torchwise.flow.resolve import attributes, classes, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.devices import MAKER_WORDS
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.devices import MAKER_WORDS
 
 _MAX_FILES = 12
 

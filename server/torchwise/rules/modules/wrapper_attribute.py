@@ -12,8 +12,8 @@ from torchwise.flow.resolve import attributes, objects, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors import changes, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.modules import WRAPPER_ATTRIBUTES
 from torchwise.spec.names import RETURN_THEIR_MODULE
+from torchwise.spec.pytorch.modules import WRAPPER_ATTRIBUTES
 
 _SETTERS = ("setattr", "__setattr__", "add_module", "register_module", "register_buffer", "register_parameter")
 _TYPE_TESTS = frozenset({"isinstance", "hasattr", "type"})

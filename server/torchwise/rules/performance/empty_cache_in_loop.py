@@ -13,7 +13,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import effects
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _BATCH_HOOKS = ("training_step", "validation_step", "on_train_batch_start", "on_train_batch_end", "on_step_end")
 _CACHE_GAUGES = ("memory_reserved", "max_memory_reserved", "memory_stats", "memory_summary", "mem_get_info")

@@ -13,7 +13,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import effects, shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 #: These hand on the elements of their arguments without looking at them.
 _RELAYS = frozenset({"enumerate", "zip", "reversed", "tqdm.tqdm", "tqdm.auto.tqdm"})

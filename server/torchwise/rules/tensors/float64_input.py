@@ -11,8 +11,8 @@ from torchwise.flow.resolve import calls, classes, kinds, layers, objects, roles
 from torchwise.flow.resolve.names import callee_name, is_mentioned, resolve
 from torchwise.flow.tensors import changes, dtypes, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.dtypes import NEEDS_OWN_DTYPE, Dtype
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.dtypes import NEEDS_OWN_DTYPE, Dtype
 
 _DEFAULT_SETTERS = ("set_default_dtype", "set_default_tensor_type")
 _CONVERTERS = ("from_numpy", "tensor", "as_tensor", "float64", "double", "DoubleTensor")

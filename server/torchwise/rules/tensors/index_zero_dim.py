@@ -11,7 +11,7 @@ from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, 
 from torchwise.flow.resolve import kinds, layers, sources
 from torchwise.flow.tensors import changes, purity, scalars, shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.shapes import ALWAYS_SCALAR, BARE_REDUCTIONS, REDUCTIONS
+from torchwise.spec.pytorch.shapes import ALWAYS_SCALAR, BARE_REDUCTIONS, REDUCTIONS
 
 _HANDS_ON = frozenset({"cpu", "detach", "numpy"})
 _MAY_GIVE_SCALAR = REDUCTIONS | BARE_REDUCTIONS | ALWAYS_SCALAR | {"tensor"}

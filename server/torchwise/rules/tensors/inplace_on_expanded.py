@@ -12,8 +12,8 @@ from torchwise.flow.resolve.containers import is_slice
 from torchwise.flow.tensors import purity, shapes
 from torchwise.flow.tensors.operands import Applied, applied, sizes_in
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.operations import TENSOR_METHODS, Result
-from torchwise.spec.shapes import EXPANSIONS, RESHAPE_IN_PLACE, SWAPS
+from torchwise.spec.pytorch.shapes import EXPANSIONS, RESHAPE_IN_PLACE, SWAPS
+from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
 _KEEP_STRIDES = SWAPS | {"permute", "t", "unsqueeze", "detach"}
 #: These succeed, and write each shared element several times.

@@ -10,7 +10,7 @@ from torchwise.flow.resolve import constants, kinds
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import changes, dtypes, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.dtypes import Dtype
+from torchwise.spec.pytorch.dtypes import Dtype
 
 _WRAPPERS = ("torch.nn.Parameter", "torch.autograd.Variable")
 

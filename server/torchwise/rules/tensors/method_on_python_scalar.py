@@ -11,7 +11,7 @@ from torchwise.flow.resolve import kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.tensors import changes, purity, scalars
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 #: These leave one number as it is.
 _NEEDLESS = frozenset({"detach", "cpu", "item", "numpy", "clone", "data", "tolist"})

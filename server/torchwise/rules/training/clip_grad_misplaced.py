@@ -11,7 +11,7 @@ from torchwise.flow.training import clipping, ownership
 from torchwise.flow.training.events import Action, Event, action, event, events_beside
 from torchwise.flow.training.watch import Watch
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.training import CLIPPING_NAMES
+from torchwise.spec.pytorch.training import CLIPPING_NAMES
 
 
 @rule(Severity.WARNING, on=CLIPPING_NAMES, fixes=["move"])

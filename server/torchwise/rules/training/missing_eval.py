@@ -19,7 +19,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events, model_runs
 from torchwise.flow.training.model_runs import Pass
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec import modes as spec
+from torchwise.spec.pytorch import modes as spec
 
 #: A unit that evaluates a model turns autograd off, or takes numbers out of the result.
 _WORDS = {"no_grad", "inference_mode", "set_grad_enabled", "volatile", "load_state_dict", "item", "numpy", "cpu"}

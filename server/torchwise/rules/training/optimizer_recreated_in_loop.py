@@ -10,7 +10,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership, repetition, schedules
 from torchwise.flow.training.events import Action, event
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.training import STATEFUL_OPTIMIZERS
+from torchwise.spec.pytorch.training import STATEFUL_OPTIMIZERS
 
 #: After one of these, the weights or the choice of weights may be new, or the optimizer's state is restored.
 _STARTS_AFRESH = frozenset(

@@ -16,7 +16,7 @@ from torchwise.flow.tensors import shapes
 from torchwise.rules.api.data_attribute import storage
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import Result
+from torchwise.spec.tables.operations import Result
 
 #: These tell of the tensor's layout, or make another like it. Its values never pass autograd by.
 _METADATA = frozenset(
@@ -80,7 +80,7 @@ def _read_only_uses(read: Attr) -> Uses | None:
 
 
 def _is_on_tensor(read: Attr) -> bool:
-    """A model's output is a tensor if it has `.data`, unless it is a PackedSequence, which passes for one in many ways."""
+    """A model's output is a tensor if it has `.data`, unless it is a PackedSequence, which passes for one."""
     if any(map(is_mentioned, _PACKING)):
         return is_surely_tensor(read.base)
     if kinds.kind(read.base) is not Kind.UNKNOWN:

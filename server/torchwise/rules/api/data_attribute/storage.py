@@ -9,7 +9,7 @@ from torchwise.flow.ir.values import Attr, Item, Op, Store, Value
 from torchwise.flow.resolve import kinds, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use, Uses
-from torchwise.spec.operations import TENSOR_METHODS, Operation, Result
+from torchwise.spec.tables.operations import TENSOR_METHODS, Operation, Result
 
 #: These write to their arguments, whatever their names end in.
 _WRITING_PACKAGES = ("torch.nn.init.", "torch.distributed.", "torch._foreach_")

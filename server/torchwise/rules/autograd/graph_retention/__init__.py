@@ -13,8 +13,8 @@ from torchwise.flow.resolve.uses import Use
 from torchwise.flow.tensors import shapes
 from torchwise.rules.autograd.graph_retention.accumulation import Retention, retention
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.autograd import REPORTING_METHODS
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.autograd import REPORTING_METHODS
 
 _TAKE_NUMBERS = frozenset({"print", "float", "str", "len", "sum", "min", "max", "abs", "format", "numpy.mean"})
 _READ_NUMBERS = frozenset({"item", "float", "tolist", "detach"})

@@ -31,7 +31,7 @@ from torchwise.flow.models.model_calls import called_module, may_be_model_call, 
 from torchwise.flow.resolve import calls, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, outer_definitions
 from torchwise.flow.training import events
-from torchwise.spec.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS
+from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS
 
 _APPENDING = frozenset({"append", "appendleft", "extend", "insert"})
 _JOINING = frozenset({"torch.cat", "torch.concat", "torch.vstack", "torch.hstack"})

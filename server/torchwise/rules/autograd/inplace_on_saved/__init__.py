@@ -16,8 +16,8 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.autograd.inplace_on_saved import saved
 from torchwise.rules.autograd.inplace_on_saved.saved import Saver
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.operations import TENSOR_METHODS
-from torchwise.spec.saving import MUTATORS, OPERATIONS, VIEWS, Saves
+from torchwise.spec.pytorch.saving import MUTATORS, OPERATIONS, VIEWS, Saves
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _SAVE_RESULT = frozenset(name for name, saves in OPERATIONS.items() if saves & Saves.RESULT)
 

@@ -14,7 +14,7 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Op, Param, Read
 from torchwise.flow.resolve import constants, layers, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name
-from torchwise.spec.saving import LAYERS, Saves
+from torchwise.spec.pytorch.saving import LAYERS, Saves
 
 _NORMALISERS = frozenset({"softmax", "log_softmax", "sigmoid", "Softmax", "LogSoftmax", "Sigmoid"})
 _REORDERING = ("transpose", "permute", "rearrange", "T", "mT")

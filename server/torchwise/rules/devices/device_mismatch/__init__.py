@@ -13,7 +13,7 @@ from torchwise.flow.ir.values import Call, Element, Item, Op, Value
 from torchwise.flow.resolve import kinds
 from torchwise.rules.devices.device_mismatch import mismatches
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.devices import MAKER_WORDS
+from torchwise.spec.pytorch.devices import MAKER_WORDS
 
 
 @rule(

@@ -13,8 +13,8 @@ from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Name, Op, Value
 from torchwise.flow.resolve import constants, kinds, objects, roles
-from torchwise.spec.devices import MAKER_WORDS
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.devices import MAKER_WORDS
 
 #: Code that holds one of these feeds a model.
 DRIVER_WORDS = frozenset({"backward", "eval", "no_grad", "inference_mode", "DataLoader", "from_numpy"})

@@ -14,7 +14,7 @@ from torchwise.flow.training import events
 from torchwise.rules.performance.timing_without_sync import spans
 from torchwise.rules.performance.timing_without_sync.spans import Span
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.host import CLOCKS
+from torchwise.spec.pytorch.host import CLOCKS
 
 
 @rule(Severity.WARNING, needs={name.rpartition(".")[2] for name in CLOCKS}, fixes=["synchronize"])

@@ -13,9 +13,9 @@ from torchwise.flow.ir.inquiry import Frame, Ref
 from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
 from torchwise.flow.resolve import calls, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name
-from torchwise.spec.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
 from torchwise.spec.kinds import Kind
-from torchwise.spec.operations import TENSOR_METHODS, Result
+from torchwise.spec.pytorch.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
+from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
 _MAX_DEPTH = 3
 _PLAIN = frozenset({Kind.NUMBER, Kind.STRING, Kind.NONE, Kind.DEVICE, Kind.DTYPE})

@@ -12,7 +12,6 @@ from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.grad_mode import local_grad_mode
 from torchwise.flow.autograd.gradient_needs import may_need_graph_indirectly, needs_graph
 from torchwise.flow.autograd.graph import State, graph
-from torchwise.flow.autograd.idle_passes import IdlePass
 from torchwise.flow.control.nesting import sites
 from torchwise.flow.ir.allowance import attempt
 from torchwise.flow.ir.definitions import Function
@@ -21,10 +20,11 @@ from torchwise.flow.ir.values import Attr, Call, Collection, Const, Loop, Read, 
 from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.resolve import calls, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name, resolve
-from torchwise.spec import autograd as spec
+from torchwise.flow.training.idle_passes import IdlePass
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import RETURN_THEIR_MODULE
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.pytorch import autograd as spec
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 #: A larger loop is mostly about something else, and indenting it would bury the change.
 _MAX_LOOP_VALUES = 400

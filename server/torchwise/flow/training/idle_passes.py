@@ -24,10 +24,10 @@ from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import callers, calls, constants, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.training import ownership
-from torchwise.spec.devices import FACTORIES
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import RETURN_THEIR_MODULE
-from torchwise.spec.operations import TENSOR_METHODS
+from torchwise.spec.pytorch.devices import FACTORIES
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _MAX_HELPER_DEPTH = 2
 _EVALUATING_WORDS = (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchwise.spec.api_change import ApiChange, Form, Repair, Rewrite, Version, renamed
+from torchwise.spec.releases.api_change import ApiChange, Form, Repair, Rewrite, Version, renamed
 
 _F = "torch.nn.functional"
 _INITIALISERS = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import NamedTuple
 
-from torchwise.spec import overlay
+from torchwise.spec.tables import corrections
 
 
 class Result(enum.Enum):
@@ -62,7 +62,7 @@ def _rows(table: str, corrections: Mapping[str, str]) -> Iterator[tuple[str, lis
 
 
 def _read(table: str) -> list[str]:
-    return resources.files("torchwise.spec").joinpath(table).read_text(encoding="utf-8").splitlines()
+    return resources.files("torchwise.spec.tables").joinpath(table).read_text(encoding="utf-8").splitlines()
 
 
 def _operation(name: str, fields: list[str]) -> Operation:
@@ -81,9 +81,9 @@ def _operation(name: str, fields: list[str]) -> Operation:
 
 
 TABLE_VERSION = _read("layers.tsv")[0].split()[2].rstrip(";")
-OPERATIONS = {name: _operation(name, fields) for name, fields in _rows("operations.tsv", overlay.OPERATIONS)}
+OPERATIONS = {name: _operation(name, fields) for name, fields in _rows("operations.tsv", corrections.OPERATIONS)}
 TENSOR_METHODS = {name[len("Tensor.") :]: row for name, row in OPERATIONS.items() if name.startswith("Tensor.")}
 LAYERS = {
     name: Layer(name, "weights" in fields, "mode" in fields, "several" in fields, "loss" in fields)
-    for name, fields in _rows("layers.tsv", overlay.LAYERS)
+    for name, fields in _rows("layers.tsv", corrections.LAYERS)
 }

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torchwise.spec.operations import TABLE_VERSION
+from torchwise.spec.tables.operations import TABLE_VERSION
 
 Version = tuple[int, int]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.spec.api_change import ApiChange, Form, Repair, renamed
+from torchwise.spec.releases.api_change import ApiChange, Form, Repair, renamed
 
 _MULTI_WEIGHT_API = (1, 12)
 

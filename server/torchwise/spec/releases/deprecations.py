@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from torchwise.spec import deprecation_overlay, torchvision
-from torchwise.spec.api_change import NEWEST_TORCH, ApiChange, Form, Repair
-from torchwise.spec.operations import table_rows
+from torchwise.spec.releases import torch_changes, torchvision_changes
+from torchwise.spec.releases.api_change import NEWEST_TORCH, ApiChange, Form, Repair
+from torchwise.spec.tables.operations import table_rows
 
 #: These export the names that the files in them define.
 _EXPORTING = (
@@ -36,10 +36,10 @@ def _generated() -> Iterator[ApiChange]:
     for name, (sign, *parameters) in table_rows("deprecations.tsv"):
         if sign == "signature":
             scalars = " and ".join(f"`{each}`" for each in parameters if each.endswith("="))
-            since, edits = deprecation_overlay.SIGNATURES_DEPRECATED, (Repair.NAME_SCALARS,)
+            since, edits = torch_changes.SIGNATURES_DEPRECATED, (Repair.NAME_SCALARS,)
             advice = f"pass {scalars} after the tensors"
             yield ApiChange(name, since, advice, edits, form=Form.SIGNATURE, parameters=tuple(parameters))
-        elif name not in curated and not name.startswith(deprecation_overlay.IGNORED_PREFIXES):
+        elif name not in curated and not name.startswith(torch_changes.IGNORED_PREFIXES):
             removed = NEWEST_TORCH if sign == "raises" else None
             yield ApiChange(name, NEWEST_TORCH, "see its documentation", removed=removed, form=Form.CALL)
 
@@ -58,7 +58,7 @@ def trigger_words(changes: Sequence[ApiChange]) -> set[str]:
     }
 
 
-_CURATED = [*deprecation_overlay.CHANGES, *torchvision.CHANGES]
+_CURATED = [*torch_changes.CHANGES, *torchvision_changes.CHANGES]
 CHANGES = [*_CURATED, *_generated()]
 REMOVALS = [change for change in CHANGES if change.removed]
 _BY_NAME = _by_name(CHANGES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchwise.spec.operations import OPERATIONS
+from torchwise.spec.tables.operations import OPERATIONS
 
 
 def _names(text: str) -> frozenset[str]:

@@ -1,0 +1,1 @@
+"""What torch does, by topic, beyond what the generated tables say."""

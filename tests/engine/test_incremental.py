@@ -12,7 +12,7 @@ from torchwise.flow.ir.inquiry import Interruption, interruptible
 from torchwise.project.batch import Setup
 from torchwise.project.environment import Environment
 from torchwise.project.records import record_of
-from torchwise.project.results import ResultCache
+from torchwise.project.results import Kept, ResultCache
 from torchwise.project.tasks import check_file
 
 NEW_LINES = [
@@ -84,9 +84,9 @@ def test_cached_equals_fresh(seed, tmp_path):
         cache = ResultCache(workspace)
         for path in sorted(map(str, tmp_path.glob("*.py"))):
             cached, fresh = cache.get(path), check_file(workspace, path)
-            assert cached in (None, fresh.records), files
+            assert cached in (None, (fresh.records, fresh.limits)), files
             hits += cached is not None
-            cache.put(path, fresh.records, fresh.reads)
+            cache.put(path, Kept(fresh.records, fresh.limits), fresh.reads)
         cache.save()
     assert hits > 40
 

@@ -21,7 +21,7 @@ def surrounded(program, rows, random):
         and statement.lineno in rows
     ]
     if not places:
-        return program
+        return PRELUDE + program
     suite, statement = random.choice(places)
     for change in random.sample(INSIDE, random.randint(0, 2)):
         if name := change(statement, random):

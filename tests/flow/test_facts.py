@@ -14,7 +14,7 @@ MARK = re.compile(r"  # (\w+): (.*)")
 
 
 def _describer(section, fact):
-    """The file's head names each fact: `Fact kind: torchwise.flow.kinds kind(ref).value`."""
+    """The file's head names each fact: `Fact kind: torchwise.flow.resolve.kinds kind(ref).value`."""
     module, expression = section.head.fields[f"Fact {fact}"].strip("`").split(" ", 1)
     return lambda ref: str(eval(expression, {**vars(importlib.import_module(module)), "ref": ref}))
 

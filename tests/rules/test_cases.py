@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.rules import rewrites
 from tests.support.markdown import project_files, sections_in
 from tests.support.projects import document_of, path_of, row_of, text_of, workspace_of
 from torchwise.engine.suppression import ignore_edits
@@ -56,6 +57,40 @@ def test_case(section):
     for variant in (_with_crlf, _with_emoji, _as_notebook):
         assert _summary(case.findings(variant(case.files, found))) == _summary(found), variant.__name__
     assert not case.findings(_suppressed(case.files, found))
+    if not any("torchwise:" in code for code in case.files.values()):
+        _check_rewritten(case, found)
+        _check_opposite_tests(case, found)
+
+
+def _check_rewritten(case, found):
+    """A case that a rewrite does change says so, and why."""
+    for field, rewrite in (("Renamed", rewrites.renamed), ("Wrapped", rewrites.in_function)):
+        files = rewrite(case.files) if "main.py" in case.files else case.files
+        again = found if files is case.files else case.findings(files)
+        is_same = sorted(each.rule for _, each in again) == sorted(each.rule for _, each in found)
+        listing = [(row_of(each), each.message) for _, each in again]
+        assert is_same is (field not in case.section.fields), f"{field}: {listing}\n{files.get('main.py')}"
+
+
+def _check_opposite_tests(case, found):
+    for name, finding in found:
+        for note in (
+            each for each in finding.related if each.is_witness and each.location.document.path == path_of(name)
+        ):
+            if changed := rewrites.under_opposite_tests(case.files[name], row_of(finding), row_of(note)):
+                code, rows = changed
+                again = [each for file, each in case.findings({**case.files, name: code}) if file == name]
+                # Another place may bring the same fault about.
+                same = (each for each in again if each.rule == finding.rule and row_of(each) in rows)
+                ends = [other.location for each in same for other in each.related if other.message == note.message]
+                assert not any(_follows(each, "if not THE_FLAG:") for each in ends), (
+                    f"its ends exclude each other:\n{code}"
+                )
+
+
+def _follows(location, line):
+    lines = location.document.lines(location.span.cell)
+    return lines.line(lines.row(location.span.start) - 1).strip() == line
 
 
 def _check_expectations(case, found):

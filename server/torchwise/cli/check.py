@@ -18,7 +18,7 @@ from torchwise.project.discovery import walk
 from torchwise.project.disk import WriteError, identity, replace_file
 from torchwise.project.environment import find_environment
 from torchwise.project.records import Record
-from torchwise.project.results import ResultCache
+from torchwise.project.results import Kept, ResultCache
 from torchwise.project.settings import Settings, SettingsFinder, read_settings
 from torchwise.project.tasks import FileResult, Rewrite, add_ignores, check_file, fix_file
 from torchwise.project.workspace import Workspace
@@ -46,6 +46,8 @@ def check(options: Namespace) -> int:
     if is_filter and run.stdin is not None:
         sys.stdout.buffer.write(run.stdin)
     report.print_findings(records, options, sys.stderr if is_filter else sys.stdout)
+    if options.statistics:
+        report.print_limits(run.limits)
     report.print_summary(records, options, len(run.paths), changes)
     return run.exit_code(has_findings=any(record["severity"] != "hint" for record in records))
 
@@ -57,6 +59,7 @@ class _Run:
         select([overrides])
         self.setup = Setup(find_environment(options.python), overrides, _fixed_settings(options))
         self.failures: list[str] = []
+        self.limits: dict[str, Sequence[str]] = {}
         self.stdin: bytes | None = None
         settings = SettingsFinder(self.setup.fixed_settings)
         if "-" in options.paths or (options.stdin_filename and not options.paths):
@@ -74,12 +77,13 @@ class _Run:
         cache = None if self.options.no_cache or self.stdin is not None else ResultCache(workspace)
         found = {path: cache.get(path) if cache else None for path in self.paths}
         for result in self._each(workspace, check_file, [path for path in self.paths if found[path] is None]):
-            found[result.path] = result.records
+            found[result.path] = kept = Kept(result.records, result.limits)
             if cache and result.reads:
-                cache.put(result.path, result.records, result.reads)
+                cache.put(result.path, kept, result.reads)
         if cache:
             cache.save()
-        return [record for records in found.values() for record in records or ()]
+        self.limits = {path: kept.limits for path, kept in found.items() if kept and kept.limits}
+        return [record for kept in found.values() if kept for record in kept.records]
 
     def rewrites(self, paths: Sequence[str] | None = None) -> list[Rewrite]:
         task: Task = (

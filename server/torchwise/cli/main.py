@@ -21,6 +21,7 @@ def run(arguments: Sequence[str], serve: Callable[[], int]) -> int:
     options = _parser().parse_args(arguments)
     logging.basicConfig(format="torchwise: %(message)s", level=logging.WARNING)
     if options.command == "server":
+        logging.getLogger("torchwise").setLevel(logging.INFO)
         return serve()
     # Imported late, so that `--help` is instant and the server can import in its own order.
     from torchwise.cli.check import UsageError, check

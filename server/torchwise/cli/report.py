@@ -8,7 +8,7 @@ import os
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TextIO
 
 from torchwise.cli.formats import github_annotation, sarif
@@ -48,6 +48,14 @@ def print_summary(records: Sequence[Record], options: Namespace, files: int, cha
     if len(safeties) > safe and not (options.fix and options.unsafe_fixes):
         parts.append(f"`--fix --unsafe-fixes` repairs {len(safeties)}.")
     print(" ".join(parts), file=sys.stderr)
+
+
+def print_limits(limits: Mapping[str, Sequence[str]]) -> None:
+    sys.stdout.flush()
+    for limit in sorted({each for spent in limits.values() for each in spent}):
+        paths = [shown_path(path) for path, spent in limits.items() if limit in spent]
+        others = f" and {counted(len(paths) - 1, 'other file')}" if paths[1:] else ""
+        print(f"The analysis stopped short in {paths[0]}{others}: {limit}.", file=sys.stderr)
 
 
 def print_diffs(rewrites: Sequence[Rewrite]) -> None:

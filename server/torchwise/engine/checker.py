@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from torchwise.engine.diagnostics import Diagnostic, Location, Note, Repair
-from torchwise.engine.dispatch import Outcome, Placed, RuleSet, run_rules
+from torchwise.engine.dispatch import Outcome, Placed, RuleSet, log, run_rules
 from torchwise.engine.selection import Selection
 from torchwise.engine.suppression import apply_suppressions
 from torchwise.fixes.fix import Fix, Replace, edits_of
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.program import Program
 from torchwise.flow.ir.source_files import Module
@@ -50,6 +52,10 @@ class Checker:
         """What the last check of a file read, and which rules failed in it."""
         return [self._outcomes[root][1] for root in module.roots if root in self._outcomes]
 
+    def reads(self, module: Module) -> set[Hashable]:
+        """All that the last check of a file rests on, with the budgets that ran out in it."""
+        return self.program.shared.all_reads(key for outcome in self.outcomes(module) for key in outcome.reads)
+
     def invalidate(self, changed: Iterable[Hashable]) -> None:
         if stale := set(changed):
             self.program.shared.expire(stale)
@@ -88,6 +94,9 @@ class Checker:
         if root not in self._outcomes or self._outcomes[root][0] is not rules:
             self._outcomes[root] = rules, run_rules(self.program, root, rules)
             self._outdated.pop(root, None)
+            if log.isEnabledFor(logging.INFO):
+                for limit in spent_budgets(self.program.shared.all_reads(self._outcomes[root][1].reads)):
+                    log.info("`%s` in %s was checked only in part: %s", root.name, root.module.path, limit)
         return self._outcomes[root][1]
 
     def _diagnostic(self, finding: Placed, document: Document, selection: Selection) -> Diagnostic:
@@ -97,9 +106,13 @@ class Checker:
             selection.level(name, finding.severity),
             finding.message,
             Location(document, finding.place.span),
-            [Note(self.location(place), message) for place, message in dict.fromkeys(finding.related)],
+            [Note(self.location(each[0]), *each[1:]) for each in dict.fromkeys(finding.related)],
             [_repair(fix, document) for fix in finding.fixes],
         )
+
+
+def spent_budgets(reads: Container[Hashable]) -> list[str]:
+    return [str(budget) for budget in Budget if budget in reads]
 
 
 @lru_cache(maxsize=64)
@@ -119,7 +132,7 @@ def _root_causes(findings: Sequence[Placed]) -> Iterator[Placed]:
 
 
 def _share_a_place(first: Placed, second: Placed) -> bool:
-    ours, theirs = ([each.place, *(place for place, _ in each.related)] for each in (first, second))
+    ours, theirs = ([each.place, *(place for place, *_ in each.related)] for each in (first, second))
     return any(a.unit is b.unit and a.start < b.end and b.start < a.end for a in ours for b in theirs)
 
 

@@ -20,6 +20,8 @@ class Location(NamedTuple):
 class Note(NamedTuple):
     location: Location
     message: str
+    #: The fault needs this place to run.
+    is_witness: bool = False
 
 
 class Repair(NamedTuple):

@@ -7,13 +7,14 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from torchwise.fixes.fix import Fix, Indent, Safety
-from torchwise.flow.ir.certainty import Certainty
+from torchwise.engine import gate
+from torchwise.fixes.fix import Fix, Indent
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
-from torchwise.flow.ir.inquiry import BUDGET, Inquiry, TooComplexError, give_way, inquire
+from torchwise.flow.ir.inquiry import Inquiry, TooComplexError, give_way, inquire
 from torchwise.flow.ir.program import Program
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Attr, Branch, Call, Const, Name, Value
+from torchwise.flow.ir.values import Attr, Call, Name
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
 from torchwise.spec.names import LOOKALIKES
 from torchwise.syntax.units import Place
@@ -30,7 +31,7 @@ class Placed(NamedTuple):
     rule: Rule
     place: Place
     message: str
-    related: Sequence[tuple[Place, str]]
+    related: Sequence[tuple[Place, str, bool]]
     fixes: Sequence[Fix]
     severity: Severity | None
 
@@ -122,17 +123,15 @@ def _may_apply(rule: Rule, root: Function, words: frozenset[str]) -> bool:
 
 def _run(inquiry: Inquiry, rule: Rule, subject: object, root: Function) -> list[Placed]:
     give_way()
-    inquiry.budget = BUDGET
+    inquiry.budget = Budget.STEPS.limit
     try:
-        return [_placed(rule, finding, root) for finding in rule.check(subject) if not _never_runs(finding.at)]
+        found = list(rule.check(subject))
+        return [_placed(rule, each, root) for each in found if gate.stands(rule, subject, each)]
+    except RecursionError:  # some versions of Python allow less depth than the budget does
+        inquiry.reads.add(Budget.NESTING)
     except TooComplexError:
-        return []
-
-
-def _never_runs(at: object) -> bool:
-    """It stands under `if False:`, or in the `else` of `if True:`."""
-    branches = (each for each in at.blocks() if isinstance(each, Branch)) if isinstance(at, Value) else ()
-    return any(isinstance(each.test, Const) and bool(each.test.value) is not each.taken for each in branches)
+        pass
+    return []
 
 
 def _placed(rule: Rule, finding: Finding, root: Function) -> Placed:
@@ -142,17 +141,20 @@ def _placed(rule: Rule, finding: Finding, root: Function) -> Placed:
     fixes = [fix for fix in finding.fixes if fix and all(each.unit.path == place.unit.path for each in _changed(fix))]
     if undeclared := {fix.kind for fix in fixes} - set(rule.fixes):
         raise ValueError(f"{rule.name} offers kinds of fix that it does not declare: {sorted(undeclared)}")
-    related = [(place_of(at), message) for at, message in finding.related if at is not None]
-    severity = finding.severity
-    if finding.certainty < Certainty.PROVEN:
-        fixes = [fix._replace(safety=Safety.UNSAFE) for fix in fixes]
-        severity = severity or (Severity.WARNING if rule.severity is Severity.ERROR else None)
-    return Placed(rule, place, finding.message, [each for each in related if each[0] != place], fixes, severity)
+    related = [(place_of(each.at), each.message, each.is_witness) for each in finding.related if each.at is not None]
+    return Placed(
+        rule,
+        place,
+        finding.message,
+        [each for each in related if each[0] != place],
+        [gate.offered(rule, finding, fix) for fix in fixes],
+        gate.level(rule, finding),
+    )
 
 
 def _places(finding: Placed) -> Iterator[Place]:
     yield finding.place
-    yield from (place for place, _ in finding.related)
+    yield from (place for place, *_ in finding.related)
     yield from (place for fix in finding.fixes for place in _changed(fix))
 
 

@@ -13,8 +13,9 @@ from torchwise.engine.diagnostics import Location
 from torchwise.explain import hints
 from torchwise.explain.hover import explain_value, explain_word
 from torchwise.fixes.expressions import name_place
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import BUDGET, TooComplexError, inquire
+from torchwise.flow.ir.inquiry import TooComplexError, inquire
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Value
 from torchwise.syntax.units import Place, Unit
@@ -60,7 +61,7 @@ def inlay_hints(checker: Checker, module: Module, where: Span) -> Iterator[Inlay
         found = []
         with inquire(checker.program, module) as inquiry:
             for call in (call for inner in root.with_nested() for call in inner.body.calls):
-                inquiry.budget = BUDGET
+                inquiry.budget = Budget.STEPS.limit
                 with suppress(TooComplexError):
                     found += [(call.place.span, hint)] if (hint := hints.hint_for(call)) else []
         for span, (label, tooltip) in found:

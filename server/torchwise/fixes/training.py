@@ -8,9 +8,10 @@ from itertools import chain, takewhile
 from torchwise.fixes import statements
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Changes
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Branch, Call, Delete, Name, Read, Statement, Value
+from torchwise.flow.resolve import calls
 from torchwise.flow.training.events import Action, Event, events_beside
 
 _FINITENESS_TESTS = frozenset({"isfinite", "isnan", "isinf"})
@@ -48,7 +49,7 @@ def first_backward(step: Event, backward: Event) -> Statement | None:
     site = nesting.site_beside(backward.at, step.at)
     if site is None or site.value.order > step.at.value.order or site != backward.at:
         return None
-    if not all(map(_tests_finiteness, nesting.extra_guards(step.at, backward.at))) and not _has_twin(step):
+    if not all(map(_tests_finiteness, conditions.extra_guards(step.at, backward.at))) and not _has_twin(step):
         return None
     first = site.value
     for each in reversed(events_beside(step.at, Action.BACKWARD, Action.STEP)):
@@ -94,7 +95,7 @@ def _gradients_read_after(update: Value) -> Iterator[Attr]:
     turn = update.loops()[0].contents() if update.loops() else ()
     early = takewhile(lambda each: each is not update and getattr(each, "name", "") != "backward", turn)
     for value in (*update.function.body.values[update.order + 1 :], *early):
-        helpers = [frame.function.body.reads_of("grad") for frame in paths.helpers_called(Ref(value))]
+        helpers = [frame.function.body.reads_of("grad") for frame in calls.helpers_called(Ref(value))]
         yield from (each for each in chain([value], *helpers) if isinstance(each, Attr) and each.name == "grad")
 
 

@@ -57,7 +57,7 @@ class Converter:
             source=SOURCE,
             related_information=[
                 types.DiagnosticRelatedInformation(types.Location(self.uri(location), self.range(location)), message)
-                for location, message in diagnostic.related
+                for location, message, _ in diagnostic.related
             ],
         )
 

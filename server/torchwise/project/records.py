@@ -26,7 +26,7 @@ def record_of(diagnostic: Diagnostic) -> Record:
         **_range(diagnostic.location),
         "related": [
             {"filename": location.document.path, **_range(location), "message": message}
-            for location, message in diagnostic.related
+            for location, message, _ in diagnostic.related
         ],
         "fixes": [_fix(repair, diagnostic.location) for repair in diagnostic.repairs],
         "source": [lines.line(row)[:_FRAME_COLUMNS] for row in rows],

@@ -23,16 +23,22 @@ class Reads(NamedTuple):
     words: Sequence[str]
 
 
+class Kept(NamedTuple):
+    records: list[Record]
+    #: The budgets of the analysis that ran out.
+    limits: Sequence[str]
+
+
 class ResultCache:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._projects: dict[str, _ProjectCache] = {}
 
-    def get(self, path: str) -> list[Record] | None:
+    def get(self, path: str) -> Kept | None:
         return self._project(path).get(path, self._settings(path))
 
-    def put(self, path: str, records: list[Record], reads: Reads) -> None:
-        self._project(path).put(path, self._settings(path), records, reads)
+    def put(self, path: str, result: Kept, reads: Reads) -> None:
+        self._project(path).put(path, self._settings(path), result, reads)
 
     def save(self) -> None:
         for project in self._projects.values():
@@ -56,16 +62,16 @@ class _ProjectCache:
         self._digests: dict[str, str] = {}
         self._is_changed = False
 
-    def get(self, path: str, settings: str) -> list[Record] | None:
+    def get(self, path: str, settings: str) -> Kept | None:
         # Digests are taken before the check, so that an edit during it makes the entry stale.
         self._texts([path])
         state, entry = self._state, self._store.entries.get(path)
         if not entry or entry["settings"] != settings or entry["texts"] != self._texts(entry["paths"]):
             return None
         is_valid = entry["state"] == state or entry["mentions"] == self._mentions(entry["words"].split("\n"))
-        return entry["records"] if is_valid else None
+        return Kept(entry["records"], entry["limits"]) if is_valid else None
 
-    def put(self, path: str, settings: str, records: list[Record], reads: Reads) -> None:
+    def put(self, path: str, settings: str, result: Kept, reads: Reads) -> None:
         self._is_changed = True
         self._store.entries[path] = {
             "settings": settings,
@@ -74,7 +80,8 @@ class _ProjectCache:
             "texts": self._texts(reads.paths),
             "words": "\n".join(reads.words),
             "mentions": self._mentions("\n".join(reads.words).split("\n")),
-            "records": records,
+            "records": result.records,
+            "limits": result.limits,
         }
 
     def save(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torchwise.engine.checker import spent_budgets
 from torchwise.engine.diagnostics import Diagnostic, Location
 from torchwise.engine.fixing import syntax_diagnostics
 from torchwise.engine.suppression import apply_suppressions, ignore_edits
@@ -33,6 +34,8 @@ class FileResult(NamedTuple):
     failures: Sequence[str] = ()
     rewrite: Rewrite | None = None
     diagnostics: Sequence[Diagnostic] = ()
+    #: The budgets of the analysis that ran out.
+    limits: Sequence[str] = ()
 
 
 def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> FileResult:
@@ -56,14 +59,14 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
     diagnostics.sort(key=lambda each: each.location.span)
     outcomes = workspace.checker(path).outcomes(module)
     failures = [failure for outcome in outcomes for failure in outcome.failures]
-    read = workspace.checker(path).program.shared.all_reads(key for outcome in outcomes for key in outcome.reads)
+    read = workspace.checker(path).reads(module)
     keys = {key for key in read if type(key) is tuple and len(key) == 2}
     paths, words, asked = (
         {name for label, name in keys if label == wanted} for wanted in ("file", "word", "installed")
     )
     is_cacheable = not failures and asked.isdisjoint(workspace.installed.failed)
     reads = Reads(sorted(paths | {path}), sorted(words)) if is_cacheable else None
-    return FileResult(path, [record_of(each) for each in diagnostics], reads, failures)
+    return FileResult(path, [record_of(each) for each in diagnostics], reads, failures, limits=spent_budgets(read))
 
 
 def diagnose_file(workspace: Workspace, path: str) -> FileResult:

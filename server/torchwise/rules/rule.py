@@ -34,6 +34,8 @@ class Related(NamedTuple):
 
     at: Located | None
     message: str
+    #: The fault needs it to run. Pass False for a place that is shown because it is skipped, or for comparison.
+    is_witness: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Finding:
     severity: Severity | None = None
     #: A finding that is only presumed is no error, and has no safe fix.
     certainty: Certainty = Certainty.PROVEN
+    #: Further places that must run for the fault to arise. Give a `Ref` where it matters who the caller is.
+    witnesses: Sequence[Located | None] = ()
 
 
 @dataclass(frozen=True, eq=False)

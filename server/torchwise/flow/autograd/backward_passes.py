@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchwise.flow.autograd import ancestry
 from torchwise.flow.autograd.ancestry import History, Node
-from torchwise.flow.control import nesting, paths, timeline
+from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact
@@ -58,7 +58,7 @@ def in_contexts(call: Call) -> Iterator[Pass]:
     """The pass that a call runs, once for each of its function's first few callers."""
     if pass_at(call):
         for ref in callers.contexts(Ref(call))[:_MAX_CONTEXTS]:
-            if (found := pass_at(ref)) and timeline.may_run(ref) and not timeline.is_failure_expected(ref):
+            if (found := pass_at(ref)) and conditions.may_run(ref) and not conditions.is_failure_expected(ref):
                 yield found
 
 
@@ -138,9 +138,7 @@ def repeating_loops(found: Pass) -> Iterator[Ref]:
     for loop in nesting.loops_around(found.ref):
         head, site = loop.value, nesting.site_beside(found.ref, loop)
         assert isinstance(head, Loop) and site is not None
-        if not _comes_round(site.value, head) or any(
-            _is_rare(test, loop) for test, _ in timeline.open_conditions(site)
-        ):
+        if not _comes_round(site.value, head) or any(_is_rare(test, loop) for test, _ in conditions.open_tests(site)):
             return
         if not _has_one_turn(loop, head):
             yield loop
@@ -168,7 +166,7 @@ def _is_plain(found: Pass) -> bool:
 def _interferes(ref: Ref, read: set[str | None]) -> bool:
     value = ref.value
     if isinstance(value, Call):
-        return (value.is_discarded and callee_name(value) != "print") or bool(paths.helpers_called(ref))
+        return (value.is_discarded and callee_name(value) != "print") or bool(calls.helpers_called(ref))
     if isinstance(value, Definition):
         return value.path in read
     return isinstance(value, Block | Return) or (isinstance(value, Attr) and "grad" in value.name)

@@ -5,25 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from torchwise.flow.control import paths
+from torchwise.flow.ir.allowance import allows, first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current
 from torchwise.flow.ir.values import Block, Branch, Call, Const, Op, Read, Step, Value
-from torchwise.flow.resolve import callers, calls, constants, sources
-
-MAX_ASCENT = 4
-MAX_DESCENT = 3
-_MAX_ACTIVATIONS = 6
+from torchwise.flow.resolve import callers, calls, sources
 
 
 def activations(subject: Value | Ref, is_enough: Callable[[Ref], object]) -> list[Ref]:
     """The value under each chain of known callers. A chain grows until `is_enough`, or until it has no caller."""
-    pending, found = [as_ref(subject)], []
-    for ref in pending:
-        is_full = len(pending) > _MAX_ACTIVATIONS * 2 or len(sites(ref)) > MAX_ASCENT
-        wider = [] if is_full or is_enough(ref) else _under_callers(ref)
-        pending += wider
+    pending, found = [as_ref(subject)], list[Ref]()
+    while pending:
+        ref = pending.pop()
+        wider = [] if is_enough(ref) or not allows(Budget.CHAINS, len(found)) else _under_callers(ref)
+        pending += reversed(wider)
         found += [] if wider else [ref]
-    return found[:_MAX_ACTIVATIONS]
+    return first(Budget.CHAINS, found)
 
 
 def sites(ref: Ref) -> list[Ref]:
@@ -39,14 +36,6 @@ def site_beside(ref: Ref, other: Ref) -> Ref | None:
     return next((each for each in sites(ref) if _share_activation(each, other)), None)
 
 
-def runs_before(first: Ref, second: Ref) -> bool:
-    """It stands earlier in the innermost function that leads to both."""
-    for ours in sites(first):
-        if theirs := site_beside(second, ours):
-            return ours.value.order < theirs.value.order
-    return False
-
-
 def loops_around(ref: Ref) -> list[Ref]:
     return [site.at(loop) for site in sites(ref) for loop in site.value.loops()]
 
@@ -58,12 +47,6 @@ def is_inside(ref: Ref, block: Ref) -> bool:
 
 def guards_around(ref: Ref) -> list[Ref]:
     return [site.at(guard) for site in sites(ref) for guard in site.value.guards()]
-
-
-def extra_guards(ref: Ref, other: Ref) -> list[Ref]:
-    """The branches that `ref` runs under and `other` does not."""
-    theirs = [each.value for each in guards_around(other)]
-    return [each for each in guards_around(ref) if not any(_is_same_branch(each.value, guard) for guard in theirs)]
 
 
 def test_of(guard: Ref) -> Ref:
@@ -99,27 +82,28 @@ def ingredients(ref: Ref) -> Iterator[Ref]:
 def steps_in(block: Ref) -> Iterator[Ref]:
     """The steps inside a block, with those of the helpers that it calls."""
     assert isinstance(block.value, Block)
-    return _with_helpers(block.value.contents(), block.frame, 0)
+    return _with_helpers(block.value.contents(), block.frame, lambda _: True)
 
 
-def steps_of_function(ref: Ref) -> Iterator[Ref]:
+def steps_of_function(ref: Ref, enters: Callable[[Frame], bool] = lambda _: True) -> Iterator[Ref]:
     """The steps of the activation that a value is in, with those of the helpers that it calls."""
-    return _with_helpers(ref.value.function.body.values, ref.frame, 0)
+    return _with_helpers(ref.value.function.body.values, ref.frame, enters)
 
 
-def _with_helpers(values: Sequence[Value], frame: Frame | None, depth: int) -> Iterator[Ref]:
+def _with_helpers(values: Sequence[Value], frame: Frame | None, enters: Callable[[Frame], bool]) -> Iterator[Ref]:
     current().spend()
     for value in values:
         if isinstance(value, Step):
             yield (ref := Ref(value, frame))
-            for inner in paths.helpers_called(ref) if depth < MAX_DESCENT else ():
-                yield from _with_helpers(inner.function.body.values, inner, depth + 1)
+            for inner in filter(enters, calls.helpers_called(ref)):
+                yield from _with_helpers(inner.function.body.values, inner, enters)
 
 
 def _under_callers(ref: Ref) -> list[Ref]:
     chain = [each.value for each in reversed(sites(ref))]
     found = []
-    for outermost in callers.callers(chain[0].function).frames:
+    known = callers.callers(chain[0].function).frames
+    for outermost in (each for each in known if each.call not in chain):
         frame: Frame | None = outermost
         for call, inner in pairwise(chain):
             entered = calls.callees(Ref(call, frame)) if frame else ()
@@ -130,12 +114,6 @@ def _under_callers(ref: Ref) -> list[Ref]:
 
 def _share_activation(first: Ref, second: Ref) -> bool:
     return first.value.function is second.value.function and first.frame is second.frame
-
-
-def _is_same_branch(first: Value, second: Value) -> bool:
-    assert isinstance(first, Branch)
-    assert isinstance(second, Branch)
-    return first.taken is second.taken and constants.is_same_expression(first.test, second.test)
 
 
 def _counts(ref: Ref, op: Op) -> bool:

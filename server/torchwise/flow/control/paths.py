@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import libcst as cst
 
+from torchwise.flow.control import conditions
+from torchwise.flow.ir.allowance import allows
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current
-from torchwise.flow.ir.values import Branch, Call, Loop, Step, Unparsed, Value
-from torchwise.flow.resolve import callers, calls, constants
-from torchwise.flow.resolve.names import is_defined_in_project, resolve
-
-MAX_DESCENT = 4
-MAX_ASCENT = 3
+from torchwise.flow.ir.values import Branch, Loop, Step, Unparsed, Value
+from torchwise.flow.resolve import assumptions, callers, calls, constants
 
 
 @dataclass
@@ -74,15 +73,6 @@ def step_of(value: Value) -> Step:
     return next(later, None) or next(earlier)
 
 
-def helpers_called(ref: Ref) -> Sequence[Frame]:
-    """The project's functions, methods and constructors that a call names. A Module's call is not among them."""
-    call = ref.value
-    if not (isinstance(call, Call) and call.name):
-        return ()
-    is_named = is_defined_in_project(call.name) or not isinstance(resolve(call.func), str | None)
-    return [frame for frame in calls.callees(ref) if frame.function.name != "forward"] if is_named else ()
-
-
 class _Search:
     def __init__(
         self, start: Ref, is_hit: Callable[[Ref], bool], within: Loop | None, *, is_forward: bool, into_callers: bool
@@ -115,7 +105,7 @@ class _Search:
             self._leave(Ref(frame.call, frame.caller), height)
         elif function.is_module_level or not self.into_callers:
             self.found.reaches_end = True
-        elif height >= MAX_ASCENT:
+        elif not allows(Budget.CALL_DEPTH, height + 1):
             self.found.reaches_unseen = True
         else:
             known = callers.callers(function)
@@ -165,11 +155,13 @@ class _Search:
             return False
         if self.is_hit(ref):
             self.found.hits.append(ref)
+            if run := current().run:
+                assumptions.rules_out(run, ref)  # notes the conditions that the hit hangs on
             return False
         # A call that the search came out of is entered again: the next turn runs the rest of the callee too.
-        if step is self.start.value or depth >= MAX_DESCENT or (self.enters and not self.enters(ref)):
+        if step is self.start.value or (self.enters and not self.enters(ref)):
             return True
-        verdicts = [self._passes_through(frame, depth + 1) for frame in helpers_called(ref)]
+        verdicts = [self._passes_through(frame, depth + 1) for frame in calls.helpers_called(ref)]
         return any(verdicts) or not verdicts
 
     def _passes_through(self, frame: Frame, depth: int) -> bool:
@@ -181,21 +173,12 @@ class _Search:
         return self.passable[frame]
 
     def _is_impossible(self, ref: Ref, branch: Branch, origin: Step) -> bool:
-        if ref.frame and constants.truth(ref.at(branch.test)) is (not branch.taken):
+        if (ref.frame or current().run) and constants.truth(ref.at(branch.test)) is (not branch.taken):
             return True
-        # A test inside a loop may go the other way on another turn, but a setting does not.
-        is_own = any(guard.test is branch.test for guard in origin.guards())
-        return not (is_own and branch.loops()) and constants.excludes(branch, origin) and not _varies(branch, origin)
+        return bool(origin.guards()) and conditions.never_takes(ref.at(branch), ref.at(origin))
 
 
 def _branches(step: Value) -> list[Branch]:
     own = [step] if isinstance(step, Branch) else []
     passed = [guard for guard in step.statement.guards if isinstance(guard.statement.node, cst.If)]
     return own + list(dict.fromkeys([*(block for block in step.blocks() if isinstance(block, Branch)), *passed]))
-
-
-def _varies(branch: Branch, origin: Step) -> bool:
-    """The test reads something that a loop around both assigns, and they are not in the same turn for certain."""
-    shared = [loop for loop in branch.loops() if loop.holds(origin)]
-    assignments = (each for value in branch.test.walk() for each in getattr(value, "definitions", ()) if each)
-    return bool(shared) and any(shared[-1].holds(each) for each in assignments)

@@ -36,13 +36,13 @@ def is_derived(value: Value) -> bool:
     return value.function.body.values[value.order] is not value
 
 
-@remembered(on_cycle=Value())
+@remembered(on_cycle=Value(), in_any_run=True)
 def _selection(subject: tuple[Value, int | None]) -> Value:
     base, index = subject
     return _placed(Element(base) if index is None else Part(base, index), base)
 
 
-@remembered(on_cycle=Value())
+@remembered(on_cycle=Value(), in_any_run=True)
 def _call(subject: tuple[Ref, Ref, Value]) -> Value:
     callee, argument, where = subject
     call = _placed(Call(_placed(Proxy(callee), where), [_placed(Proxy(argument), where)]), where)

@@ -10,20 +10,20 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.values import Call, Value
 
 if TYPE_CHECKING:
     from torchwise.flow.ir.definitions import Function
     from torchwise.flow.ir.program import Program
+    from torchwise.flow.ir.runs import Run
     from torchwise.flow.ir.source_files import Module
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 K = TypeVar("K", bound=Hashable)
 
-#: How many new answers one rule may ask for about one value, and how deep they may nest.
-BUDGET = 20_000
-MAX_NESTING = 300
+_STEPS, _NESTING = Budget.STEPS.limit, Budget.NESTING.limit
 
 
 class TooComplexError(Exception):
@@ -72,20 +72,23 @@ class Inquiry:
         self.home = home
         #: 0, unless it works out an answer for `sharing`.
         self.level = level
+        #: The conditions that it assumes, if any.
+        self.run: Run | None = None
         #: What was read. The result is stale once any of these changes.
         self.reads: set[Hashable] = set()
         self.answers: dict[Hashable, Any] = {}
-        self.budget = BUDGET
+        self.budget = _STEPS
         #: The open questions and the answers that rest on one, each with the depth of that open question.
         self._pending: dict[Hashable, tuple[Any, int]] = {}
         #: Questions that used up most of a budget, or nested too deep. Asking again would cost the same.
         self._hopeless: set[Hashable] = set()
         self._depth = 0
-        self._rests_on = MAX_NESTING
+        self._rests_on = _NESTING
 
     def spend(self) -> None:
         self.budget -= 1
         if self.budget < 0:
+            self.reads.add(Budget.STEPS)
             raise TooComplexError
 
     def ask(self, key: Hashable, compute: Callable[[K], T], subject: K, on_cycle: T) -> T:
@@ -96,19 +99,21 @@ class Inquiry:
             return known[0]
         depth, outer, count = self._depth, self._rests_on, len(pending)
         budget = self.budget = self.budget - 1
-        if budget < 0 or depth >= MAX_NESTING or (self._hopeless and key in self._hopeless):
+        if budget < 0 or depth >= _NESTING or (self._hopeless and key in self._hopeless):
+            self.reads.add(Budget.NESTING if depth >= _NESTING else Budget.STEPS)
             raise TooComplexError
         if not budget & 31:
             give_way()
-        pending[key], self._depth, self._rests_on = (on_cycle, depth), depth + 1, MAX_NESTING
+        pending[key], self._depth, self._rests_on = (on_cycle, depth), depth + 1, _NESTING
         is_settled = True
         try:
             answer = compute(subject)
-            if isinstance(answer, list) and len(answer) > BUDGET:
+            if isinstance(answer, list) and len(answer) > _STEPS:
+                self.reads.add(Budget.STEPS)
                 raise TooComplexError
             is_settled = self._rests_on >= depth
         except TooComplexError:
-            if budget - self.budget > BUDGET // 2 or (depth == 0 and self.budget >= 0):
+            if budget - self.budget > _STEPS // 2 or (depth == 0 and self.budget >= 0):
                 self._hopeless.add(key)
             raise
         finally:
@@ -155,12 +160,28 @@ def note_read(dependency: Hashable) -> None:
         _active[-1].reads.add(dependency)
 
 
-@contextmanager
-def inquire(program: Program, home: Module, level: int = 0) -> Iterator[Inquiry]:
-    _active.append(Inquiry(program, home, level))
-    try:
-        yield _active[-1]
-    finally:
+def inquire(program: Program, home: Module, level: int = 0) -> resumed:
+    return resumed(Inquiry(program, home, level))
+
+
+def assuming(run: Run) -> Inquiry:
+    """A fresh inquiry into one run. What it reads counts for the outer one."""
+    inquiry = Inquiry(run.outer.program, run.outer.home, run.outer.level)
+    inquiry.run, inquiry.reads = run, run.outer.reads
+    return inquiry
+
+
+class resumed:  # noqa: N801
+    """Questions inside the block go to this inquiry."""
+
+    def __init__(self, inquiry: Inquiry) -> None:
+        self.inquiry = inquiry
+
+    def __enter__(self) -> Inquiry:
+        _active.append(self.inquiry)
+        return self.inquiry
+
+    def __exit__(self, *_: object) -> None:
         _active.pop()
 
 
@@ -172,8 +193,11 @@ class Fact(Protocol[T_co]):
     def __call__(self, subject: Value | Ref, /) -> T_co: ...
 
 
-def fact(*, on_cycle: Any) -> Callable[[Callable[[Ref], T]], Fact[T]]:
-    """Memoises a question about a value. A question that needs its own answer, as in a loop, gets `on_cycle`."""
+def fact(*, on_cycle: Any, in_any_run: bool = False) -> Callable[[Callable[[Ref], T]], Fact[T]]:
+    """Memoises a question about a value. A question that needs its own answer, as in a loop, gets `on_cycle`.
+
+    An answer that holds `in_any_run` is not worked out again under assumptions.
+    """
 
     def decorate(compute: Callable[[Ref], T]) -> Fact[T]:
         @wraps(compute)
@@ -181,6 +205,9 @@ def fact(*, on_cycle: Any) -> Callable[[Callable[[Ref], T]], Fact[T]]:
             ref = subject if type(subject) is Ref else _new_tuple(Ref, (subject, None))
             inquiry, key = _active[-1], (compute, ref)
             known: T = inquiry.answers.get(key, _MISSING)
+            if known is _MISSING and in_any_run and inquiry.run:
+                with resumed(inquiry.run.outer):
+                    return answer(ref)
             return inquiry.ask(key, compute, ref, on_cycle) if known is _MISSING else known
 
         return answer
@@ -188,7 +215,7 @@ def fact(*, on_cycle: Any) -> Callable[[Callable[[Ref], T]], Fact[T]]:
     return decorate
 
 
-def remembered(*, on_cycle: Any) -> Callable[[Callable[[K], T]], Callable[[K], T]]:
+def remembered(*, on_cycle: Any, in_any_run: bool = False) -> Callable[[Callable[[K], T]], Callable[[K], T]]:
     """Like `fact`, for a question about anything else: a function, a class, a tuple of subjects."""
 
     def decorate(compute: Callable[[K], T]) -> Callable[[K], T]:
@@ -196,6 +223,9 @@ def remembered(*, on_cycle: Any) -> Callable[[Callable[[K], T]], Callable[[K], T
         def answer(subject: K, /) -> T:
             inquiry, key = _active[-1], (compute, subject)
             known: T = inquiry.answers.get(key, _MISSING)
+            if known is _MISSING and in_any_run and inquiry.run:
+                with resumed(inquiry.run.outer):
+                    return answer(subject)
             return inquiry.ask(key, compute, subject, on_cycle) if known is _MISSING else known
 
         return answer

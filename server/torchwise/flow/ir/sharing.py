@@ -9,13 +9,13 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
+from torchwise.flow.ir.allowance import allows
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Inquiry, TooComplexError, current, inquire
 
 Question = TypeVar("Question", bound=Callable[..., Any])
 _Subject = tuple[Any, ...]
-
-MAX_SEARCH_DEPTH = 3
 
 _PLAIN = -1
 _TOO_COMPLEX = object()
@@ -53,7 +53,7 @@ def shared(*, on_cycle: Any, searches: bool = False) -> Callable[[Question], Que
     """Like `remembered`, for a question whose first argument is a `Function` or a `Class`.
 
     A plain question answers all that it needs by itself. One that `searches` follows values, and so leads to more
-    of its sort: those are shared too, and get `on_cycle` past `MAX_SEARCH_DEPTH`.
+    of its sort: those are shared too, and get `on_cycle` past `Budget.SEARCHES`.
     """
 
     def decorate(compute: Question) -> Question:
@@ -67,7 +67,7 @@ def shared(*, on_cycle: Any, searches: bool = False) -> Callable[[Question], Que
                 return inquiry.answers[key]
             if inquiry.level == _PLAIN:
                 return inquiry.ask(key, unpack, subject, on_cycle)
-            if searches and inquiry.level >= MAX_SEARCH_DEPTH:
+            if searches and not allows(Budget.SEARCHES, inquiry.level + 1):
                 return on_cycle
             level = inquiry.level + 1 if searches else _PLAIN
             return inquiry.answers.setdefault(key, _look_up(inquiry, unpack, subject, level, on_cycle))

@@ -223,7 +223,7 @@ def _may_switch_unseen(step: Ref, call: Call, module: Ref) -> bool:
     if call.name == "apply" and call.receiver and call.args:
         applied = resolve(call.args[0])
         return isinstance(applied, Function) and _mentions_switch(applied)
-    if frames := paths.helpers_called(step):
+    if frames := calls.helpers_called(step):
         return any(_hides_switch(frame, module) for frame in frames)
     if call.name in _ONLY_LOOK or objects.unwrapped(step):
         return False

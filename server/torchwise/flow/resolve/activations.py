@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current, remembered
 from torchwise.flow.ir.source_files import is_test_file
 from torchwise.flow.ir.values import Call
-from torchwise.flow.resolve import callers, calls, classes, objects, roles, uses
+from torchwise.flow.resolve import assumptions, callers, calls, classes, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.pytorch.modules import REPARAMETRISERS
 
-_MAX_HEIGHT = 3
-_MAX_FILES = 8
 _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -24,12 +24,13 @@ def activations(function: Function) -> Sequence[Frame]:
         return callers.callers(function).frames
     entered = (calls.callees(call) for instance in _instances(function.owner) for call in calls_of(instance))
     found = dict.fromkeys(frame for frames in entered for frame in frames if frame.function is function)
-    return list(found)[: callers.MAX_CALL_SITES]
+    return assumptions.entrances(function, first(Budget.CALLERS, found))
 
 
 def contexts(ref: Ref) -> list[Ref]:
     """The value once for each known activation of its function."""
-    return [ref] if ref.frame else [Ref(ref.value, frame) for frame in activations(ref.value.function)] or [ref]
+    frames = () if ref.frame else activations(ref.value.function)
+    return [Ref(ref.value, frame) for frame in frames] or [ref]
 
 
 def calls_of(module: Ref) -> list[Ref]:
@@ -43,14 +44,14 @@ def module_uses(module: Ref) -> uses.Uses:
     return uses.follow(module, same_module)
 
 
-def runs_with_forward(function: Function, height: int = 0) -> bool:
+@remembered(on_cycle=False)
+def runs_with_forward(function: Function) -> bool:
     """It is on a Module's forward path, is one of Lightning's steps, or is a helper of those."""
     if function.is_module_level or function.name == "__init__":
         return False
     if roles.is_on_forward_path(function) or (function.name in _STEP_HOOKS and roles.module_class(function)):
         return True
-    frames = callers.callers(function).frames if height < _MAX_HEIGHT else ()
-    return any(frame.call and runs_with_forward(frame.call.function, height + 1) for frame in frames)
+    return any(frame.call and runs_with_forward(frame.call.function) for frame in callers.callers(function).frames)
 
 
 def _running_call(use: uses.Use) -> Call | None:
@@ -75,7 +76,7 @@ def _instances(cls: Class) -> Iterator[Ref]:
         return
     program = current().program
     paths = [path for path in program.files_mentioning(cls.name) if path != cls.module.path and not is_test_file(path)]
-    for module in (cls.module, *filter(None, map(program.module, paths[:_MAX_FILES]))):
+    for module in (cls.module, *filter(None, map(program.module, first(Budget.FILES, paths)))):
         for inner in (inner for root in module.mentioning(cls.name) for inner in root.with_nested()):
             for read in inner.body.reads_of(cls.name):
                 if isinstance(call := read.parent, Call) and call.func is read and resolve(read) is cls:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.ir.sharing import shared
@@ -13,7 +15,6 @@ from torchwise.flow.resolve.names import Package, callee_name, imported_definiti
 
 REGISTERS = frozenset({"register_buffer", "register_parameter", "add_module", "register_module"})
 _RECORDS = frozenset({"types.SimpleNamespace", "argparse.Namespace"})
-_MAX_SUBCLASSES = 8
 
 
 def assigned(ref: Ref) -> Sequence[Ref]:
@@ -74,7 +75,7 @@ def attribute_of(subject: tuple[Ref, str]) -> Sequence[Ref]:
     is_constructed = isinstance(instance.value, Call)
     steps = assignments(lineage, name)
     if not steps and not is_constructed:
-        steps = assignments(classes.subclasses(cls)[:_MAX_SUBCLASSES], name)
+        steps = assignments(first(Budget.ALTERNATIVES, classes.subclasses(cls)), name)
     found = [Ref(_held(step), _frame_of(step.function, instance) if is_constructed else None) for step in steps]
     is_hidden = not isinstance(call := instance.value, Call) or call.has_unpacking
     # A field's default says nothing of an object whose arguments we cannot see.

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from torchwise.flow.ir.allowance import allows, first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.source_files import Module, is_test_file
-from torchwise.flow.ir.values import Attr, Binding, Call, Name, Unparsed, Value
-from torchwise.flow.resolve import calls, classes, objects, sources
+from torchwise.flow.ir.values import Attr, Binding, Call, Const, Name, Read, Unparsed, Value
+from torchwise.flow.resolve import assumptions, calls, classes, objects, sources
 from torchwise.flow.resolve.names import callee_name, files_naming, qualified_name, resolve
 from torchwise.text.words import definition_word
-
-MAX_CALL_SITES = 8
-MAX_CALLER_FILES = 16
 
 #: Python and torch call these under other names.
 _CALLED_IMPLICITLY = frozenset({"forward", "backward", "<lambda>"})
@@ -38,9 +37,14 @@ class Callers(NamedTuple):
     escapes: bool = False
 
 
-@shared(on_cycle=Callers(), searches=True)
 def callers(function: Function) -> Callers:
     """Tests do not count as callers of other code. Calls of a Module are not found for its `forward`."""
+    found = _callers(function)
+    return found._replace(frames=assumptions.entrances(function, found.frames)) if current().run else found
+
+
+@shared(on_cycle=Callers(), searches=True)
+def _callers(function: Function) -> Callers:
     name = function.name
     is_special = name.startswith("__") and name.endswith("__") and name != "__init__"
     if function.is_module_level or function.body_of or is_special or name in _CALLED_IMPLICITLY:
@@ -50,7 +54,7 @@ def callers(function: Function) -> Callers:
     search = _Search(function)
     for read in search.mentions():
         search.consider(read)
-        if len(search.frames) + len(search.possible) >= MAX_CALL_SITES:
+        if not allows(Budget.CALLERS, len(search.frames) + len(search.possible)):
             search.is_complete = False
             break
     is_complete = search.is_complete and not search.possible and not (search.has_broken_caller or search.escapes)
@@ -61,7 +65,23 @@ def contexts(ref: Ref) -> list[Ref]:
     """The value once for each known caller, so that the facts of several arguments belong to one call."""
     if ref.frame:
         return [ref]
-    return [Ref(ref.value, frame) for frame in callers(ref.value.function).frames] or [ref]
+    return [Ref(ref.value, frame) for frame in distinct(callers(ref.value.function).frames)] or [ref]
+
+
+def distinct(frames: Sequence[Frame]) -> list[Frame]:
+    """One for each set of calls that agree: the same values are passed, in the same block."""
+    kept: dict[Hashable, Frame] = {}
+    for frame in frames:
+        call = frame.call
+        passed = call and (call.function, call.block, *call.keywords, *map(_spelling, call.children()))
+        kept.setdefault((passed, frame.caller, frame.receiver), frame)
+    return list(kept.values())
+
+
+def _spelling(value: Value) -> Hashable:
+    if isinstance(value, Const):
+        return repr(value.value)
+    return (value.path, value.definitions) if isinstance(value, Read) and value.path else value
 
 
 def importing_reads(binding: Binding) -> list[Name | Attr]:
@@ -70,7 +90,7 @@ def importing_reads(binding: Binding) -> list[Name | Attr]:
     if not (scope.is_module_level or scope.body_of):
         return []
     program, own = current().program, scope.module
-    paths = _also_mentioning(files_naming(name, own), [own.stem])[:MAX_CALLER_FILES]
+    paths = first(Budget.FILES, _also_mentioning(files_naming(name, own), [own.stem]))
     others = [module for path in paths if path != own.path and (module := program.module(path))]
     roots = (root for module in ([own] if scope.body_of else []) + others for root in module.mentioning(name))
     reads = (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(name))
@@ -163,13 +183,13 @@ class _Search:
         if not is_method:
             # Only a file that names this one, or a package around it, can import from it.
             paths = _also_mentioning(paths, [own.stem, *PurePath(own.path).parts[-4:-1]])
-        if len(paths) > MAX_CALLER_FILES:
+        if len(paths) > Budget.FILES.limit:
             rivals = set() if is_method else set(program.files_mentioning(definition_word(name)))
             paths = [
                 path for path in _also_mentioning(paths, [home.name if is_method else own.stem]) if path not in rivals
             ]
-            self.is_complete &= not is_method and len(paths) <= MAX_CALLER_FILES
-        for path in paths[:MAX_CALLER_FILES]:
+            self.is_complete &= not is_method and len(paths) <= Budget.FILES.limit
+        for path in first(Budget.FILES, paths):
             if (own.is_test or not is_test_file(path)) and (module := program.module(path)):
                 yield module
 

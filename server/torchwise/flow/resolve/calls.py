@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from weakref import WeakValueDictionary
 
+from torchwise.flow.ir.allowance import allows
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Defined, Element, Name, Param, Value
@@ -12,9 +14,6 @@ from torchwise.flow.resolve import classes, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
 from torchwise.spec.tables.operations import TENSOR_METHODS
-
-MAX_CALL_DEPTH = 7
-_MAX_OVERRIDES = 4
 
 _frames: WeakValueDictionary[Hashable, Frame] = WeakValueDictionary()
 
@@ -26,10 +25,19 @@ def callees(ref: Ref) -> Sequence[Frame]:
     Empty for a library's code, for an unknown callee, and past the limit of depth or into recursion.
     """
     call = ref.value
-    if not isinstance(call, Call) or (ref.frame and ref.frame.depth >= MAX_CALL_DEPTH):
+    if not isinstance(call, Call) or (ref.frame and not allows(Budget.CALL_DEPTH, ref.frame.depth + 1)):
         return ()
     entered = dict.fromkeys(_targets(ref, call))
     return [enter(function, call, ref.frame, receiver) for function, receiver in entered if _is_fresh(function, ref)]
+
+
+def helpers_called(ref: Ref) -> Sequence[Frame]:
+    """The project's functions, methods and constructors that a call names. A Module's call is not among them."""
+    call = ref.value
+    if not (isinstance(call, Call) and call.name):
+        return ()
+    is_named = is_defined_in_project(call.name) or not isinstance(resolve(call.func), str | None)
+    return [frame for frame in callees(ref) if frame.function.name != "forward"] if is_named else ()
 
 
 def enter(function: Function, call: Call | None, caller: Frame | None, receiver: Ref | None) -> Frame:
@@ -157,7 +165,7 @@ def _methods(instance: Ref, name: str) -> Iterator[_Entry]:
         yield from _bound(function, instance)
     elif not isinstance(instance.value, Call):
         overrides = [each for child in classes.subclasses(cls) if (each := classes.method([child], name))]
-        for override in overrides if len(overrides) <= _MAX_OVERRIDES else ():
+        for override in overrides if allows(Budget.ALTERNATIVES, len(overrides)) else ():
             yield from _bound(override, instance)
 
 

@@ -8,6 +8,8 @@ from itertools import takewhile
 
 import libcst as cst
 
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.sharing import shared
@@ -18,7 +20,6 @@ from torchwise.spec.names import canonical
 
 #: Stands in `library_bases` for a base class that cannot be found.
 UNKNOWN_BASE = "?"
-MAX_SUBCLASS_FILES = 40
 
 
 @shared(on_cycle=())
@@ -64,7 +65,7 @@ def is_abstract(function: Function) -> bool:
 def subclasses(cls: Class) -> Sequence[Class]:
     """The project's classes that inherit from it, at any depth. Of a very common base, only the first."""
     direct = list(_direct_subclasses(cls))
-    deeper = (each for child in direct[:MAX_SUBCLASS_FILES] for each in subclasses(child))
+    deeper = (each for child in first(Budget.SUBCLASSES, direct) for each in subclasses(child))
     return list(dict.fromkeys([*direct, *deeper]))
 
 
@@ -112,9 +113,9 @@ def _is_third_party(base: str) -> bool:
 def _direct_subclasses(cls: Class) -> Iterator[Class]:
     program = current().program
     paths = files_naming(cls.name, cls.module)
-    if len(paths) > MAX_SUBCLASS_FILES:
+    if len(paths) > Budget.SUBCLASSES.limit:
         importers = set(program.files_mentioning(cls.module.stem))
-        paths = ([path for path in paths if path in importers] or paths)[:MAX_SUBCLASS_FILES]
+        paths = first(Budget.SUBCLASSES, [path for path in paths if path in importers] or paths)
     others = (program.module(path) for path in paths if path != cls.module.path)
     for module in (cls.module, *filter(None, others)):
         for root in module.mentioning(cls.name):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow.ir.inquiry import Ref, as_ref, fact
-from torchwise.flow.ir.values import Attr, Branch, Call, Choice, Collection, Const, Op, Read, Value
-from torchwise.flow.resolve import objects, sources
+from torchwise.flow.ir.inquiry import Ref, as_ref, current, fact
+from torchwise.flow.ir.values import Attr, Call, Choice, Collection, Const, Name, Op, Read, Value
+from torchwise.flow.resolve import assumptions, objects, sources
 
 _OPPOSITES = {"is not": "is", "!=": "==", "not in": "in"}
 
@@ -23,6 +23,8 @@ def constant(ref: Ref) -> Const | None:
 @fact(on_cycle=None)
 def truth(ref: Ref) -> bool | None:
     value = ref.value
+    if (run := current().run) and (assumed := assumptions.verdict(run, ref)) is not None:
+        return assumed
     if isinstance(value, Choice) and value.test is None:
         verdicts = [truth(ref.at(option)) for option in value.options]
         decisive = value.operator == "or"
@@ -36,11 +38,13 @@ def truth(ref: Ref) -> bool | None:
 def is_dead(subject: Value | Ref) -> bool:
     """A condition around it is known to fail."""
     ref = as_ref(subject)
+    if run := current().run:
+        return assumptions.rules_out(run, ref)
     return any(truth(ref.at(guard.test)) is (not guard.taken) for guard in ref.value.guards())
 
 
 def conditions(value: Value) -> Iterator[tuple[Value, bool]]:
-    """Each simple test that is known at a value, with its outcome. `not`, `and` and `or` are taken apart."""
+    """Each simple test that is known at a value, with its outcome. `not`, `and`, `or` and flags are taken apart."""
     for guard in value.guards():
         yield from implied(guard.test, guard.taken)
 
@@ -53,16 +57,9 @@ def implied(test: Value, outcome: bool) -> Iterator[tuple[Value, bool]]:
             yield from implied(option, outcome)
     else:
         yield test, outcome
-
-
-def excludes(branch: Branch, value: Value) -> bool:
-    """The branch tests what a condition around `value` tests, and goes the other way."""
-    known = list(conditions(value))
-    return any(
-        outcome is not other_outcome and is_same_expression(test, other)
-        for test, outcome in (implied(branch.test, branch.taken) if known else ())
-        for other, other_outcome in known
-    )
+        assigned = (*test.definitions, *test.carried) if isinstance(test, Name) else ()
+        if len(assigned) == 1 and assigned[0] and isinstance(assigned[0].value, Op | Choice | Read | Call):
+            yield from implied(assigned[0].value, outcome)
 
 
 def is_same_expression(first: Value, second: Value) -> bool:

@@ -43,7 +43,7 @@ _NOT_ONLY_TENSORS = frozenset(
 )
 
 
-@fact(on_cycle=None)
+@fact(on_cycle=None, in_any_run=True)
 def shown_by_uses(ref: Ref) -> Kind | None:
     """For an assignment or a read: the kind that its uses agree on, earlier and later ones alike."""
     reads = list(family(ref))

@@ -67,7 +67,7 @@ def is_module(subject: Value | Ref) -> bool:
     return kind(subject) is Kind.MODULE
 
 
-@fact(on_cycle=frozenset[Kind]())
+@fact(on_cycle=frozenset[Kind](), in_any_run=True)
 def kinds(ref: Ref) -> Kinds:
     """Every kind that a value may have."""
     value = ref.value
@@ -88,7 +88,7 @@ def kinds(ref: Ref) -> Kinds:
     return found
 
 
-@fact(on_cycle=None)
+@fact(on_cycle=None, in_any_run=True)
 def operation(ref: Ref) -> Operation | None:
     """The table's row for a call of a torch function, or of a method on what is known to be a Tensor."""
     call = ref.value
@@ -113,7 +113,7 @@ def returns_several(call: Call, row: Operation) -> bool:
     return "dim" in call.keywords or "axis" in call.keywords or (second is not None and kind(second) is Kind.NUMBER)
 
 
-@fact(on_cycle=None)
+@fact(on_cycle=None, in_any_run=True)
 def batch_loader(ref: Ref) -> Ref | None:
     """For a source that is a batch, or a part or entry of one: the DataLoader that it comes from."""
     value = ref.value

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchwise.flow.ir.allowance import allows
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.derived import call_of, element_of, part_of
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Read, Store, Value
@@ -14,7 +16,6 @@ from torchwise.spec.tables.operations import LAYERS, TENSOR_METHODS, Layer
 
 SEQUENTIAL = "torch.nn.Sequential"
 _ADDERS = ("add_module", "append", "insert", "extend")
-_MAX_JOINS = 12
 
 
 def layer_of(source: Ref) -> Layer | None:
@@ -117,7 +118,7 @@ def _listed(ref: Ref, depth: int = 0) -> list[_Stage]:
     found = sources.local_sources(ref)
     # After `layers += [...]` the name holds the last sum, and an earlier one only if a loop never ran.
     is_grown = any(isinstance(each.value, Op) and each.value.in_place for each in found)
-    if not found or depth > _MAX_JOINS or (len(found) > 1 and not is_grown):
+    if not found or not allows(Budget.CALL_DEPTH, depth) or (len(found) > 1 and not is_grown):
         return [_Stage(element_of(ref), False)]
     source = max(found, key=lambda each: each.value.order)
     value = source.value

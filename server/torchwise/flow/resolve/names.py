@@ -78,7 +78,7 @@ def resolve(value: Value) -> Target | None:
     return _resolve(value) if isinstance(value, _STATIC) and root is value else None
 
 
-@remembered(on_cycle=None)
+@remembered(on_cycle=None, in_any_run=True)
 def _resolve(value: Value) -> Target | None:
     if isinstance(value, Name):
         return _name(value)
@@ -107,7 +107,7 @@ def outer_definitions(name: Name) -> Sequence[Definition]:
     return global_definitions((function.module, name.name)) if scope else _star_imported(function.module, name.name)
 
 
-@remembered(on_cycle=())
+@remembered(on_cycle=(), in_any_run=True)
 def global_definitions(subject: tuple[Module, str]) -> Sequence[Definition]:
     module, name = subject
     reassigned = (each for function in module.reassigners(name) for each in function.body.bindings_of(name))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.derived import Proxy
-from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, fact
+from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current, fact
 from torchwise.flow.ir.values import (
     Attr,
     Call,
@@ -24,7 +24,7 @@ from torchwise.flow.ir.values import (
     Read,
     Value,
 )
-from torchwise.flow.resolve import attributes, callers, calls, constants, containers, layers
+from torchwise.flow.resolve import assumptions, attributes, callers, calls, constants, containers, layers
 from torchwise.flow.resolve.names import imported_definitions, outer_definitions, qualified_name
 
 
@@ -46,7 +46,7 @@ def upstream(ref: Ref) -> Sequence[Ref]:
     if isinstance(value, Part | Element):
         return containers.selected(ref)
     if isinstance(value, Choice):
-        verdict = constants.truth(ref.at(value.test)) if value.test and ref.frame else None
+        verdict = _chosen(ref, value.test) if value.test else None
         return [ref.at(option) for option in (value.options if verdict is None else [value.options[not verdict]])]
     if isinstance(value, Imported):
         return [Ref(definition) for definition in imported_definitions(value)] or (ref,)
@@ -73,23 +73,31 @@ def trail(subject: Value | Ref, *, into_callers: bool = True) -> Iterator[Ref]:
     seen = set(queue)
     for ref in queue:
         yield ref
-        if into_callers or not _is_open_parameter(ref):
+        if into_callers or not is_open_parameter(ref):
             fresh = [each for each in upstream(ref) if each not in seen]
             seen.update(fresh)
             queue += fresh
 
 
 def live(refs: Sequence[Ref]) -> Sequence[Ref]:
-    """Drops the alternatives that constant arguments rule out."""
+    """Drops the alternatives that constant arguments, or the run that is assumed, rule out."""
+    if len(refs) > 1 and (run := current().run):
+        return assumptions.surviving(run, refs)[0] or refs
     if len(refs) < 2 or refs[0].frame is None:
         return refs
     return [ref for ref in refs if not constants.is_dead(ref)] or refs
 
 
+def _chosen(choice: Ref, test: Value) -> bool | None:
+    if run := current().run:
+        return assumptions.choose(run, choice, test)
+    return constants.truth(choice.at(test)) if choice.frame else None
+
+
 def _ends(start: Ref, *, into_callers: bool) -> list[Ref]:
     queue, seen, found = [start], {start}, []
     for ref in queue:
-        for each in upstream(ref) if into_callers or not _is_open_parameter(ref) else (ref,):
+        for each in upstream(ref) if into_callers or not is_open_parameter(ref) else (ref,):
             if each not in seen:
                 seen.add(each)
                 queue.append(each)
@@ -98,7 +106,7 @@ def _ends(start: Ref, *, into_callers: bool) -> list[Ref]:
     return found
 
 
-def _is_open_parameter(ref: Ref) -> bool:
+def is_open_parameter(ref: Ref) -> bool:
     return isinstance(ref.value, Param) and (
         ref.frame is None or (ref.frame.call is None and not ref.value.is_receiver)
     )
@@ -111,11 +119,13 @@ def _read(ref: Ref, read: Read) -> Sequence[Ref]:
         return (ref,)
     if len(read.definitions) == 1 and not read.carried and (only := read.definitions[0]):
         return (ref.at(only),)
-    local = live([ref.at(each) for each in (*read.definitions, *read.carried) if each])
-    if None not in read.definitions:
-        return local
+    assigned = [ref.at(each) for each in (*read.definitions, *read.carried) if each]
+    run = current().run if assigned else None
+    local, is_assigned = assumptions.surviving(run, assigned, read) if run else (live(assigned), False)
+    if is_assigned or None not in read.definitions:
+        return local or assigned
     if isinstance(read, Name):
-        return [*local, *_outer(ref, read)] or (ref,)
+        return [*local, *live(_outer(ref, read))] or assigned or (ref,)
     if isinstance(read, Attr) and qualified_name(read):
         return (ref,)
     found = containers.selected(ref) if isinstance(read, Item) else attributes.assigned(ref)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current, remembered
 from torchwise.flow.ir.sharing import shared
@@ -33,7 +35,8 @@ from torchwise.flow.resolve.names import callee_name, outer_definitions, resolve
 #: The keys under which a value lies in nested containers, outermost last.
 Wrapping = tuple[Hashable, ...]
 
-_MAX_WRAPPING = 4
+#: A loop that wraps a value again on each turn would never settle.
+_DEEPEST_WRAPPING = 4
 _ADDERS = frozenset({"append", "appendleft", "add", "insert", "setdefault"})
 
 
@@ -95,7 +98,7 @@ def follow(
                 found.passages.append(use)
             later += onward
         for each in later:
-            if each not in seen and len(each[1]) <= _MAX_WRAPPING:
+            if each not in seen and len(each[1]) <= _DEEPEST_WRAPPING:
                 seen.add(each)
                 pending.append(each)
     return found
@@ -132,7 +135,7 @@ def reads_of(definition: Ref) -> list[Ref]:
             found += [Ref(read) for read in free if inner.is_module_level or step in outer_definitions(read)]
     elif isinstance(step, Store) and isinstance(step.target, Attr) and objects.is_self(step.target.base):
         owner = attributes.enclosing_class(function)
-        family = [*classes.lineage(owner), *classes.subclasses(owner)[:8]] if owner else []
+        family = [*classes.lineage(owner), *first(Budget.ALTERNATIVES, classes.subclasses(owner))] if owner else []
         reads = attributes.self_reads(family, step.target.name)
         found += [Ref(read) for read in reads if None in read.definitions and read not in step.reads]
     return found

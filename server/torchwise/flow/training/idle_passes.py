@@ -12,7 +12,7 @@ from torchwise.flow.autograd.fate import Fate, escapes_attached, fate, is_differ
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode, switch
 from torchwise.flow.autograd.gradient_needs import needs_graph
 from torchwise.flow.autograd.graph import State, graph, is_attached
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import nesting
 from torchwise.flow.ir.allowance import attempt
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, remembered
@@ -123,7 +123,7 @@ def _model_calls(ref: Ref, depth: int) -> Iterator[Ref]:
         if has_input and trainable.weights(module) >= Weights.LIKELY and not (_switches_inside(ref) or _looks_up(ref)):
             yield ref
         return
-    for frame in paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ():
+    for frame in calls.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ():
         helper = frame.function
         if helper.name == "__init__" or not _ways_to_models(helper, depth + 1):
             continue
@@ -151,7 +151,7 @@ def _may_lead_to_model(call: Call, depth: int) -> bool:
     ref = Ref(call)
     if (isinstance(call.func, Name) and resolve(call.func) is None) or called_module(ref):
         return True
-    inner = paths.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ()
+    inner = calls.helpers_called(ref) if depth < _MAX_HELPER_DEPTH else ()
     return any(_ways_to_models(frame.function, depth + 1) for frame in inner)
 
 

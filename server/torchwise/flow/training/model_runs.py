@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchwise.flow.autograd.fate import fate, is_differentiation
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Frame, Ref, current, fact
 from torchwise.flow.ir.values import Attr, Call, Element, Item, Name, Op, Part, Value
 from torchwise.flow.models.mode_layers import possible_mode_layer
@@ -189,5 +189,5 @@ def _is_optional(backward: Ref, forward: Ref) -> bool:
 def steps_from(step: Ref) -> Iterator[Ref]:
     """A step, and those of the helpers that it calls."""
     yield step
-    for frame in paths.helpers_called(step):
+    for frame in calls.helpers_called(step):
         yield from nesting.steps_of_function(Ref(frame.function.body.entry, frame))

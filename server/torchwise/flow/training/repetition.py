@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, remembered
 from torchwise.flow.ir.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
@@ -114,8 +114,8 @@ def _is_skipped(reset: Event, step: Event, start: Ref) -> bool:
         return False
     if any(isinstance(block, Handler) and not block.holds(step.at.value) for block in reset.at.value.blocks()):
         return True
-    guards = nesting.extra_guards(reset.at, step.at)
-    if any(map(nesting.is_periodic, nesting.guards_around(step.at))) or nesting.extra_guards(step.at, start):
+    guards = conditions.extra_guards(reset.at, step.at)
+    if any(map(nesting.is_periodic, nesting.guards_around(step.at))) or conditions.extra_guards(step.at, start):
         # The step is occasional too, and we cannot tell whether the two conditions agree.
         return any(_gives_up_batch(guard, step) for guard in guards)
     return any(
@@ -134,7 +134,7 @@ def _gives_up_batch(guard: Ref, step: Event) -> bool:
 
 def _jumps(guard: Ref, reset: Event, step: Event) -> bool:
     """A `continue` between the step and the reset."""
-    is_between = nesting.runs_before(step.at, guard) and nesting.runs_before(guard, reset.at)
+    is_between = timeline.is_before(step.at, guard) and timeline.is_before(guard, reset.at)
     return is_between and not nesting.is_inside(reset.at, guard) and bool(guard.value.loops())
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Item, Loop, Name, Op, Param, Read
 from torchwise.flow.resolve import classes, constants, kinds, objects, sources
@@ -40,7 +40,7 @@ def is_resumed(made: Ref) -> bool:
 
 def is_unconditional(call: Ref, scheduler: Ref, beside: Ref | None = None) -> bool:
     """The conditions around a call, other than those around `beside`, only ask whether there is a scheduler."""
-    guards = nesting.extra_guards(call, beside) if beside else nesting.guards_around(call)
+    guards = conditions.extra_guards(call, beside) if beside else nesting.guards_around(call)
     tests = (nesting.test_of(guard) for guard in guards if nesting.is_inside(call, guard) or nesting.is_periodic(guard))
     return all(_asks_presence(test, scheduler) for test in tests)
 

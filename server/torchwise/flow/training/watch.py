@@ -11,7 +11,7 @@ from torchwise.flow.control import nesting, paths
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Name, Value, With
-from torchwise.flow.resolve import attributes, classes, kinds, objects, sources
+from torchwise.flow.resolve import attributes, calls, classes, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, event
@@ -103,7 +103,7 @@ class Watch(NamedTuple):
         watched = [each for each in (self.optimizer, self.scaler) if each]
         if call.name in BYSTANDER_METHODS or _is_bystander(call) or not self._is_handed_over(ref, call, watched):
             return False
-        frames = paths.helpers_called(ref)
+        frames = calls.helpers_called(ref)
         is_context = isinstance(call.parent, With) and any(frame.function.name == "__init__" for frame in frames)
         return is_context or not frames or any(frame.function.body.is_broken for frame in frames)
 
@@ -123,7 +123,7 @@ class Watch(NamedTuple):
         if any(map(objects.is_self, given)) or (call.receiver and objects.is_self(call.receiver)):
             return _gets_holder(call, given, watched)
         is_function = call.receiver is None or bool(callee_name(call))
-        return is_function and not paths.helpers_called(ref) and any(self._is_model(ref.at(each)) for each in given)
+        return is_function and not calls.helpers_called(ref) and any(self._is_model(ref.at(each)) for each in given)
 
     def _is_model(self, ref: Ref) -> bool:
         is_unknown = self.optimizer is None or not ownership.weights_of(self.optimizer).is_complete

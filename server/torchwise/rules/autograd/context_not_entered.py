@@ -7,7 +7,7 @@ import libcst as cst
 from torchwise.fixes import expressions, imports, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import fate
-from torchwise.flow.control import nesting, paths, timeline
+from torchwise.flow.control import conditions, nesting, paths, timeline
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Choice, Definition, Loop, Name, Return, Statement, Value, With
 from torchwise.flow.resolve import roles
@@ -60,7 +60,7 @@ def context_not_entered(read: Name | Attr) -> Iterator[Finding]:
     Never: if the code is right as it runs now, delete the call.
     """
     name, use = qualified_name(read), read.parent
-    if name not in _CONTEXTS or timeline.is_failure_expected(Ref(read)):
+    if name not in _CONTEXTS or conditions.is_failure_expected(Ref(read)):
         return
     if isinstance(use, With):
         fix = None if name.endswith("autocast") else expressions.insert_after(read, "()")

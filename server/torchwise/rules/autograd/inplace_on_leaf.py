@@ -9,7 +9,7 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import graph, leaves, nodes
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.autograd.leaves import Change, Leaf
-from torchwise.flow.control import timeline
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
@@ -70,11 +70,11 @@ def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
         return
     target = Ref(change.target)
     leaf = leaves.leaf_behind(target) or (_assumed_leaf(target) if uses_gradient else None)
-    if leaf is None or _follows_another(change) or timeline.is_failure_expected(Ref(step)):
+    if leaf is None or _follows_another(change) or conditions.is_failure_expected(Ref(step)):
         return
     if (
         grad_mode(step).mode is not Mode.ON
-        or not timeline.may_run(Ref(step))
+        or not conditions.may_run(Ref(step))
         or _may_run_without_autograd(step.function)
     ):
         return

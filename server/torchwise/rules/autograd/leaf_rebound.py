@@ -7,7 +7,7 @@ import libcst as cst
 from torchwise.fixes import expressions, no_grad, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import leaves, nodes
-from torchwise.flow.control import timeline
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Binding, Call, Definition, Op, Read, Store
 from torchwise.flow.resolve import uses
@@ -52,7 +52,7 @@ def leaf_rebound(update: Binding | Store) -> Iterator[Finding]:
     """
     old = _updated(update)
     gradient = _own_gradient(update) if old else None
-    if old is None or gradient is None or timeline.is_failure_expected(Ref(update)) or not _was_leaf(old, update):
+    if old is None or gradient is None or conditions.is_failure_expected(Ref(update)) or not _was_leaf(old, update):
         return
     if _is_loop_variable(old) and not update.reads:
         message = f"{quote(update.statement)} only rebinds the loop's variable, so the weights never change"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import leaves, nodes
-from torchwise.flow.control import timeline
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Binding, Call, Collection, Const, Definition, Item, Op, Store, Value
 from torchwise.flow.resolve import constants, kinds, roles, sources, uses
@@ -133,7 +133,7 @@ def _harm(leaf: Call, result: Value, is_direct: bool) -> tuple[Value | None, str
         owner = holder.target.base
         if kinds.is_module(owner) and not roles.is_on_forward_path(holder.function):
             return None, f"{quote(holder.target)} is not a parameter, and is neither trained nor saved"
-    if timeline.is_failure_expected(Ref(result)):
+    if conditions.is_failure_expected(Ref(result)):
         return None
     found = uses.follow(result).uses
     if optimizer := next(filter(None, map(_optimizer, found)), None):

@@ -8,7 +8,7 @@ from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Param, Value
 from torchwise.flow.resolve import sources
-from torchwise.flow.resolve.forward_calls import forward_frames
+from torchwise.flow.resolve.activations import activations
 from torchwise.flow.tensors import purity, shapes
 from torchwise.flow.tensors.layout import Layout, layout
 from torchwise.flow.tensors.operands import sizes_in
@@ -81,7 +81,7 @@ def _activations(receiver: Value) -> Iterator[Ref]:
         isinstance(each.value, Param) for each in sources.local_sources(receiver)
     )
     if is_input and any(map(function.module.mentioning, ("permute", "transpose", "t", "T"))):
-        yield from (Ref(receiver, frame) for frame in forward_frames(function))
+        yield from (Ref(receiver, frame) for frame in activations(function) if function.name == "forward")
 
 
 def _crosses_runs(runs: Sequence[Shape], wanted: Shape, is_rank_exact: bool) -> bool:

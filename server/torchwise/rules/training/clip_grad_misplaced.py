@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow.control import nesting
+from torchwise.flow.control import nesting, timeline
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import roles
 from torchwise.flow.training import clipping, ownership
@@ -65,9 +65,9 @@ def _judge(clip: Event) -> Finding | None:
     before = watch.last(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE, first_turn=True)
     if before.of(Action.BACKWARD, Action.UNSEEN, Action.OVERWRITE):
         return None
-    if after.only(Action.BACKWARD) and all(nesting.runs_before(clip.at, each.at) for each in after.events):
+    if after.only(Action.BACKWARD) and all(timeline.is_before(clip.at, each.at) for each in after.events):
         steps = watch.next(after.events[0].at, Action.STEP).of(Action.STEP)
-        is_own_turn = steps and nesting.runs_before(clip.at, steps[0].at)
+        is_own_turn = steps and timeline.is_before(clip.at, steps[0].at)
         if is_own_turn and not any(ownership.updates(each.subject, clip.subject) for each in before.events):
             return _finding(
                 clip, steps, "before the backward pass", Related(after.events[0].at, "They are computed here")

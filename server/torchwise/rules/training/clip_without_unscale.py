@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchwise.fixes import statements, training
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import roles
@@ -111,17 +111,17 @@ def _fix(clip: Event, scaled: Event, following: list[Event]) -> Fix | None:
         training.is_available(each.value, statement) for each in (later.scaler, later.subject)
     ):
         return None
-    is_as_often = not nesting.extra_guards(later.at, clip.at) and clip.at.value.loops() == later.at.value.loops()
+    is_as_often = not conditions.extra_guards(later.at, clip.at) and clip.at.value.loops() == later.at.value.loops()
     steps = [each for each in events_beside(clip.at, Action.STEP) if _may_concern(each, clip)]
     is_for_one = ownership.updates(later.subject, clip.subject) or not any(
         each.subject and ownership.are_separate(each.subject, later.subject)
         for each in steps
         if _share_backward(each, scaled)
     )
-    if not (is_as_often and is_for_one) or nesting.extra_guards(scaled.at, clip.at):
+    if not (is_as_often and is_for_one) or conditions.extra_guards(scaled.at, clip.at):
         return None
     if later.action is Action.UNSCALE:
-        is_level = not nesting.extra_guards(clip.at, later.at)
+        is_level = not conditions.extra_guards(clip.at, later.at)
         moved = statements.move(later.at.value.statement, above=statement) if is_level else None
         return unsafe("move", "Unscale the gradients first", moved)
     text = f"{operand_text(later.scaler.value)}.unscale_({later.subject.value.text})"

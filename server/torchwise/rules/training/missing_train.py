@@ -8,7 +8,7 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.grad_mode import Mode as GradMode
 from torchwise.flow.autograd.grad_mode import grad_mode
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import conditions, nesting, paths, timeline
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Call, Read, Value
 from torchwise.flow.models import modes
@@ -174,14 +174,14 @@ def _is_left_over(switch: Ref, run: Pass) -> bool:
 
     if not any(hit.value is run.forward.value for hit in paths.look_ahead(switch, ends).hits):
         return False
-    if nesting.runs_before(run.forward, switch):
+    if timeline.is_before(run.forward, switch):
         return True
     first_passes = paths.look_ahead(switch, lambda step: ends(step) or bool(_passes_of(step, run.module))).hits
     is_in_step = any(nesting.is_inside(switch, loop) for loop in nesting.loops_around(run.forward)[:1])
     evaluates = any(
         model_runs.is_evaluation(each.forward) for hit in first_passes for each in _passes_of(hit, run.module)
     )
-    return evaluates and not (is_in_step and not nesting.extra_guards(switch, run.forward) and _is_retrained(run))
+    return evaluates and not (is_in_step and not conditions.extra_guards(switch, run.forward) and _is_retrained(run))
 
 
 def _is_retrained(run: Pass) -> bool:

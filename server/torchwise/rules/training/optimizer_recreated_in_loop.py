@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Name, Store
-from torchwise.flow.resolve import constants, objects, roles
+from torchwise.flow.resolve import calls, constants, objects, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership, repetition, schedules
 from torchwise.flow.training.events import Action, event
@@ -89,7 +89,7 @@ def _keeps_state(ref: Ref, call: Call) -> bool:
 
 
 def _is_needless(made: Ref, loop: Ref) -> bool:
-    if nesting.extra_guards(made, loop):
+    if conditions.extra_guards(made, loop):
         return False
     weights = ownership.weights_of(made)
     if not (weights.is_complete and weights.holders) or any(repetition.varies(each, loop) for each in weights.holders):
@@ -139,7 +139,7 @@ def _starts_afresh(ref: Ref, holders: Sequence[Ref]) -> bool:
         return True
     if value.name != "__init__" and any(word in value.name for word in _FRESH_WORDS) and "hidden" not in value.name:
         return True
-    if not value.is_discarded or name.startswith("torch.") or name == "print" or paths.helpers_called(ref):
+    if not value.is_discarded or name.startswith("torch.") or name == "print" or calls.helpers_called(ref):
         return False
     given = [each for each in value.arguments if isinstance(each, Name | Attr)]
     if value.receiver and value.name not in ("train", "eval", "to", "cuda", "zero_grad", "backward", "step"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions, statements, training
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import classes, roles
@@ -71,7 +71,7 @@ def _judge(step: Event) -> Finding | None:
     scaled = next((each for each in backwards if each.scaler and is_enabled(each.scaler) is not False), None)
     if scaled is None or clipping.minds_scale(step.at):
         return None
-    if not all(map(nesting.is_periodic, nesting.extra_guards(step.at, scaled.at))):
+    if not all(map(nesting.is_periodic, conditions.extra_guards(step.at, scaled.at))):
         return None  # it may be the branch without a scaler, or a check for overflow
     watch = watch._replace(scaler=scaled.scaler)
     around = (
@@ -83,7 +83,7 @@ def _judge(step: Event) -> Finding | None:
         return None
     assert scaled.scaler is not None
     if twins:
-        is_spare = not nesting.extra_guards(twins[0].at, step.at) and step.at.value.is_discarded
+        is_spare = not conditions.extra_guards(twins[0].at, step.at) and step.at.value.is_discarded
         return Finding(
             step.at,
             f"{quote(step.at)} steps a second time beside {quote(twins[0].at)}, and without its check for overflow",
@@ -111,7 +111,9 @@ def _is_twin(other: Event, step: Event) -> bool:
 def _has_own_backward(step: Event) -> bool:
     """An unscaled backward pass came earlier in the same turn, and may be the one for this optimizer."""
     return any(
-        each.scaler is None and each.at.value.order < step.at.value.order and not nesting.extra_guards(each.at, step.at)
+        each.scaler is None
+        and each.at.value.order < step.at.value.order
+        and not conditions.extra_guards(each.at, step.at)
         for each in events_beside(step.at, Action.BACKWARD)
     )
 
@@ -123,7 +125,7 @@ def _step_through(step: Event, scaled: Event) -> Fix | None:
     steps = events_beside(step.at, Action.STEP)
     updates = [each for each in events_beside(step.at, Action.UPDATE) if each.at.value.order > scaled.at.value.order]
     is_updated_early = any(each.at.value.order < call.order for each in updates)
-    if nesting.extra_guards(scaled.at, step.at) or is_updated_early or (not updates and len(steps) > 1):
+    if conditions.extra_guards(scaled.at, step.at) or is_updated_early or (not updates and len(steps) > 1):
         return None
     name = expressions.operand_text(scaler.value)
     replaced = expressions.replace(call, f"{name}.step({step.subject.value.text})")

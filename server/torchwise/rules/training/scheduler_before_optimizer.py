@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Return
 from torchwise.flow.resolve import objects, roles
@@ -91,11 +91,11 @@ def _later_step(schedule: Event) -> Event | None:
         (each for each in nesting.loops_around(schedule.at) if not repetition.varies(schedule.subject, each)), None
     )
     for step in watch._replace(loop=loop).next(schedule.at, Action.STEP).of(Action.STEP):
-        if any(not _is_setting(guard, loop) for guard in nesting.extra_guards(schedule.at, step.at)):
+        if any(not _is_setting(guard, loop) for guard in conditions.extra_guards(schedule.at, step.at)):
             continue
         if loop is None and not _is_routine(schedule, made):
             continue
-        if nesting.runs_before(schedule.at, step.at):
+        if timeline.is_before(schedule.at, step.at):
             return step
     return None
 
@@ -103,7 +103,7 @@ def _later_step(schedule: Event) -> Event | None:
 def _precedes(earlier: Event, made: Sequence[Ref]) -> bool:
     """Code that we cannot see got the optimizer before the scheduler was made, or in order to make it."""
     return earlier.action is Action.UNSEEN and (
-        earlier.at in made or all(nesting.runs_before(earlier.at, each) for each in made)
+        earlier.at in made or all(timeline.is_before(earlier.at, each) for each in made)
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Handler
 from torchwise.flow.resolve import constants, kinds, objects, roles
@@ -97,7 +97,7 @@ def _is_cleared_for(clearing: Event, step: Event) -> bool:
 def _emptied(clearing: Event, step: Event, watch: Watch) -> Event | None:
     """The backward pass whose gradients never reach the step."""
     before = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE, Action.CLEAR, first_turn=True)
-    if before.only(Action.CLEAR) != [clearing] or nesting.extra_guards(clearing.at, step.at):
+    if before.only(Action.CLEAR) != [clearing] or conditions.extra_guards(clearing.at, step.at):
         return None
     if closure_of(step):
         return None  # the closure runs a backward pass of its own
@@ -110,7 +110,7 @@ def _emptied(clearing: Event, step: Event, watch: Watch) -> Event | None:
 
 
 def _is_guarded_apart(clearing: Event, step: Event) -> bool:
-    return bool(nesting.extra_guards(step.at, clearing.at))
+    return bool(conditions.extra_guards(step.at, clearing.at))
 
 
 def _cut_short(clearing: Event, step: Event, watch: Watch, pending: list[Event]) -> Event | None:
@@ -124,7 +124,7 @@ def _cut_short(clearing: Event, step: Event, watch: Watch, pending: list[Event])
         and not _periodic(step, last[0])
     ):
         return None
-    if nesting.extra_guards(clearing.at, last[0].at) or watch.last(clearing.at, Action.BACKWARD, Action.STEP).of(
+    if conditions.extra_guards(clearing.at, last[0].at) or watch.last(clearing.at, Action.BACKWARD, Action.STEP).of(
         Action.UNSEEN
     ):
         return None
@@ -148,7 +148,7 @@ def _is_made_after(step: Event, backward: Event) -> bool:
 
 
 def _periodic(step: Event, backward: Event) -> bool:
-    guards = [each for each in nesting.extra_guards(step.at, backward.at) if nesting.is_periodic(each)]
+    guards = [each for each in conditions.extra_guards(step.at, backward.at) if nesting.is_periodic(each)]
     periods = [constants.constant(period) for guard in guards if (period := nesting.period(guard))]
     return bool(guards) and not any(each and each.value == 1 for each in periods)
 
@@ -174,7 +174,7 @@ def _move(clearing: Event, backward: Event, step: Event) -> Changes:
     if not call.is_discarded:
         return None
     first = training.first_backward(step, backward)
-    if first and training.is_available(call, first) and not nesting.extra_guards(clearing.at, backward.at):
+    if first and training.is_available(call, first) and not conditions.extra_guards(clearing.at, backward.at):
         return statements.move(call.statement, above=first)
     if _uses_gradients(step.at) or len(events_beside(step.at, Action.STEP)) > 1:
         return None

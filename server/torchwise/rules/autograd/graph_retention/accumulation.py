@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchwise.flow.autograd.fate import Fate, fate
 from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
 from torchwise.flow.autograd.graph import State, graph
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import nesting
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, remembered
 from torchwise.flow.ir.values import (
@@ -143,7 +143,7 @@ def _delegations(step: Value) -> Iterator[Accumulation]:
         return
     if step.name == "update" and step.receiver and step.args and _is_library_meter(step.receiver):
         yield Accumulation(step, step.receiver, step.args[0])
-    for frame in paths.helpers_called(Ref(step)):
+    for frame in calls.helpers_called(Ref(step)):
         for inner in _lasting_accumulations(frame.function):
             holder, added = _outer_holder(inner.holder, frame, step), Ref(inner.added, frame)
             if holder and (found := graph(added)).state is State.ATTACHED and not constants.is_dead(added):

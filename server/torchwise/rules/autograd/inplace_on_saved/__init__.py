@@ -6,7 +6,7 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow.autograd import ancestry, backward_passes, leaves
 from torchwise.flow.autograd.leaves import Change
-from torchwise.flow.control import timeline
+from torchwise.flow.control import conditions, timeline
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
@@ -68,7 +68,7 @@ def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
     if not _may_be_differentiated(step.function):
         return
     for where in [Ref(step)] if step.function.owner else callers.contexts(Ref(step))[:2]:
-        if not timeline.may_run(where) or timeline.is_failure_expected(where):
+        if not conditions.may_run(where) or conditions.is_failure_expected(where):
             continue
         for saver in saved.savers(change, where):
             if need := _needed_by(saver, where):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import nesting
 from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.ir.inquiry import Frame, Ref
 from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
@@ -70,7 +70,7 @@ def _steps(values: Sequence[Value], frame: Frame | None, depth: int) -> Iterator
     """In order, with the body of each helper in place of its call."""
     for value in values:
         ref = Ref(value, frame)
-        helpers = paths.helpers_called(ref) if depth < _MAX_DEPTH else ()
+        helpers = calls.helpers_called(ref) if depth < _MAX_DEPTH else ()
         if len(helpers) == 1 and not helpers[0].function.body.is_broken:
             yield from _steps(helpers[0].function.body.values, helpers[0], depth + 1)
         elif not isinstance(value, Definition | Return):

@@ -6,7 +6,7 @@ from itertools import islice
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import unsafe
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Defined, Value
@@ -154,7 +154,7 @@ def _is_engine(backward: Event, optimizer: Ref) -> bool:
 def _is_cleared_late(step: Event, watch: Watch) -> bool:
     clearings = watch.last(step.at, Action.BACKWARD, Action.CLEAR).of(Action.CLEAR)
     return any(
-        nesting.runs_before(each.at, step.at) and not nesting.extra_guards(each.at, step.at) for each in clearings
+        timeline.is_before(each.at, step.at) and not conditions.extra_guards(each.at, step.at) for each in clearings
     )
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from torchwise.flow.autograd import ancestry
 from torchwise.flow.autograd.ancestry import History, Node
 from torchwise.flow.control import conditions, nesting, timeline
+from torchwise.flow.ir import allowance
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact
@@ -16,13 +18,13 @@ from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.values import Attr, Block, Call, Collection, Const, Definition, Loop, Read, Return, Value
 from torchwise.flow.resolve import callers, calls, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.pytorch.autograd import BACKWARD_RUNNERS, GRAPH_ATTRIBUTES, PASS_NAMES
 
 #: The last names of the calls that run a pass.
-NAMES = frozenset({"backward", "manual_backward", "grad"})
+NAMES = PASS_NAMES
 
 _WORDS = sorted(NAMES)
 _CALL = re.compile(r"(?:backward|\bgrad)\s*\(")
-_MAX_CONTEXTS = 3
 
 
 class Pass(NamedTuple):
@@ -55,9 +57,9 @@ class Shared(NamedTuple):
 
 
 def in_contexts(call: Call) -> Iterator[Pass]:
-    """The pass that a call runs, once for each of its function's first few callers."""
+    """The pass that a call runs, once for each of its function's callers."""
     if pass_at(call):
-        for ref in callers.contexts(Ref(call))[:_MAX_CONTEXTS]:
+        for ref in allowance.first(Budget.CHAINS, callers.contexts(Ref(call))):
             if (found := pass_at(ref)) and conditions.may_run(ref) and not conditions.is_failure_expected(ref):
                 yield found
 
@@ -169,7 +171,7 @@ def _interferes(ref: Ref, read: set[str | None]) -> bool:
         return (value.is_discarded and callee_name(value) != "print") or bool(calls.helpers_called(ref))
     if isinstance(value, Definition):
         return value.path in read
-    return isinstance(value, Block | Return) or (isinstance(value, Attr) and "grad" in value.name)
+    return isinstance(value, Block | Return) or (isinstance(value, Attr) and value.name in GRAPH_ATTRIBUTES)
 
 
 def _pass(ref: Ref, call: Call, loss: Value | None, position: int, inputs: Value | None = None) -> Pass | None:
@@ -194,7 +196,7 @@ def _may_be_pass(call: Value) -> bool:
 
 def _is_framework(receiver: Ref) -> bool:
     makers = [callee_name(each) for each in sources.sources(receiver)]
-    return bool(makers) and all(name.endswith((".Accelerator", ".Fabric")) for name in makers)
+    return bool(makers) and all(name.endswith(BACKWARD_RUNNERS) for name in makers)
 
 
 def _unscaled(loss: Value) -> Value:

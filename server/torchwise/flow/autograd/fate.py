@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
-from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Const, Element, Item, Op, Part, Return, Store, Value, With
+from torchwise.flow.ir.inquiry import Ref, current, fact
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Return, Store, Value, With
+from torchwise.flow.models.model_calls import model_call_of
 from torchwise.flow.resolve import callers, calls, constants, kinds, layers, objects, roles, uses
+from torchwise.flow.resolve.containers import is_slice
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.spec.kinds import Kind
@@ -34,6 +36,8 @@ class Fate:
     cuts: list[Ref] = field(default_factory=list)
     #: Every operator, attribute and call that takes the value or a result of it.
     uses: list[Use] = field(default_factory=list)
+    #: Steps of a loop that add it, with its graph, to a collection or a total.
+    kept: list[Ref] = field(default_factory=list)
 
     @property
     def needs_graph(self) -> bool:
@@ -51,8 +55,26 @@ def fate(ref: Ref) -> Fate:
     followed = uses.follow(ref, lambda use: _results(use, found), until=lambda: found.backward is not None)
     found.uses, found.escapes = followed.uses, followed.escapes
     found.stores = [use.ref.at(use.consumer) for use in followed.passages if _is_attribute_store(use.consumer)]
+    found.kept = [use.ref.at(use.consumer) for use in (*followed.passages, *followed.uses) if _collects(use)]
     found.backward = found.backward or next((each for each in found.escapes if _is_hooks_loss(each.value)), None)
     return found
+
+
+def fates_of_numbers(ref: Ref) -> Iterator[Fate]:
+    """The value's fate, then those of its numbers wherever they go on without the graph."""
+    pending = [ref]
+    for each in pending:
+        yield (found := fate(each))
+        pending += [cut for cut in dict.fromkeys(outside_models(found.cuts)) if cut not in pending]
+
+
+def feeds_loss(ref: Ref) -> bool:
+    """Its numbers, with or without a graph, reach a backward pass: as a prediction, a target or an input."""
+    return any(each.backward for each in fates_of_numbers(ref))
+
+
+def outside_models(steps: Sequence[Ref]) -> list[Ref]:
+    return [each for each in steps if model_call_of(each) == each]
 
 
 def escapes_attached(ref: Ref) -> bool:
@@ -76,9 +98,7 @@ def returns_to_unseen_callers(found: Fate) -> bool:
 
 def is_differentiation(value: Value) -> bool:
     """`loss.backward()`, `accelerator.backward(loss)`, `autograd.grad(...)` and their kin."""
-    return isinstance(value, Call) and (
-        value.name in ("backward", "manual_backward") or spec.differentiates(callee_name(value))
-    )
+    return isinstance(value, Call) and (value.name in spec.BACKWARD_NAMES or spec.differentiates(callee_name(value)))
 
 
 def is_integer_cast(call: Call) -> bool:
@@ -99,9 +119,22 @@ def _is_attribute_store(value: Value) -> bool:
     return isinstance(value, Store) and isinstance(value.target, Attr)
 
 
+def _collects(use: Use) -> bool:
+    step = use.consumer
+    if not use.ref.value.loops():
+        return False
+    if isinstance(step, Store) and isinstance(step.target, Item):
+        return not (isinstance(step.target.index, Const | Collection) or is_slice(step.target.index))
+    if isinstance(step, Op):
+        return step.in_place and use.ref.value is step.operands[1]
+    if isinstance(step, Collection):
+        return not step.is_exact and step.form != "generator"
+    return isinstance(step, Call) and step.name in ("append", "extend")
+
+
 def _is_hooks_loss(value: Value) -> bool:
     function = value.function
-    is_hook = isinstance(value, Return) and function.name in ("training_step", "compute_loss")
+    is_hook = isinstance(value, Return) and function.name in spec.LOSS_HOOKS
     return is_hook and roles.is_framework_method(function)
 
 
@@ -109,7 +142,7 @@ def _results(use: Use, found: Fate) -> Sequence[Ref]:
     """What a use computes that still has the graph."""
     consumer = use.ref.at(use.consumer)
     value = consumer.value
-    if use.ref.frame and constants.is_dead(consumer):
+    if (use.ref.frame or current().run) and constants.is_dead(consumer):
         return ()
     if isinstance(value, Attr):
         results = _attribute(use, value, found)

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from torchwise.flow.control.conditions import extra_guards
+from torchwise.flow.ir.allowance import attempt, first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Call, Read, Return, Value, With
-from torchwise.flow.resolve import attributes, callers, calls, classes, constants, roles, sources, uses
+from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
+from torchwise.flow.ir.sharing import shared
+from torchwise.flow.ir.values import Attr, Call, Entered, Imported, Param, Value, With
+from torchwise.flow.resolve import callers, calls, classes, constants, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
+from torchwise.spec.pytorch import autograd as spec
 
-_SWITCHES = {"torch.no_grad": False, "torch.inference_mode": False, "torch.enable_grad": True}
-
-_EVALUATION_HOOKS = frozenset({"validation_step", "val_step", "eval_step", "test_step", "predict_step"})
+_SETTER = "set_grad_enabled"
+_SETS_AS_STATEMENT = re.compile(rf"(?:^|[;:])[ \t]*[\w.]*{_SETTER}\(", re.MULTILINE)
 
 
 class Mode(enum.Enum):
@@ -39,32 +44,23 @@ def grad_mode(ref: Ref) -> GradMode:
     if local := local_grad_mode(ref):
         return local
     function, frame = ref.value.function, ref.frame
-    if frame and frame.call:
-        return grad_mode(Ref(frame.call, frame.caller))
-    if function.is_module_level:
-        return _ON
-    known = callers.callers(function)
-    sites = [Ref(each.call, each.caller) for each in known.frames if each.call] + [Ref(call) for call in known.possible]
-    if known.has_broken_caller:
+    contexts = (ref.at(each.context) for each in ref.value.blocks() if isinstance(each, With))
+    if not function.mentions("backward") and any(map(_is_unknown_context, contexts)):
         return _UNKNOWN
-    sites = sites or _indirect_calls(function)
-    return _joined(map(grad_mode, sites)) if sites else _without_callers(function)
+    return grad_mode(Ref(frame.call, frame.caller)) if frame and frame.call else _on_entry(function)
 
 
 @fact(on_cycle=None)
 def local_grad_mode(ref: Ref) -> GradMode | None:
-    """What the function's own blocks, calls and decorators set."""
+    """What the function's own blocks and decorators set, and what its calls leave behind."""
     value = ref.value
     for block in value.blocks():
         if isinstance(block, With) and (found := switch(ref.at(block.context))):
             return found
-    body = value.function.body
-    if value.function.mentions("set_grad_enabled"):
-        for call in reversed(body.calls):
-            if call.order < value.order and call.is_discarded and callee_name(call) == "torch.set_grad_enabled":
-                return switch(ref.at(call)) if set(call.guards()) <= set(value.guards()) else _UNKNOWN
-    decorated = next((found for each in body.decorators if (found := switch(ref.at(each)))), None)
-    return decorated or (_UNKNOWN if _may_be_switched_for_good(value.function) else None)
+    for call in reversed(_settings().get(value.function, ())):
+        if call.order < value.order:
+            return _UNKNOWN if extra_guards(call, value) else switch(ref.at(call)) if _is_setter(call) else _left(call)
+    return next((found for each in value.function.body.decorators if (found := switch(ref.at(each)))), None)
 
 
 @fact(on_cycle=None)
@@ -78,58 +74,126 @@ def switch(ref: Ref) -> GradMode | None:
         is_on = verdict is (name == "torch.set_grad_enabled")
         return GradMode(Mode.UNKNOWN if verdict is None else Mode.ON if is_on else Mode.OFF, value)
     if name:
-        return GradMode(Mode.ON if _SWITCHES[name] else Mode.OFF, value) if name in _SWITCHES else None
+        return GradMode(Mode.ON if spec.SWITCHES[name] else Mode.OFF, value) if name in spec.SWITCHES else None
     if isinstance(value, Call) and (yields := calls.yielded(ref)):
         return next((found for each in yields if (found := local_grad_mode(each))), None)
     target = resolve(value.func if isinstance(value, Call) else value)
     scope = target if isinstance(target, Function) else getattr(target, "scope", None)
-    if scope and any(scope.mentions(word) for word in ("no_grad", "inference_mode", "set_grad_enabled")):
+    if scope and any(map(scope.mentions, spec.SWITCH_WORDS)):
         return GradMode(Mode.UNKNOWN, value)
     inner = ref.at(value.func) if isinstance(value, Call) and sources.sources(ref) == [ref] else ref
     options = [switch(each) for each in sources.local_sources(inner) if each != ref]
-    return _joined(each or _UNKNOWN for each in options) if any(options) else None
+    if any(options):
+        return _joined(each or _UNKNOWN for each in options)
+    return GradMode(Mode.UNKNOWN, value) if getattr(value, "name", "") in spec.SWITCH_WORDS else None
 
 
-def _may_be_switched_for_good(function: Function) -> bool:
-    """Its object's constructor calls `set_grad_enabled`."""
-    owner = function.owner if function.module.mentioning("set_grad_enabled") else None
-    constructor = classes.method([owner], "__init__") if owner else None
-    made = constructor.body.calls if constructor else ()
-    return any(call.name == "set_grad_enabled" and call.is_discarded for call in made)
+@remembered(on_cycle={}, in_any_run=True)
+def _settings_of_project(_: None) -> dict[Function, list[Call]]:
+    inquiry = current()
+    others = map(inquiry.program.module, first(Budget.FILES, inquiry.program.files_mentioning(_SETTER)))
+    modules = (each for each in dict.fromkeys([inquiry.home, *others]) if each and each.mentioning(_SETTER))
+    made = dict.fromkeys(call for each in modules for call in attempt(_settings_from, each.code, list[Call]()))
+    found: dict[Function, list[Call]] = {}
+    for call in sorted(made, key=lambda each: each.order):
+        found.setdefault(call.function, []).append(call)
+    return found
 
 
-def _indirect_calls(function: Function) -> list[Ref]:
-    """Where a closure that is returned, or a method that is handed over, is called under another name."""
-    handed: list[Read]
-    if function.owner:
-        reads = attributes.self_reads(classes.lineage(function.owner), function.name)
-        handed = [read for read in reads if isinstance(read.parent, Call) and read.parent.func is not read]
-    elif function.parent and function.root is not function:
-        handed = [read for read in function.parent.body.reads_of(function.name) if isinstance(read.parent, Return)]
-    else:
-        return []
-    found = (use for read in handed for use in uses.follow(read, lambda _: ()).uses)
-    return [Ref(use.consumer) for use in found if isinstance(use.consumer, Call) and use.consumer.func is use.ref.value]
+def _settings() -> dict[Function, list[Call]]:
+    """For each function, the calls after which the mode has changed."""
+    return _settings_of_project(None)
+
+
+@shared(on_cycle=(), searches=True)
+def _settings_from(code: Function) -> list[Call]:
+    """A file's calls of `set_grad_enabled`, and the calls of the functions that return with autograd off."""
+    roots = (each for each in code.module.mentioning(_SETTER) if each.mentions(_SETTER))
+    setting = (each for each in roots if any(_SETS_AS_STATEMENT.search(unit.text) for unit in each.units))
+    found = [call for root in setting for inner in root.with_nested() for call in inner.body.calls if _is_setter(call)]
+    last = {call.function: call for call in found}
+    pending = [function for function, call in last.items() if (switch(call) or _ON).mode is Mode.OFF]
+    for function in pending:
+        sites = [each.call for each in callers.callers(function).frames if each.call]
+        found += sites
+        pending += dict.fromkeys(each.function for each in sites if each.function not in (*pending, *last))
+    return found
+
+
+def _is_setter(call: Call) -> bool:
+    return call.is_discarded and callee_name(call) == f"torch.{_SETTER}"
+
+
+@fact(on_cycle=_UNKNOWN)
+def _left(call: Ref) -> GradMode:
+    """The mode in which a helper returns."""
+    ends = [Ref(frame.function.body.exit, frame) for frame in calls.callees(call)]
+    return _joined(local_grad_mode(each) or _UNKNOWN for each in ends) if ends else _UNKNOWN
+
+
+@fact(on_cycle=False)
+def _is_unknown_context(context: Ref) -> bool:
+    """It comes from a caller or an object that we cannot see, and hands out no resource."""
+    value = context.value
+    if callee_name(value) or getattr(value, "name", "") in spec.NEUTRAL_CONTEXTS:
+        return False
+    if any(isinstance(each, Entered) and each.context is value for each in value.statement.values):
+        return False
+    made = sources.sources(context)
+    if any(isinstance(each.value, Param | Attr) for each in made):
+        return True
+    return any(isinstance(each.value, Call) and not (resolve(each.value.func) or calls.callees(each)) for each in made)
+
+
+@remembered(on_cycle=_ON)
+def _on_entry(function: Function) -> GradMode:
+    if function.is_module_level:
+        return _UNKNOWN if _imports_setting(function) else _ON
+    known = callers.callers(function)
+    constructor = (
+        classes.method(classes.lineage(function.owner), "__init__") if function.owner and _settings() else None
+    )
+    if known.has_broken_caller or (constructor is not function and constructor in _settings()):
+        return _UNKNOWN
+    sites = [*(Ref(each.call, each.caller) for each in known.frames if each.call), *map(Ref, known.possible)]
+    # What is handed a function may turn autograd on again, as an optimizer does for its closure.
+    handed = (
+        _ON if grad_mode(each).mode is Mode.ON else _UNKNOWN for each in known.indirect or _lambda_calls(function)
+    )
+    found = [*map(grad_mode, sites), *handed]
+    return _joined(found) if found else _without_callers(function)
+
+
+def _definition(function: Function) -> Value | None:
+    is_nested = function.owner is None and function.root is not function
+    defined = function.parent.body.defined if function.parent and is_nested else ()
+    return next((each for each in defined if each.target is function), None)
+
+
+def _lambda_calls(function: Function) -> list[Ref]:
+    written = _definition(function) if function.name == "<lambda>" else None
+    found = callers.uses_of_callable(written).uses if written else ()
+    return [use.ref.at(use.consumer) for use in found if callers.may_run_callable(use)]
+
+
+def _imports_setting(code: Function) -> bool:
+    """It imports a file whose own code sets the mode."""
+    stems = {each.module.stem for each in _settings() if each.is_module_level and each is not code}
+    imports = (each for each in code.body.values if isinstance(each, Imported)) if stems else ()
+    return any(each.name in stems or each.module.rpartition(".")[2] in stems for each in imports)
 
 
 def _without_callers(function: Function) -> GradMode:
     if roles.is_framework_method(function):
         return _ON if function.name == "training_step" else _UNKNOWN
-    if function.owner and function.name in _EVALUATION_HOOKS and classes.lineage(function.owner)[1:]:
+    if function.owner and function.name in spec.EVALUATION_HOOKS and classes.lineage(function.owner)[1:]:
         return _UNKNOWN  # the project's own trainer calls it, most likely with autograd off
-    if function.owner is None and function.parent and function.root is not function:
-        definition = next((each for each in function.parent.body.defined if each.target is function), None)
-        # A callback runs in the mode of whatever calls it, which may turn autograd on again.
-        return _ON if definition is None or grad_mode(definition).mode is Mode.ON else _UNKNOWN
+    if definition := _definition(function):
+        return _ON if grad_mode(definition).mode is Mode.ON else _UNKNOWN
     if function.name in ("forward", "backward") and function.is_decorated("staticmethod"):
         return _UNKNOWN  # torch runs both halves of a custom Function with autograd off
-    switched = (
-        call
-        for root in function.module.mentioning("set_grad_enabled")
-        if root.is_module_level
-        for call in root.body.calls
-    )
-    return _UNKNOWN if any(call.name == "set_grad_enabled" and call.is_discarded for call in switched) else _ON
+    is_set = bool(_settings()) and (function.module.code in _settings() or _imports_setting(function.module.code))
+    return _UNKNOWN if is_set else _ON
 
 
 def _joined(found: Iterable[GradMode]) -> GradMode:

@@ -8,20 +8,28 @@ import libcst as cst
 
 from torchwise.flow.autograd.fate import fate, is_differentiation
 from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current, fact
+from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Defined, Element, Loop, Value
+from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.resolve import calls, classes, constants, containers, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
-_MAX_FUNCTIONS = 40
 _RUN_IMPLICITLY = ("forward", "__call__", "__iter__", "__next__", "__getitem__")
 _ADD_HOOKS = ("register_forward_hook", "register_forward_pre_hook", "register_module_forward_hook")
 _RECORDING_TESTS = ("requires_grad", "is_grad_enabled", "training")
 
 
-@fact(on_cycle=False)
+def may_need_graph(value: Value) -> bool:
+    module = called_module(Ref(value))
+    return needs_graph(value) or (module is not None and may_need_graph_indirectly(module))
+
+
+@fact(on_cycle=False, in_any_run=True)
 def needs_graph(ref: Ref) -> bool:
     """Beside computing its result, it differentiates, watches a gradient, or leaves a tensor for others to do so."""
     value = ref.value
@@ -30,7 +38,7 @@ def needs_graph(ref: Ref) -> bool:
     return _demands_graph(ref) or (isinstance(value, Call) and _any_needs_graph(_entered(ref, value)))
 
 
-@fact(on_cycle=False)
+@fact(on_cycle=False, in_any_run=True)
 def may_need_graph_indirectly(module: Ref) -> bool:
     """Through a hook, or a class that we cannot tell. What the model's files, or their imports, hold may be either."""
     program = current().program
@@ -41,7 +49,7 @@ def may_need_graph_indirectly(module: Ref) -> bool:
         if _any_needs_graph(calls.enter(each, None, None, None) for each in forwards):
             return True
     for word in _ADD_HOOKS:
-        others = filter(None, map(program.module, program.files_mentioning(word)[:_MAX_FUNCTIONS]))
+        others = filter(None, map(program.module, first(Budget.FILES, program.files_mentioning(word))))
         files = [*near, *(other for other in others if any(each.mentioning(other.stem) for each in near))]
         functions = (inner for file in files for root in file.mentioning(word) for inner in root.with_nested())
         given = (call.argument(0, "hook") for each in functions for call in each.body.calls if call.name == word)
@@ -55,10 +63,10 @@ def _any_needs_graph(frames: Iterable[Frame]) -> bool:
     pending, visited = list(frames), set[Function]()
     for frame in pending:
         function = frame.function
-        if function in visited or function.name == "__init__" or len(visited) == _MAX_FUNCTIONS:
+        if function in visited or function.name == "__init__":
             continue
         visited.add(function)
-        if _leaves_graph_behind(function):
+        if function.name == "forward" and _leaves_graph_behind(function):
             return True
         pending += (wrapper for each in function.body.decorators for wrapper in _decorating(each))
         for inner in function.with_nested():
@@ -136,8 +144,7 @@ def _methods(instance: Ref, names: Iterable[str]) -> list[Frame]:
     return [calls.enter(function, None, None, instance) for function in found if function]
 
 
+@shared(on_cycle=False, searches=True)
 def _leaves_graph_behind(function: Function) -> bool:
-    if function.name != "forward":
-        return False
     kept = (each for each in function.body.stores if isinstance(each.target, Attr))
     return any(fate(each.value).backward for each in kept if not isinstance(each.value, Const))

@@ -6,14 +6,14 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchwise.flow.autograd import backpropagated, graph_guards
+from torchwise.flow.autograd import graph_guards, losses
 from torchwise.flow.autograd.fate import is_integer_cast, selects_indices
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.control.nesting import sites
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import (
     Attr,
-    Branch,
     Call,
     Collection,
     Const,
@@ -28,7 +28,7 @@ from torchwise.flow.ir.values import (
     Store,
     Value,
 )
-from torchwise.flow.models import trainable
+from torchwise.flow.models import freezing, trainable
 from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import callers, calls, constants, containers, kinds, layers, objects, sources
@@ -39,7 +39,6 @@ from torchwise.spec.pytorch import autograd as spec
 from torchwise.spec.tables.operations import TENSOR_METHODS, Operation, Result
 
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING, Kind.DEVICE, Kind.DTYPE)
-_RESULT_KEYS = ("out", "loss", "logit", "score", "hidden_state")
 _ADD_IN_PLACE = frozenset({"add_", "sub_", "mul_", "copy_", "index_add_", "scatter_", "scatter_add_", "addcmul_"})
 
 
@@ -56,8 +55,8 @@ class Graph(NamedTuple):
     state: State
     #: Where the graph starts, or where it was cut.
     origin: Ref | None = None
-    #: False where it comes from a model whose layers we cannot see.
-    is_certain: bool = True
+    #: Presumed where it comes from a model whose layers we cannot see.
+    certainty: Certainty = Certainty.PROVEN
     #: The leaf that the operation at `origin` takes, if that is no model's call.
     leaf: Ref | None = None
 
@@ -74,21 +73,21 @@ def graph(ref: Ref) -> Graph:
     if isinstance(value, Read) and graph_guards.is_shown_plain(value):
         return _NONE
     found = _highest(_made(each) if each == ref else _arriving(ref, each) for each in sources.upstream(ref))
-    if found.state is State.ATTACHED and isinstance(value, Name) and _is_in_doubt(ref, value):
+    if found.state is State.ATTACHED and isinstance(value, Name) and graph_guards.is_in_doubt(ref, value):
         return _UNKNOWN
-    if found.state is State.ATTACHED and isinstance(value, Item | Part | Element) and _may_be_other_entry(ref):
+    if (
+        found.state is State.ATTACHED
+        and isinstance(value, Item | Part | Element)
+        and graph_guards.may_be_other_entry(ref)
+    ):
         return _UNKNOWN
     if found.state is State.ATTACHED and isinstance(value, Call) and _runs_frozen_module(ref, value):
         return _UNKNOWN
     if found.state is not State.UNKNOWN:
         return found
     if isinstance(value, Call) and calls.callees(ref) and _is_model_call(ref):
-        return _model_output(ref, value)._replace(is_certain=False) if _is_float_result(ref) else found
-    if (
-        isinstance(value, Definition)
-        and backpropagated.is_backpropagated(ref, value)
-        and grad_mode(ref).mode is not Mode.OFF
-    ):
+        return _model_output(ref, value)._replace(certainty=Certainty.PRESUMED) if _is_float_result(ref) else found
+    if isinstance(value, Definition) and _is_backpropagated(ref, value) and grad_mode(ref).mode is not Mode.OFF:
         return Graph(State.ATTACHED, ref.at(value.value))
     return found
 
@@ -104,64 +103,35 @@ def requires_grad(subject: Value | Ref) -> bool:
 def is_proven(ref: Ref) -> bool:
     """Of a value that requires grad: we see the weights that this comes from, and all that is done to them."""
     found = graph(ref)
-    if not (found.is_certain and found.origin):
+    if not (found.certainty is Certainty.PROVEN and found.origin):
         return False
     models = [module for site in sites(found.origin) if (module := called_module(site))]
     starts = [*models, found.leaf] if found.leaf else models or [found.origin]
-    return not any(map(trainable.may_be_changed_unseen, starts))
+    return not any(map(freezing.may_be_changed_unseen, starts))
 
 
 def _highest(options: Iterable[Graph]) -> Graph:
     best = _NONE
     for each in options:
-        if (each.state, each.is_certain, bool(each.origin)) > (best.state, best.is_certain, bool(best.origin)):
+        if (each.state, each.certainty, bool(each.origin)) > (best.state, best.certainty, bool(best.origin)):
             best = each
-        if best.state is State.ATTACHED and best.is_certain:
+        if best.state is State.ATTACHED and best.certainty is Certainty.PROVEN:
             break
     return best
+
+
+def _is_backpropagated(ref: Ref, definition: Definition) -> bool:
+    """It is a loss, or a term of one that an unseen criterion computes from an attached tensor."""
+    share, call = losses.shares(definition.function).get(definition), definition.value
+    given = call.arguments if share and isinstance(call, Call) else ()
+    return share is not None and (not share.is_term or any(is_attached(ref.at(each)) for each in given))
 
 
 def _runs_frozen_module(ref: Ref, call: Call) -> bool:
     """Seen from inside its `forward`, the weights of a frozen copy look like those of the original."""
     if not call.function.mentions("requires_grad_") or (module := called_module(ref)) is None:
         return False
-    return bool(trainable.is_frozen(module)) and not any(requires_grad(ref.at(each)) for each in call.arguments)
-
-
-def _is_in_doubt(ref: Ref, read: Name) -> bool:
-    return _depends_on_mode(ref, read) or _is_replaced_by_loop(ref, read) or graph_guards.needs_no_unwrapping(read)
-
-
-def _is_replaced_by_loop(ref: Ref, read: Name) -> bool:
-    """The graph would last only if a loop that assigns the name a value without one never ran."""
-    last = max(filter(None, read.definitions), key=lambda each: each.order, default=None)
-    if last is None or len(read.definitions) < 2 or not last.loops() or last.loops()[0].holds(read):
-        return False
-    return set(last.guards()) <= set(read.guards()) and graph(ref.at(last)).state is State.NONE
-
-
-def _depends_on_mode(ref: Ref, read: Name) -> bool:
-    """A test of `self.training` chooses between a value with a graph and one without."""
-    if len(read.definitions) < 2 or not read.function.mentions("training"):
-        return False
-    chosen = [each for each in read.definitions if each and any(map(_tests_mode, each.guards()))]
-    return len(chosen) > 1 and not all(is_attached(ref.at(each)) for each in chosen)
-
-
-def _tests_mode(guard: Branch) -> bool:
-    return any(isinstance(each, Attr) and each.name == "training" for each in guard.test.walk())
-
-
-def _may_be_other_entry(ref: Ref) -> bool:
-    """It comes from a dict of mixed entries, under a key that we do not know or that a loop may have overwritten."""
-    value = ref.value
-    is_any_key = isinstance(value, Item) and not isinstance(value.index, Const)
-    for each in sources.upstream(ref):
-        holder = each.value.parent
-        is_rewritten = isinstance(holder, Store) and isinstance(holder.target, Item) and holder.path is None
-        if (is_rewritten or (is_any_key and getattr(holder, "form", "") == "dict")) and not is_attached(each):
-            return True
-    return False
+    return bool(freezing.is_frozen(module)) and not any(requires_grad(ref.at(each)) for each in call.arguments)
 
 
 def _arriving(ref: Ref, earlier: Ref) -> Graph:
@@ -170,6 +140,9 @@ def _arriving(ref: Ref, earlier: Ref) -> Graph:
     if not (isinstance(ref.value, Read) and isinstance(earlier.value, Definition)):
         return found
     read = ref.value
+    is_left_behind = isinstance(earlier.value, Store) and earlier.value.function is not read.function
+    if found.state is State.ATTACHED and is_left_behind and grad_mode(earlier).mode is Mode.MIXED:
+        return _UNKNOWN  # it depends on which caller ran last
     if graph_guards.is_replaced_if_tensor(read, earlier.value):
         return _NONE
     for other in earlier.value.reads:
@@ -241,7 +214,7 @@ def _attribute(ref: Ref, read: Attr) -> Graph:
     if read.name in ("weight", "bias") and kinds.is_tensor(ref):
         return _leaf(ref)
     if read.name == "weight" and _is_layer_of_library_model(base):
-        return _leaf(ref)._replace(is_certain=False)
+        return _leaf(ref)._replace(certainty=Certainty.PRESUMED)
     if read.name in spec.ATTACHED_ATTRIBUTES:
         return _computed(ref, [base])
     return _NONE if qualified_name(read) else _UNKNOWN
@@ -265,7 +238,7 @@ def listed_parameters(ref: Ref) -> Ref | None:
 
 
 def _leaf(ref: Ref) -> Graph:
-    frozen = trainable.is_frozen(ref)
+    frozen = freezing.is_frozen(ref)
     return _UNKNOWN if frozen is None else Graph(State.NONE if frozen else State.LEAF, ref)
 
 
@@ -273,7 +246,7 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Graph:
     base = ref.at(value.base)
     if module := listed_parameters(ref):
         held = trainable.weights(module)
-        return Graph(State.LEAF, ref, held is Weights.TRAINABLE) if held >= Weights.LIKELY else _UNKNOWN
+        return Graph(State.LEAF, ref, proven_if(held is Weights.TRAINABLE)) if held >= Weights.LIKELY else _UNKNOWN
     if kinds.batch_loader(ref):
         return _NONE
     found = _computed(ref, [base])
@@ -284,7 +257,7 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Graph:
     # Beside its result, a model may return labels, masks or counts.
     index = value.index.value if isinstance(value.index, Const) else value.index
     if isinstance(index, str):
-        return found if any(word in index for word in _RESULT_KEYS) else _UNKNOWN
+        return found if not spec.RESULT_KEYS.isdisjoint((index, *index.split("_"))) else _UNKNOWN
     is_result = index == 0 or isinstance(index, Value)
     return found if is_result or kinds.is_tensor(base) or kinds.is_tensor(ref) else _UNKNOWN
 
@@ -369,7 +342,7 @@ def _is_model_call(ref: Ref) -> bool:
 
 def _is_float_result(ref: Ref) -> bool:
     """Its `forward` shows nothing that would take the graph off its result."""
-    words = ("no_grad", "inference_mode", "set_grad_enabled", "detach", "argmax", "numpy")
+    words = (*spec.SWITCH_WORDS, "detach", "argmax", "numpy")
     return not any(frame.function.mentions(word) for frame in calls.callees(ref) for word in words)
 
 
@@ -379,7 +352,7 @@ def _model_output(ref: Ref, call: Call) -> Graph:
     held = trainable.weights(module)
     if held >= Weights.LIKELY:
         is_seen = all(callee_name(each) for each in objects.prototypes(module))
-        return _recorded(ref, Graph(State.ATTACHED, ref, is_certain=is_seen and held is Weights.TRAINABLE))
+        return _recorded(ref, Graph(State.ATTACHED, ref, proven_if(is_seen and held is Weights.TRAINABLE)))
     found = _highest(graph(ref.at(each)) for each in call.arguments)
     is_transparent = held is Weights.NONE or (found.state >= State.LEAF and layers.called_layer(ref))
     return _recorded(ref, found if is_transparent else _UNKNOWN)

@@ -1,9 +1,25 @@
-"""What the code's own tests, such as `isinstance` and `is_tensor`, say about whether a value has a graph."""
+"""What the code around a read, such as a test with `isinstance`, says against a graph that may reach it."""
 
 from __future__ import annotations
 
-from torchwise.flow.ir.values import Attr, Call, Choice, Collection, Definition, Name, Op, Read, Value
-from torchwise.flow.resolve import constants
+from torchwise.flow.autograd import graph
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import (
+    Attr,
+    Branch,
+    Call,
+    Choice,
+    Collection,
+    Const,
+    Definition,
+    Item,
+    Name,
+    Op,
+    Read,
+    Store,
+    Value,
+)
+from torchwise.flow.resolve import constants, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 
 _NUMBERS = ("int", "float", "numbers.Number", "numbers.Real")
@@ -23,7 +39,43 @@ def is_replaced_if_tensor(read: Read, definition: Definition) -> bool:
     return any(outcome and _tests_for_graph(test, read) for test, outcome in tests)
 
 
-def needs_no_unwrapping(read: Name) -> bool:
+def is_in_doubt(ref: Ref, read: Name) -> bool:
+    return _depends_on_mode(ref, read) or _is_replaced_by_loop(ref, read) or _needs_no_unwrapping(read)
+
+
+def _is_replaced_by_loop(ref: Ref, read: Name) -> bool:
+    """The graph would last only if a loop that assigns the name a value without one never ran."""
+    last = max(filter(None, read.definitions), key=lambda each: each.order, default=None)
+    if last is None or len(read.definitions) < 2 or not last.loops() or last.loops()[0].holds(read):
+        return False
+    return set(last.guards()) <= set(read.guards()) and graph.graph(ref.at(last)).state is graph.State.NONE
+
+
+def _depends_on_mode(ref: Ref, read: Name) -> bool:
+    """A test of `self.training` chooses between a value with a graph and one without."""
+    if len(read.definitions) < 2 or not read.function.mentions("training"):
+        return False
+    chosen = [each for each in read.definitions if each and any(map(_tests_mode, each.guards()))]
+    return len(chosen) > 1 and not all(graph.is_attached(ref.at(each)) for each in chosen)
+
+
+def _tests_mode(guard: Branch) -> bool:
+    return any(isinstance(each, Attr) and each.name == "training" for each in guard.test.walk())
+
+
+def may_be_other_entry(ref: Ref) -> bool:
+    """It comes from a dict of mixed entries, under a key that we do not know or that a loop may have overwritten."""
+    value = ref.value
+    is_any_key = isinstance(value, Item) and not isinstance(value.index, Const)
+    for each in sources.upstream(ref):
+        holder = each.value.parent
+        is_rewritten = isinstance(holder, Store) and isinstance(holder.target, Item) and holder.path is None
+        if (is_rewritten or (is_any_key and getattr(holder, "form", "") == "dict")) and not graph.is_attached(each):
+            return True
+    return False
+
+
+def _needs_no_unwrapping(read: Name) -> bool:
     """In `x.item() if test else x`, the author knows the second `x` to be a number."""
     options = read.parent.options if isinstance(read.parent, Choice) and read in read.parent.options else ()
     unwrapped = (each.receiver for each in options if isinstance(each, Call) and each.name == "item")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.flow.autograd import graph, nodes
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import (
@@ -23,7 +24,7 @@ from torchwise.flow.ir.values import (
     Store,
     Value,
 )
-from torchwise.flow.models import trainable
+from torchwise.flow.models import freezing
 from torchwise.flow.resolve import classes, constants, kinds, layers, objects, sources
 from torchwise.flow.resolve.containers import is_slice
 from torchwise.flow.resolve.names import callee_name
@@ -37,8 +38,8 @@ _LEAF_MAKERS = frozenset({"Parameter", "requires_grad_", "parameters", "named_pa
 
 class Leaf(NamedTuple):
     origin: Ref
-    #: False for weights of a Module that is built out of sight, where they may have been frozen.
-    is_certain: bool = True
+    #: Presumed for weights of a Module that is built out of sight, where they may have been frozen.
+    certainty: Certainty = Certainty.PROVEN
 
 
 class Change(NamedTuple):
@@ -92,7 +93,7 @@ def leaf_behind(tensor: Ref) -> Leaf | None:
     known = [each for each in found if each]
     if not known or len(known) < len(found) or _is_switched_off(tensor):
         return None
-    return Leaf(known[0].origin, all(each.is_certain for each in known))
+    return Leaf(known[0].origin, min(each.certainty for each in known))
 
 
 def _is_switched_off(tensor: Ref) -> bool:
@@ -140,17 +141,17 @@ def leaf(source: Ref) -> Leaf | None:
         return _switched(source, found)
     if isinstance(value, Call):
         held = source.at(value.parent) if isinstance(value.parent, Definition) else source
-        return Leaf(source) if makes_leaf(source) and trainable.is_frozen(held) is False else None
+        return Leaf(source) if makes_leaf(source) and freezing.is_frozen(held) is False else None
     if is_optimised(source.value):
         return Leaf(source)
     owner = _owner(source)
-    if owner is None or trainable.is_frozen(source) is not False or trainable.is_frozen(owner) is not False:
+    if owner is None or freezing.is_frozen(source) is not False or freezing.is_frozen(owner) is not False:
         return None
     made = objects.objects(owner)
     if any(each.value.function.module.mentioning("detach_") for each in (source, *made)):
         return None  # an older way to freeze
     is_seen = all(layers.layer_of(each) or objects.class_of(each) or _is_sequential(each) for each in made)
-    return Leaf(source, is_certain=bool(made) and is_seen and not trainable.may_be_changed_unseen(owner))
+    return Leaf(source, proven_if(made and is_seen and not freezing.may_be_changed_unseen(owner)))
 
 
 def is_optimised(value: Value) -> bool:

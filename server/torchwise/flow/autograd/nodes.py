@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchwise.flow.autograd import graph
+from torchwise.flow.autograd import graph, losses
 from torchwise.flow.autograd.fate import is_integer_cast
 from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.derived import is_derived
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Delete, Element, Item, Name, Op, Part, Value
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Delete, Element, Item, Name, Op, Part
 from torchwise.flow.models import trainable
 from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.models.trainable import Weights
@@ -20,13 +20,17 @@ from torchwise.flow.resolve import calls, constants, containers, kinds, layers, 
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import saving
-from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS, RETURN_INDICES, TAKE_ONLY_FORM
+from torchwise.spec.pytorch.autograd import (
+    DIFFERENTIABLE_OPERATORS,
+    OUTPUT_FIELDS,
+    PASS_GRADIENT,
+    RETURN_INDICES,
+    TAKE_ONLY_FORM,
+)
 from torchwise.spec.pytorch.saving import Saves
 from torchwise.spec.tables.operations import TENSOR_METHODS, Operation
 
-_PASS_THROUGH = ("einops.", "torch.distributions.", "torch.nn.utils.rnn.")
 _DATA_PARALLEL = "torch.nn.parallel.data_parallel"
-_OUTPUT_FIELDS = frozenset({"loss", "logits", "last_hidden_state", "pooler_output"})
 _PLAIN = (Kind.NUMBER, Kind.ARRAY, Kind.STRING)
 
 
@@ -51,7 +55,7 @@ def inputs(ref: Ref) -> Inputs:
     base = ref.at(value.base)
     if not isinstance(value, Attr):
         return _selection_inputs(value, base)
-    if value.name in _OUTPUT_FIELDS and all(map(is_unseen_module_call, sources.local_sources(base))):
+    if value.name in OUTPUT_FIELDS and all(map(is_unseen_module_call, sources.local_sources(base))):
         return Inputs([base], Certainty.PRESUMED)
     return Inputs([base] if value.name in ("T", "mT", "values") else ())
 
@@ -151,7 +155,7 @@ def _call_inputs(ref: Ref, call: Call) -> Inputs:
     if name == _DATA_PARALLEL:
         return Inputs(given[1:2])
     if name:
-        return Inputs(given if name in ("sum", "abs", "tuple", "list") or name.startswith(_PASS_THROUGH) else ())
+        return Inputs(given if name in ("sum", "abs", "tuple", "list") or name.startswith(PASS_GRADIENT) else ())
     if call.receiver and call.name in ("log_prob", "entropy", "rsample"):
         receiver = ref.at(call.receiver)
         is_known = all(callee_name(each).startswith("torch.distributions.") for each in sources.sources(receiver))
@@ -160,19 +164,8 @@ def _call_inputs(ref: Ref, call: Call) -> Inputs:
     if called and all(layers.layer_of(each) for each in called):
         return Inputs(given)
     is_named = isinstance(call.func, Name) or (call.receiver is not None and objects.is_self(call.receiver))
-    is_criterion = is_named and len(call.args) == 2 and not calls.callees(ref) and _is_loss(call)
+    is_criterion = is_named and len(call.args) == 2 and not calls.callees(ref) and call in losses.shares(call.function)
     return Inputs(given if is_criterion or is_unseen_module_call(ref) else (), Certainty.PRESUMED)
-
-
-def _is_loss(call: Call) -> bool:
-    """Its result is backpropagated, alone or as a term, so the gradient has to pass through it."""
-    value: Value = call
-    while isinstance(value.parent, Op):
-        value = value.parent
-    reads = getattr(value.parent, "reads", [value])
-    return any(
-        isinstance(read.parent, Op) or getattr(read.parent, "name", "") in ("backward", "scale") for read in reads
-    )
 
 
 def _selection_inputs(value: Item | Part | Element, base: Ref) -> Inputs:

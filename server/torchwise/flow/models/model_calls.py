@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 from torchwise.flow.control.nesting import sites
-from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
+from torchwise.flow.ir.inquiry import Ref, current, remembered
 from torchwise.flow.ir.values import Attr, Call, Name, Value
 from torchwise.flow.models import trainable
 from torchwise.flow.resolve import kinds, objects
 from torchwise.flow.resolve.names import callee_name, is_attribute_in_project, is_defined_in_project
 from torchwise.spec.kinds import Kind
 from torchwise.spec.tables.operations import TENSOR_METHODS
+from torchwise.text.words import attribute_word
 
 _PLAIN_METHODS = {*dir(str), *dir(list), *dir(dict), *dir(set), *TENSOR_METHODS} - {"backward", "update"}
-_MODULE_METHOD_PREFIXES = (
-    "named_",
-    "register_",
-    "load_",
-    "state_dict",
-    "get_",
-    "set_",
-    "add_module",
-    "apply",
-    "update",
-)
 
 
 def may_be_model_call(value: Value) -> bool:
@@ -53,11 +45,20 @@ def _is_part_of_unseen_model(part: Ref) -> bool:
     """`model.encoder`, where we cannot tell the model's class, but the project's classes have such a layer."""
     read = part.value
     assert isinstance(read, Attr)
-    if read.name in _PLAIN_METHODS or read.name.startswith(_MODULE_METHOD_PREFIXES):
+    if read.name in _PLAIN_METHODS or not (isinstance(read.base, Name | Attr) and is_attribute_in_project(read.name)):
         return False
-    if not (isinstance(read.base, Name | Attr) and is_attribute_in_project(read.name)):
-        return False
-    return kinds.is_module(part.at(read.base)) and not objects.classes_of(part.at(read.base))
+    is_unseen = kinds.is_module(part.at(read.base)) and not objects.classes_of(part.at(read.base))
+    return is_unseen and _names_layer(read.name)
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _names_layer(attribute: str) -> bool:
+    inquiry = current()
+    paths = first(Budget.FILES, inquiry.program.files_mentioning(attribute_word(attribute)))
+    modules = filter(None, (inquiry.home, *map(inquiry.program.module, paths)))
+    constructors = (root for each in modules for root in each.mentioning(attribute) if root.name == "__init__")
+    stores = (store for each in constructors for store in each.body.stores)
+    return any(getattr(each.target, "name", "") == attribute and kinds.is_module(each.value) for each in stores)
 
 
 def _is_only_method(name: str) -> bool:

@@ -7,14 +7,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from torchwise.flow.ir.allowance import allows, first
+from torchwise.flow.ir.allowance import allows, attempt, first
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.source_files import Module, is_test_file
 from torchwise.flow.ir.values import Attr, Binding, Call, Const, Name, Read, Unparsed, Value
-from torchwise.flow.resolve import assumptions, calls, classes, objects, sources
+from torchwise.flow.resolve import assumptions, calls, classes, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name, files_naming, qualified_name, resolve
 from torchwise.text.words import definition_word
 
@@ -35,6 +35,8 @@ class Callers(NamedTuple):
     has_broken_caller: bool = False
     #: The function is handed on as a value, or to a decorator, so anything may be done with its result.
     escapes: bool = False
+    #: Calls that run it with arguments that we cannot match: of a partial, or of a library that is handed it.
+    indirect: Sequence[Ref] = ()
 
 
 def callers(function: Function) -> Callers:
@@ -58,7 +60,22 @@ def _callers(function: Function) -> Callers:
             search.is_complete = False
             break
     is_complete = search.is_complete and not search.possible and not (search.has_broken_caller or search.escapes)
-    return Callers(search.frames, search.possible, is_complete, search.has_broken_caller, search.escapes)
+    return Callers(
+        search.frames, search.possible, is_complete, search.has_broken_caller, search.escapes, search.indirect
+    )
+
+
+def uses_of_callable(function: Value) -> uses.Uses:
+    """Where a function goes as a value, also inside a partial."""
+    return uses.follow(function, lambda use: [use.ref.at(use.consumer)] if _binds_arguments(use) else ())
+
+
+def may_run_callable(use: uses.Use) -> bool:
+    return isinstance(use.consumer, Call) and not (use.wrapping or _binds_arguments(use))
+
+
+def _binds_arguments(use: uses.Use) -> bool:
+    return callee_name(use.consumer) == "functools.partial"
 
 
 def contexts(ref: Ref) -> list[Ref]:
@@ -102,6 +119,7 @@ class _Search:
         self.function = function
         self.frames: list[Frame] = []
         self.possible: list[Call] = []
+        self.indirect: list[Ref] = []
         self.is_complete = True
         self.has_broken_caller = False
         self.escapes = not all(map(_leaves_calls_alone, function.body.decorators))
@@ -128,12 +146,24 @@ class _Search:
         if not is_named and is_method != (isinstance(read, Attr) and resolve(read) is None):
             return
         if not (isinstance(call, Call) and call.func is read):
-            self.escapes |= (is_method and self._may_be_owner(read)) or resolve(read) is function
+            if (is_method and self._may_be_owner(read)) or resolve(read) is function:
+                self._follow(read)
             return
         entered = calls.callees(call)
         self.frames += [frame for frame in entered if frame.function is function and call.function is not function]
         if is_method and not any(frame.function is function for frame in entered) and self._may_be_owner(read):
             self.possible.append(call)
+
+    def _follow(self, read: Name | Attr) -> None:
+        """Calls under another name, and by a helper that is handed the function, are calls too."""
+        found = attempt(uses_of_callable, read, uses.Uses())
+        self.escapes |= bool(found.escapes) or not found.uses
+        for use in found.uses:
+            site = use.ref.at(use.consumer)
+            entered = () if use.passed_to else [each for each in calls.callees(site) if each.function is self.function]
+            self.frames += [each for each in entered if each not in self.frames]
+            self.escapes |= not entered
+            self.indirect += [site] if not entered and may_run_callable(use) else []
 
     def _may_be_owner(self, read: Name | Attr) -> bool:
         owner = self.function.owner

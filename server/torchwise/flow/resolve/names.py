@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, current, remembered
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Attr, Call, Defined, Definition, Imported, Name, Value
+from torchwise.flow.ir.values import Attr, Call, Defined, Definition, Imported, Name, Param, Value
 from torchwise.spec.names import LIBRARIES, canonical
 from torchwise.spec.tables.operations import LAYERS, OPERATIONS
 from torchwise.text.words import attribute_word, class_word, definition_word
@@ -74,7 +74,8 @@ def resolve(value: Value) -> Target | None:
     # Most names are variables. This is asked of nearly every call, so they are turned away before any bookkeeping.
     if isinstance(root, Name):
         only = root.definitions[0] if len(root.definitions) == 1 else None
-        return None if only and not isinstance(only.value, _STATIC) else _resolve(value)
+        is_variable = only and not (isinstance(only.value, _STATIC) or _may_be_module(only.value))
+        return None if is_variable else _resolve(value)
     return _resolve(value) if isinstance(value, _STATIC) and root is value else None
 
 
@@ -134,12 +135,33 @@ def _name(name: Name) -> Target | None:
 
 def _common_target(definitions: Sequence[Definition]) -> Target | None:
     values = [each.value for each in definitions]
+    if len(values) == 1 and _may_be_module(values[0]):
+        return _handed_over(definitions[0])
     if imports := [value for value in values if isinstance(value, Imported)]:
         return resolve(imports[0])  # the others are fallbacks
     if not all(isinstance(value, Name | Attr | Defined) for value in values):
         return None
     targets = {resolve(value) for value in values}
     return targets.pop() if len(targets) == 1 else None
+
+
+def _may_be_module(value: Value) -> bool:
+    if not isinstance(value, Param):
+        return False
+    return value.name == "torch" or (value.function.owner is None and bool(value.function.body.decorators))
+
+
+def _handed_over(parameter: Definition) -> Target | None:
+    """A decorated function, such as a notebook's cell, gets by name what another one imports and returns."""
+    name, function = parameter.path or "", parameter.function
+    if name == "torch":
+        return name
+    for other in function.module.mentioning(name):
+        if other.mentions("import") and other.body.decorators and name in other.body.imported_names:
+            returned = (each for step in other.body.returns if step.value for each in step.value.walk())
+            if any(isinstance(each, Name) and each.name == name for each in returned):
+                return resolve(other.body.bindings_of(name)[0].value)
+    return None
 
 
 def _module(dotted: str, level: int, importer: Module) -> str | Package | None:

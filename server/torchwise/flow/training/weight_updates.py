@@ -10,7 +10,7 @@ from torchwise.flow.autograd.ancestry import History
 from torchwise.flow.autograd.backward_passes import Pass, Shared
 from torchwise.flow.control import nesting, timeline
 from torchwise.flow.control.versions import torch_version
-from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.derived import is_derived
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
@@ -29,7 +29,7 @@ class Stale(NamedTuple):
 
     shared: Shared
     step: Ref
-    is_certain: bool
+    certainty: Certainty
 
 
 def stale_weights(found: Pass) -> Stale | None:
@@ -58,7 +58,7 @@ def changed_by(step: Event, found: History) -> Iterator[Stale]:
         if len(node) == 1 and certainty >= Certainty.PRESUMED and _saves_weight(node[0]) and _is_held(node[0], holders):
             is_seen = certainty is Certainty.PROVEN and not nodes.is_unseen_module_call(node[0])
             is_plain = _counts_changes(optimizer) and not nodes.may_save_copies(node[0])
-            yield Stale(Shared(node, certainty), step.at, is_seen and is_plain)
+            yield Stale(Shared(node, certainty), step.at, proven_if(is_seen and is_plain))
 
 
 def _in_one_turn(found: Pass, steps: list[Event]) -> Iterator[Stale]:

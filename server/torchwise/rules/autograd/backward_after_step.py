@@ -3,7 +3,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.flow.autograd import backward_passes
-from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.values import Call
 from torchwise.flow.training import weight_updates
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -50,6 +49,6 @@ def backward_after_step(call: Call) -> Iterator[Finding]:
                 f"{quote(call)} needs the weights that {quote(forward)} used, but {quote(stale.step)} has changed "
                 "them; run that forward pass after the step, or step after both backward passes",
                 [Related(stale.step, "The weights change here"), Related(forward, "The old weights are saved here")],
-                certainty=proven_if(stale.is_certain),
+                certainty=stale.certainty,
             )
             return

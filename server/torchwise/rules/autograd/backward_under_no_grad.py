@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.autograd.graph import State, graph
+from torchwise.flow.autograd.losses import loss_of
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Try
 from torchwise.flow.resolve import constants, roles, sources
-from torchwise.flow.training import cuts
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.pytorch.autograd import PASS_NAMES
 
 
-@rule(Severity.ERROR, on={"backward", "manual_backward", "grad"})
+@rule(Severity.ERROR, on=PASS_NAMES)
 def backward_under_no_grad(call: Call) -> Iterator[Finding]:
     """`backward()` is called on a value that was computed with autograd off.
 
@@ -41,7 +42,7 @@ def backward_under_no_grad(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When code that torchwise cannot see turns autograd on again.
     """
-    loss = cuts.loss_of(call)
+    loss = loss_of(call)
     if loss is None or roles.expects_failure(call) or any(isinstance(each, Try) for each in call.blocks()):
         return
     if not _is_unrecorded(Ref(loss)) and grad_mode(loss).mode is not Mode.MIXED:

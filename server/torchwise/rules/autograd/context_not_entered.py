@@ -7,12 +7,12 @@ import libcst as cst
 from torchwise.fixes import expressions, imports, statements
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import fate
+from torchwise.flow.autograd.gradient_needs import may_need_graph
 from torchwise.flow.control import conditions, nesting, paths, timeline
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Choice, Definition, Loop, Name, Return, Statement, Value, With
 from torchwise.flow.resolve import roles
 from torchwise.flow.resolve.names import callee_name, qualified_name
-from torchwise.flow.training.no_grad_regions import runs_code_that_needs_graph
 from torchwise.rules.rule import Finding, Severity, quote, rule
 
 _SWITCHES_OFF = frozenset({"torch.no_grad", "torch.inference_mode"})
@@ -133,7 +133,7 @@ def _needs_gradients(context: Call, values: list[Value]) -> bool:
         return False
     if roles.is_on_forward_path(context.function) or _differentiates(values):
         return True
-    if any(runs_code_that_needs_graph(each) for each in values if isinstance(each, Call | Loop)):
+    if any(may_need_graph(each) for each in values if isinstance(each, Call | Loop)):
         return True
     fates = [fate.fate(each.value) for each in values if isinstance(each, Definition | Return) and each.value]
     return any(each.needs_graph or fate.returns_to_unseen_callers(each) for each in fates)

@@ -10,7 +10,7 @@ from torchwise.flow.autograd import graph, leaves
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Store
-from torchwise.flow.models import trainable
+from torchwise.flow.models import freezing, trainable
 from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import attributes, classes, constants, kinds, objects, sources
@@ -85,15 +85,15 @@ def ineffective_freeze(store: Store) -> Iterator[Finding]:
 def _module_stays(module: Ref, setting: bool | None) -> bool:
     """The assignment would have changed something."""
     if setting:
-        return trainable.is_frozen(module) is True
+        return freezing.is_frozen(module) is True
     is_option = setting is None and objects.is_self(module.value)
-    return not is_option and trainable.is_frozen(module) is False and trainable.weights(module) is not Weights.NONE
+    return not is_option and freezing.is_frozen(module) is False and trainable.weights(module) is not Weights.NONE
 
 
 def _tensor_stays(tensor: Ref, setting: bool | None) -> bool:
     if setting:
         return kinds.is_tensor(tensor) and (
-            graph.graph(tensor).state is graph.State.NONE or bool(trainable.is_frozen(tensor))
+            graph.graph(tensor).state is graph.State.NONE or bool(freezing.is_frozen(tensor))
         )
     return leaves.leaf_behind(tensor) is not None or leaves.is_listed_parameter(tensor)
 

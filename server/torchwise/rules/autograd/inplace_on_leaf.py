@@ -78,14 +78,13 @@ def inplace_on_leaf(step: Op | Call | Store) -> Iterator[Finding]:
         or _may_run_without_autograd(step.function)
     ):
         return
-    is_certain = leaf.is_certain and _is_known_to_run(step.function)
     yield Finding(
         step.statement if isinstance(step, Store) else step,
         f"{quote(change.target)} is a leaf that requires grad, or a view of one, so changing it in place raises; "
         "do that under `torch.no_grad()`",
         [Related(leaf.origin, "The leaf")],
         [_fix(change)],
-        certainty=proven_if(is_certain),
+        certainty=min(leaf.certainty, proven_if(_is_known_to_run(step.function))),
     )
 
 
@@ -99,7 +98,7 @@ def _assumed_leaf(target: Ref) -> Leaf | None:
     """In `p -= lr * p.grad`, only a leaf has a gradient to use."""
     is_open = graph.graph(target).state in (graph.State.UNKNOWN, graph.State.LEAF)
     is_torch = target.value.function.module.mentioning("torch")
-    return Leaf(target, leaves.is_listed_parameter(target)) if is_open and is_torch else None
+    return Leaf(target, proven_if(leaves.is_listed_parameter(target))) if is_open and is_torch else None
 
 
 def _follows_another(change: Change) -> bool:

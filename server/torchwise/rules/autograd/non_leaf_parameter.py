@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import leaves, nodes
+from torchwise.flow.autograd.lineage import lineage
 from torchwise.flow.control import conditions
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Binding, Call, Collection, Const, Definition, Item, Op, Store, Value
-from torchwise.flow.resolve import constants, kinds, roles, sources, uses
+from torchwise.flow.resolve import callers, constants, kinds, objects, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -103,14 +104,27 @@ def _makes_new_tensor(step: Call | Op, leaf: Call) -> bool:
         return False
     if step.name not in ("to", "cuda", "type"):
         return True
-    # The leaf may have been made where it is sent.
-    inner = list(leaf.walk())
-    if step.name == "cuda":
-        return not any(isinstance(each, Call) and (each.name in _MOVES or "device" in each.keywords) for each in inner)
-    return not all(
-        _is_default(each) or any(constants.is_same_expression(each, other) for other in inner)
-        for each in step.arguments
-    )
+    return not all(_is_there_already(each, step) for each in callers.contexts(Ref(leaf)))
+
+
+def _is_there_already(leaf: Ref, move: Call) -> bool:
+    """The leaf is made from something that has been put where it is now sent."""
+    made = list(lineage([leaf]))
+    if move.name == "cuda":
+        return any(isinstance(each.value, Call) and _places(each.value) for each in made)
+    return all(_is_default(goal) or any(_is_same(leaf.at(goal), each) for each in made) for goal in move.arguments)
+
+
+def _places(call: Call) -> bool:
+    return call.name in _MOVES or "device" in call.keywords
+
+
+def _is_same(goal: Ref, other: Ref) -> bool:
+    wanted = goal.value
+    if isinstance(wanted, Attr) and wanted.name in ("device", "dtype") and not objects.is_self(wanted.base):
+        return constants.is_same_expression(wanted, other.value) or objects.may_be_same(goal.at(wanted.base), other)
+    spellings = (each.value for each in (goal, *sources.local_sources(goal)))
+    return any(constants.is_same_expression(each, other.value) for each in spellings)
 
 
 def _is_default(argument: Value) -> bool:

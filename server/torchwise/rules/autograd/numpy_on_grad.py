@@ -4,18 +4,19 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe
+from torchwise.flow.autograd.fate import fates_of_numbers
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.autograd.graph import State, graph, is_proven, requires_grad
 from torchwise.flow.control import nesting
 from torchwise.flow.devices import may_be_on_gpu
-from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Item, Try
-from torchwise.flow.models.model_calls import model_call_of
+from torchwise.flow.models import trainable
+from torchwise.flow.models.model_calls import called_module, model_call_of
 from torchwise.flow.resolve import constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import arrays
-from torchwise.flow.training import cuts
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.autograd import TAKE_ONLY_FORM
 from torchwise.spec.pytorch.devices import ARRAY_READER_WORDS
@@ -66,7 +67,7 @@ def numpy_on_grad(call: Call) -> Iterator[Finding]:
         if _is_weight_of_unknown(each):
             continue
         if not _is_detached_sometimes(each) and requires_grad(each) and (context := _failing_context(each)):
-            is_guess_in_test = not graph(context).is_certain and roles.is_test(call.function)
+            is_guess_in_test = graph(context).certainty < Certainty.PROVEN and roles.is_test(call.function)
             if not (
                 is_guess_in_test
                 or roles.expects_failure(call)
@@ -78,7 +79,7 @@ def numpy_on_grad(call: Call) -> Iterator[Finding]:
 
 def _finding(call: Call, given: Ref) -> Finding:
     found = graph(given)
-    feeds_loss = cuts.feeds_loss(Ref(call))
+    feeds_loss = _feeds_loss(Ref(call))
     advice = "it feeds the loss, so keep the computation in torch" if feeds_loss else "call `.detach()` first"
     return Finding(
         call,
@@ -88,6 +89,15 @@ def _finding(call: Call, given: Ref) -> Finding:
         [None if feeds_loss else _detach(call, given)],
         certainty=proven_if(_is_whole_story(given) and is_proven(given)),
     )
+
+
+def _feeds_loss(array: Ref) -> bool:
+    """A loss is computed from its numbers. Those that become a model's input, or go to unseen code, are data."""
+    for found in fates_of_numbers(array):
+        called = (called_module(use.ref.at(use.consumer)) for use in found.uses)
+        if found.backward and not found.unseen and not any(each and trainable.weights(each) for each in called):
+            return True
+    return False
 
 
 def _is_weight_of_unknown(ref: Ref) -> bool:
@@ -124,10 +134,10 @@ def _failing_context(given: Ref) -> Ref | None:
 
 
 def _is_whole_story(given: Ref) -> bool:
-    """The mode at the outermost call is no assumption, or the same code backpropagates or reads a leaf."""
+    """The mode at the outermost call is no assumption, or the same code backpropagates."""
     outermost = nesting.sites(given)[-1].value.function
     if any(map(outermost.module.mentioning, ("set_grad_enabled", "enter_context", "__enter__"))):
-        return False  # a helper may have turned autograd off for good
+        return False  # the mode may be set in a way that we do not follow
     return outermost.is_module_level or (outermost.mentions("backward") and graph(given).state is State.ATTACHED)
 
 

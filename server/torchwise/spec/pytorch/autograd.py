@@ -69,6 +69,42 @@ _WITHOUT_GRADIENTS = re.compile(r"quantiz|onnx|tensorrt|torch\.jit\.(?:freeze|op
 LIBRARY_METERS = frozenset({"timm.utils.AverageMeter", "timm.utils.metrics.AverageMeter"})
 
 
+#: Whether autograd is on inside each context.
+SWITCHES = {"torch.no_grad": False, "torch.inference_mode": False, "torch.enable_grad": True}
+SWITCH_WORDS = ("no_grad", "inference_mode", "set_grad_enabled")
+#: Methods of libraries' objects that give a context which leaves the grad mode alone.
+NEUTRAL_CONTEXTS = frozenset(
+    {"autocast", "accumulate", "no_sync", "no_backward_sync", "join", "main_process_first", "disable_adapter"}
+    | {"average_parameters", "ema_scope", "profile", "start_run", "open", "lock"}
+)
+#: Hooks that frameworks call with autograd off, and those whose result they backpropagate.
+EVALUATION_HOOKS = frozenset({"validation_step", "val_step", "eval_step", "test_step", "predict_step"})
+LOSS_HOOKS = frozenset({"training_step", "compute_loss"})
+#: The last names of the calls that backpropagate a loss.
+BACKWARD_NAMES = frozenset({"backward", "manual_backward"})
+PASS_NAMES = BACKWARD_NAMES | {"grad"}
+#: Their `backward` takes the loss as an argument.
+BACKWARD_RUNNERS = (".Accelerator", ".Fabric")
+#: Keys under which a model returns what it has computed.
+RESULT_KEYS = frozenset(
+    {"out", "output", "outputs", "loss", "losses", "logit", "logits", "score", "scores", "hidden_states"}
+    | {"last_hidden_state", "pooler_output", "pred_logits"}
+)
+OUTPUT_FIELDS = frozenset({"loss", "logits", "last_hidden_state", "pooler_output"})
+#: Prefixes of the functions that a gradient passes through, and of those that compute outside torch.
+PASS_GRADIENT = ("einops.", "torch.distributions.", "torch.nn.utils.rnn.")
+LEAVE_TORCH = ("numpy.", "scipy.", "sklearn.", "math.")
+#: Methods that list the parts of a Module.
+MODULE_MEMBERS = frozenset({"parameters", "named_parameters", "children", "modules", "named_children", "named_modules"})
+#: Calls that pick one class or action for each sample.
+CHOICES = frozenset({"argmax", "argmin", "sample", "multinomial"})
+#: Their result is no data.
+MADE_UP = frozenset(f"torch.{name}" for name in ("rand", "randn", "randint", "zeros", "ones", "empty", "linspace"))
+#: Calls that give a model trained weights, and keywords that ask a library's factory for them.
+WEIGHT_LOADERS = frozenset({"load_state_dict", "from_pretrained", "load_from_checkpoint", "load"})
+PRETRAINED_KEYWORDS = frozenset({"pretrained", "weights"})
+
+
 def passes_graph(dotted: str) -> bool:
     return _PASSES_GRAPH.match(dotted) is not None
 

@@ -1,17 +1,19 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
+from torchwise.flow.autograd import losses
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.graph import is_attached
-from torchwise.flow.ir.values import Attr, Branch, Call, Collection, Definition, Op, Opaque, Read, Value
+from torchwise.flow.ir.values import Attr as Attr
+from torchwise.flow.ir.values import Branch, Call, Collection, Definition, Op, Opaque, Read, Value
 from torchwise.flow.resolve import kinds
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.flow.tensors import shapes
-from torchwise.rules.autograd.graph_retention.accumulation import Retention, retention
+from torchwise.rules.autograd.graph_retention.retention import Retention, retention, with_same_cause
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.autograd import REPORTING_METHODS
@@ -28,6 +30,8 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
     The total refers to the graph of every step, so none of them can be freed. After `backward()` only the graph's
     nodes are left, and host memory grows slowly. Without a backward pass the saved activations stay too, on their
     device, and memory soon runs out. The message says which case it is. `.cpu()` does not help: it keeps the graph.
+
+    It is a hint where the total dies with one step of the optimizer, as a list of micro-batch losses does.
 
     ## Example
     ```python
@@ -58,13 +62,13 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
     When code that torchwise cannot see backpropagates through the total.
     """
     found = retention(step)
-    if found is None:
+    if found is None or (alike := with_same_cause(found))[0].accumulation.step is not step:
         return
     added, holder = found.accumulation.added, found.accumulation.holder
     consequence = (
-        "backward has freed its activations, but its nodes pile up in host memory"
-        if found.backward
-        else "no backward frees it, so all its activations stay in memory"
+        "no backward frees it, so all its activations stay in memory"
+        if found.keeps_activations
+        else "backward has freed its activations, but its nodes pile up in host memory"
     )
     yield Finding(
         added,
@@ -72,24 +76,23 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
         related=[
             Related(None if found.backward else found.origin, "the graph starts here"),
             Related(found.accumulation.inner, "it is kept here"),
-            Related(found.backward, "this frees only the saved tensors"),
+            Related(None if found.keeps_activations else found.backward, "this frees only the saved tensors"),
+            *(Related(each.accumulation.added, "this keeps it too", is_witness=False) for each in alike[1:]),
         ],
-        fixes=list(_fixes(found)),
+        fixes=list(_fixes(alike)),
+        severity=Severity.HINT if found.is_short_lived else None,
     )
 
 
-def _fixes(found: Retention) -> Iterator[Fix | None]:
-    added = found.accumulation.added
-    tensors = list(_tensors(added))
-    if not tensors or not all(map(_is_always_tensor, tensors)) or fate(added).needs_graph:
+def _fixes(alike: Sequence[Retention]) -> Iterator[Fix | None]:
+    added = [each.accumulation.added for each in alike]
+    tensors = [tensor for each in added for tensor in _tensors(each)]
+    if not tensors or not all(map(_is_always_tensor, tensors)) or any(fate(each).needs_graph for each in added):
         return
-    make = safe if _is_only_read(found) and all(map(kinds.is_tensor, tensors)) else unsafe
+    make = safe if all(map(_is_only_read, alike)) and all(map(kinds.is_tensor, tensors)) else unsafe
     yield make("detach", "Add `.detach()`", *(expressions.append(each, ".detach()") for each in tensors))
-    if (
-        all(map(_is_scalar, tensors))
-        and found.fate.is_never_differentiated
-        and all(map(_takes_number, found.fate.uses))
-    ):
+    are_numbers = (each.fate.is_never_differentiated and all(map(_takes_number, each.fate.uses)) for each in alike)
+    if all(map(_is_scalar, tensors)) and all(are_numbers):
         yield unsafe("item", "Add `.item()`", *(expressions.append(each, ".item()") for each in tensors))
 
 
@@ -116,13 +119,9 @@ def _is_always_tensor(value: Value) -> bool:
 
 
 def _is_loss(value: Value) -> bool:
-    """It is what the function backpropagates, directly or through a scaler or an Accelerator."""
+    """It is what the function backpropagates, scaled or not."""
     definitions = value.definitions if isinstance(value, Read) else (None,)
-    return all(each and any(map(_is_backpropagated, each.reads)) for each in definitions)
-
-
-def _is_backpropagated(read: Read) -> bool:
-    return isinstance(read.parent, Attr | Call) and read.parent.name in ("backward", "scale")
+    return all(each and losses.shares(value.function).get(each) == losses.Share() for each in definitions)
 
 
 def _is_scalar(value: Value) -> bool:

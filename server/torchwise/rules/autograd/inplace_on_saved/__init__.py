@@ -7,7 +7,10 @@ from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow.autograd import ancestry, backward_passes, leaves
 from torchwise.flow.autograd.leaves import Change
 from torchwise.flow.control import conditions, timeline
-from torchwise.flow.ir.certainty import Certainty, proven_if
+from torchwise.flow.ir import allowance
+from torchwise.flow.ir.budgets import Budget
+from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.certainty import proven_if as proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Choice, Item, Name, Op, Param, Read, Store, Value
@@ -67,7 +70,7 @@ def inplace_on_saved(step: Op | Call | Store) -> Iterator[Finding]:
         return
     if not _may_be_differentiated(step.function):
         return
-    for where in [Ref(step)] if step.function.owner else callers.contexts(Ref(step))[:2]:
+    for where in [Ref(step)] if step.function.owner else allowance.first(Budget.CHAINS, callers.contexts(Ref(step))):
         if not conditions.may_run(where) or conditions.is_failure_expected(where):
             continue
         for saver in saved.savers(change, where):
@@ -110,12 +113,12 @@ def _may_be_saved(target: Value) -> bool:
     return isinstance(target, Call)
 
 
-def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:
-    """The backward pass or the `return` that reaches the saver after the change, and whether that is sure to fail."""
+def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, Certainty] | None:
+    """The backward pass or the `return` that reaches the saver after the change, and how sure that is to fail."""
     node = (saver.node,)
     for found in backward_passes.passes_around(change):
         if timeline.runs_before(change, found.ref) and (way := backward_passes.reached(found).get(node)):
-            return found.ref, way is Certainty.PROVEN
+            return found.ref, way
     function = change.value.function
     if not (function.name == "training_step" or roles.is_on_forward_path(function)) or _is_mode_tested(change.value):
         return None
@@ -124,7 +127,7 @@ def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, bool] | None:
     for step in function.body.returns:
         is_reached = step.value and timeline.runs_before(change, change.at(step)) and not _is_mode_tested(step)
         if is_reached and step.value and ancestry.history(change.at(step.value)).get(node):
-            return change.at(step), False
+            return change.at(step), Certainty.PRESUMED
     return None
 
 
@@ -140,14 +143,14 @@ def _is_mode_tested(value: Value) -> bool:
     return any(getattr(each, "name", "") in ("training", "requires_grad", "is_grad_enabled") for each in tests)
 
 
-def _finding(change: Change, saver: Saver, need: Ref, is_sure: bool) -> Finding:
+def _finding(change: Change, saver: Saver, need: Ref, certainty: Certainty) -> Finding:
     step = change.step
     return Finding(
         step.statement if isinstance(step, Store) else step,
         f"{quote(change.target)} is changed in place after {quote(saver.node)} has saved it, so backward raises",
         [Related(saver.node, "Saved for backward here"), Related(need, "Needs the old values")],
         [unsafe("out-of-place", "Compute a new tensor instead", _out_of_place(change))],
-        certainty=proven_if(is_sure and saver.is_certain),
+        certainty=min(certainty, saver.certainty),
     )
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torchwise.flow.autograd import graph, leaves, nodes
 from torchwise.flow.autograd.leaves import Change
 from torchwise.flow.control import timeline
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.derived import is_derived
-from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Op, Param, Read
 from torchwise.flow.resolve import constants, layers, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name
@@ -18,13 +19,12 @@ from torchwise.spec.pytorch.saving import LAYERS, Saves
 
 _NORMALISERS = frozenset({"softmax", "log_softmax", "sigmoid", "Softmax", "LogSoftmax", "Sigmoid"})
 _REORDERING = ("transpose", "permute", "rearrange", "T", "mT")
-_MAX_DEPTH = 8
 
 
 class Saver(NamedTuple):
     node: Ref
-    #: False where it may have saved a copy, or where we only infer that it is recorded.
-    is_certain: bool
+    #: Presumed where it may have saved a copy, or where we only infer that it is recorded.
+    certainty: Certainty
 
 
 def activation_change(ref: Ref) -> Change | None:
@@ -57,7 +57,7 @@ def savers(change: Change, where: Ref) -> Iterator[Saver]:
             yield from _recorded(ref, is_exact=not nodes.may_save_copies(ref))
         if isinstance(ref.value, Definition):
             for read in ref.value.reads:
-                yield from _saved_by_reader(ref.at(read), step, 0)
+                yield from _saved_by_reader(ref.at(read), step)
 
 
 def _is_in_place_activation(maker: Ref) -> bool:
@@ -92,10 +92,10 @@ def _same_storage(target: Ref, step: Ref) -> Iterator[Ref]:
         ref = earlier[0] if earlier[0] != ref else ref if is_earlier_change else leaves.viewed(ref) or ref
 
 
-def _saved_by_reader(ref: Ref, step: Ref, depth: int) -> Iterator[Saver]:
+def _saved_by_reader(ref: Ref, step: Ref) -> Iterator[Saver]:
     """`ref` is the changed tensor or a view of it."""
     value = ref.value
-    if depth > _MAX_DEPTH or (len(getattr(value, "definitions", (None,))) > 1 and not isinstance(value.parent, Item)):
+    if len(getattr(value, "definitions", (None,))) > 1 and not isinstance(value.parent, Item):
         return
     for use in uses.consumers(value):
         node = ref.at(
@@ -104,9 +104,11 @@ def _saved_by_reader(ref: Ref, step: Ref, depth: int) -> Iterator[Saver]:
         if node == step or not timeline.runs_before(node, step):
             continue
         if isinstance(use, Definition):
-            yield from (each for read in use.reads for each in _saved_by_reader(ref.at(read), step, depth + 1))
+            yield from (
+                each for read in use.reads if read.order > use.order for each in _saved_by_reader(ref.at(read), step)
+            )
         elif leaves.viewed(node) == ref and not leaves.change_at(node.value):
-            yield from _saved_by_reader(node, step, depth + 1)
+            yield from _saved_by_reader(node, step)
         elif isinstance(node.value, Call | Op):
             yield from _saved_argument(node, ref)
 
@@ -125,9 +127,9 @@ def _saved_argument(node: Ref, tensor: Ref) -> Iterator[Saver]:
     elif saved & (Saves.FACTORS | Saves.DIVISOR) and len(given) > 1 and nodes.is_recording(node):
         other = given[1 - position]
         if graph.requires_grad(other) and graph.is_attached(node):
-            yield Saver(node, is_exact)
-        elif _is_prediction(other, 0):
-            yield Saver(node, is_certain=False)
+            yield Saver(node, proven_if(is_exact))
+        elif _is_prediction(other):
+            yield Saver(node, Certainty.PRESUMED)
 
 
 def _first_stage(node: Ref) -> Ref:
@@ -144,9 +146,9 @@ def _first_stage(node: Ref) -> Ref:
 
 def _recorded(node: Ref, *, is_exact: bool) -> Iterator[Saver]:
     if nodes.is_recorded(node):
-        yield Saver(node, is_exact)
-    elif nodes.is_recording(node) and graph.graph(node).state is graph.State.UNKNOWN and _is_prediction(node, 0):
-        yield Saver(node, is_certain=False)
+        yield Saver(node, proven_if(is_exact))
+    elif nodes.is_recording(node) and graph.graph(node).state is graph.State.UNKNOWN and _is_prediction(node):
+        yield Saver(node, Certainty.PRESUMED)
 
 
 def _may_copy_input(node: Ref, tensor: Ref) -> bool:
@@ -159,9 +161,10 @@ def _may_copy_input(node: Ref, tensor: Ref) -> bool:
     return is_linear and (is_given or any(map(node.value.function.mentions, _REORDERING)))
 
 
-def _is_prediction(ref: Ref, depth: int) -> bool:
+@fact(on_cycle=False)
+def _is_prediction(ref: Ref) -> bool:
     """It comes from a softmax or sigmoid of what a `forward` is given, which is a model's output."""
-    if depth > _MAX_DEPTH or not roles.is_on_forward_path(ref.value.function):
+    if not roles.is_on_forward_path(ref.value.function):
         return False
     made = sources.local_sources(ref)
     if len(made) != 1 or graph.graph(made[0]).state is not graph.State.UNKNOWN:
@@ -170,4 +173,4 @@ def _is_prediction(ref: Ref, depth: int) -> bool:
     layer = layers.called_layer(made[0])
     if (layer.name.rpartition(".")[2] if layer else getattr(made[0].value, "name", "")) in _NORMALISERS and given:
         return all(isinstance(each.value, Param) for each in sources.local_sources(given[0]))
-    return any(_is_prediction(each, depth + 1) for each in given if not isinstance(each.value, Const))
+    return any(_is_prediction(each) for each in given if not isinstance(each.value, Const))

@@ -7,7 +7,7 @@ from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow.autograd import backward_passes
 from torchwise.flow.autograd.backward_passes import Pass
 from torchwise.flow.control import nesting, timeline
-from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.certainty import proven_if as proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Part
 from torchwise.flow.resolve import kinds, layers, sources
@@ -70,7 +70,7 @@ def _finding(found: Pass, states: list[State]) -> Finding:
             Related(read, "Read again here"),
         ],
         [unsafe("detach", f"Detach {names} after the backward pass", _detach(found, states))],
-        certainty=proven_if(all(each.is_certain for each in states)),
+        certainty=min(each.certainty for each in states),
     )
 
 

@@ -21,7 +21,7 @@ class State(NamedTuple):
     #: The assignment of the previous turn that it sees.
     left: Ref
     loop: Ref
-    is_certain: bool
+    certainty: Certainty
 
 
 def carried_states(found: Pass) -> list[State]:
@@ -41,7 +41,7 @@ def _state(found: Pass, read: Ref, loop: Ref, reached: History) -> State | None:
         return None
     verdicts = [_used_up(found, read, each, loop, reached) for each in left]
     known = [min(each, reached[(read,)]) for each in verdicts if each is not None]
-    return State(read, left[-1], loop, min(known) is Certainty.PROVEN) if len(known) == len(left) else None
+    return State(read, left[-1], loop, max(min(known), Certainty.PRESUMED)) if len(known) == len(left) else None
 
 
 def _used_up(found: Pass, read: Ref, left: Ref, loop: Ref, reached: History) -> Certainty | None:
@@ -52,7 +52,7 @@ def _used_up(found: Pass, read: Ref, left: Ref, loop: Ref, reached: History) -> 
     if found.retains:
         steps = [step for step in weight_updates.steps_around(found.ref) if loop in nesting.loops_around(step.at)]
         stale = next((each for step in steps for each in weight_updates.changed_by(step, inside)), None)
-        return stale and (Certainty.PROVEN if stale.is_certain else Certainty.PRESUMED)
+        return stale and stale.certainty
     best = max((certainty for _, certainty in ancestry.with_buffers(inside)), default=None)
     # One result of an unseen model is taken for its state only if it is fed back to that model.
     return None if best is Certainty.UNKNOWN and not _is_fed_back(read, left) else best

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,31 +9,24 @@ import libcst as cst
 
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.grad_mode import local_grad_mode
-from torchwise.flow.autograd.gradient_needs import may_need_graph_indirectly, needs_graph
+from torchwise.flow.autograd.gradient_needs import may_need_graph, may_need_graph_indirectly
 from torchwise.flow.autograd.graph import State, graph
 from torchwise.flow.control.nesting import sites
 from torchwise.flow.ir.allowance import attempt
+from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Loop, Read, Return, Statement, Value, With
 from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.resolve import calls, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name, resolve
-from torchwise.flow.training.idle_passes import IdlePass
+from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch import autograd as spec
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
-#: A larger loop is mostly about something else, and indenting it would bury the change.
-_MAX_LOOP_VALUES = 400
 _CONTAINER_METHODS = frozenset({"append", "extend", "items", "values", "keys", "get", "pop", "join", "astype"})
-
-
-class Risk(enum.IntEnum):
-    NONE = 0
-    UNSEEN = 1  # code that we cannot see may want a graph
-    BREAKS = 2
 
 
 class Region(NamedTuple):
@@ -43,7 +35,8 @@ class Region(NamedTuple):
     first: Statement
     last: Statement
     passes: Sequence[IdlePass]
-    risk: Risk
+    #: How sure it is that they work without autograd: presumed if unseen code may want a graph, unknown if any does.
+    safety: Certainty
 
 
 def regions(passes: Sequence[IdlePass]) -> list[Region]:
@@ -59,7 +52,7 @@ def regions(passes: Sequence[IdlePass]) -> list[Region]:
         if found and _can_join(found[-1], region, passes):
             earlier = found.pop()
             region = Region(
-                earlier.first, region.last, [*earlier.passes, *region.passes], max(earlier.risk, region.risk)
+                earlier.first, region.last, [*earlier.passes, *region.passes], min(earlier.safety, region.safety)
             )
         found.append(region)
     return found
@@ -71,12 +64,7 @@ def can_decorate(function: Function, passes: Sequence[IdlePass]) -> bool:
         return False
     body = function.body
     values = [value for statement in body.statements for value in statement.walk() if not isinstance(value, Return)]
-    return _is_plain(values, passes) and _risk(values, passes) is not Risk.BREAKS
-
-
-def runs_code_that_needs_graph(value: Value) -> bool:
-    module = called_module(Ref(value))
-    return needs_graph(value) or (module is not None and may_need_graph_indirectly(module))
+    return _is_plain(values, passes) and _safety(values, passes) is not Certainty.UNKNOWN
 
 
 def _holds(region: Region, call: Call) -> bool:
@@ -91,12 +79,16 @@ def _region_for(idle: IdlePass, passes: Sequence[IdlePass]) -> Region:
     while own.parent and not _stands_alone(own):
         own = own.parent
     line = [each for each in own.siblings if each.line is own.line]
-    risk = Risk.BREAKS if _is_displayed(line[-1]) else _risk([value for each in line for value in each.walk()], passes)
-    chosen = Region(line[0], line[-1], [idle], risk)
+    safety = (
+        Certainty.UNKNOWN
+        if _is_displayed(line[-1])
+        else _safety([value for each in line for value in each.walk()], passes)
+    )
+    chosen = Region(line[0], line[-1], [idle], safety)
     for suite in _wider_suites(own):
         values = [value for each in suite for value in each.walk()]
-        is_known = len(values) <= _MAX_LOOP_VALUES and _is_plain(values, passes) and not any(map(_draws_unseen, values))
-        if not is_known or (wider := _risk(values, passes)) > min(risk, Risk.UNSEEN):
+        is_known = _is_plain(values, passes) and not any(map(_draws_unseen, values))
+        if not is_known or (wider := _safety(values, passes)) < max(safety, Certainty.PRESUMED):
             break
         chosen = Region(suite[0], suite[-1], [idle], wider)
     return chosen
@@ -147,12 +139,16 @@ def _is_displayed(statement: Statement) -> bool:
 def _can_join(above: Region, below: Region, passes: Sequence[IdlePass]) -> bool:
     """A script's top-level statements stay apart, since they may stand in separate cells."""
     earlier, later, suite = above.last, below.first, below.first.siblings
-    if (above.risk is Risk.BREAKS) is not (below.risk is Risk.BREAKS):
+    if (above.safety is Certainty.UNKNOWN) is not (below.safety is Certainty.UNKNOWN):
         return False
     if earlier.siblings is not suite or (later.function.is_module_level and earlier.unit is not later.unit):
         return False
     between = [value for each in suite[suite.index(earlier) + 1 : suite.index(later)] for value in each.walk()]
-    return _is_plain(between, passes) and not any(map(_draws_unseen, between)) and _risk(between, passes) is Risk.NONE
+    return (
+        _is_plain(between, passes)
+        and not any(map(_draws_unseen, between))
+        and _safety(between, passes) is Certainty.PROVEN
+    )
 
 
 def _is_plain(values: Sequence[Value], passes: Sequence[IdlePass]) -> bool:
@@ -178,32 +174,32 @@ def _is_known_call(call: Call) -> bool:
     return layers.called_layer(call) is not None
 
 
-def _risk(values: Sequence[Value], passes: Sequence[IdlePass]) -> Risk:
+def _safety(values: Sequence[Value], passes: Sequence[IdlePass]) -> Certainty:
     idle = {each.call for each in passes}
     inside = set(values)
-    if any(each.call in inside and attempt(_is_needed_later, each, False) for each in passes):
-        return Risk.BREAKS
-    risk = Risk.NONE
+    if any(each.call in inside and attempt(_is_needed_later, each, True) for each in passes):
+        return Certainty.UNKNOWN
+    safety = Certainty.PROVEN
     for value in values:
-        if risk is not Risk.BREAKS and not (local_grad_mode(value) and not isinstance(value, Return)):
-            risk = max(risk, _structural_risk(value))
+        if safety is not Certainty.UNKNOWN and not (local_grad_mode(value) and not isinstance(value, Return)):
+            safety = min(safety, _structural_safety(value))
             if value not in idle and _may_bring_graph(value, inside):
-                risk = max(risk, attempt(lambda each: _graph_risk(each, idle), value, Risk.UNSEEN))
-    return risk
+                safety = min(safety, attempt(lambda each: _graph_safety(each, idle), value, Certainty.PRESUMED))
+    return safety
 
 
-def _structural_risk(value: Value) -> Risk:
+def _structural_safety(value: Value) -> Certainty:
     """A block that is left at a `yield` or an `await` leaves autograd off for the code that runs meanwhile."""
     if isinstance(value, Return) and value.is_yield:
-        return Risk.BREAKS
+        return Certainty.UNKNOWN
     if value.function.is_async and value is value.statement.values[0] and _suspends(value.statement.node):
-        return Risk.BREAKS
+        return Certainty.UNKNOWN
     if isinstance(value, Collection) and value.form == "generator" and not _is_consumed_at_once(value):
-        return Risk.BREAKS
+        return Certainty.UNKNOWN
     if isinstance(value, Call) and value.name == "zero_grad":
-        return Risk.BREAKS
+        return Certainty.UNKNOWN
     may_run_code = isinstance(value, Call | Loop)
-    return Risk.BREAKS if may_run_code and attempt(runs_code_that_needs_graph, value, False) else Risk.NONE
+    return Certainty.UNKNOWN if may_run_code and attempt(may_need_graph, value, True) else Certainty.PROVEN
 
 
 def _suspends(node: cst.CSTNode) -> bool:
@@ -227,19 +223,19 @@ def _may_bring_graph(value: Value, inside: set[Value]) -> bool:
     return not (is_called or is_holder or value.parent is None) and not inside.issuperset(value.definitions)
 
 
-def _graph_risk(value: Value, idle: set[Call]) -> Risk:
+def _graph_safety(value: Value, idle: set[Call]) -> Certainty:
     found = graph(value)
     if found.state is State.NONE or kinds.kind(value) not in (Kind.TENSOR, Kind.CONTAINER, Kind.UNKNOWN):
-        return Risk.NONE
+        return Certainty.PROVEN
     if isinstance(value, Read) and found.origin and not idle.isdisjoint(each.value for each in sites(found.origin)):
-        return Risk.NONE
+        return Certainty.PROVEN
     is_attached = found.state >= State.LEAF or called_module(Ref(value)) is not None
     future = fate(value)
     if future.needs_graph:
-        return Risk.BREAKS if is_attached or isinstance(value, Call) else Risk.UNSEEN
+        return Certainty.UNKNOWN if is_attached or isinstance(value, Call) else Certainty.PRESUMED
     if is_attached and future.escapes:
-        return Risk.BREAKS
-    return Risk.UNSEEN if is_attached and future.unseen else Risk.NONE
+        return Certainty.UNKNOWN
+    return Certainty.PRESUMED if is_attached and future.unseen else Certainty.PROVEN
 
 
 def _is_needed_later(idle: IdlePass) -> bool:

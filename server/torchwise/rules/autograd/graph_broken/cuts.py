@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torchwise.flow.autograd import leaves
-from torchwise.flow.autograd.fate import fate, is_differentiation, is_integer_cast, selects_indices
+from torchwise.flow.autograd.fate import fate, is_integer_cast, selects_indices
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.autograd.graph import State, graph, is_attached
 from torchwise.flow.ir.inquiry import Ref, current, fact
@@ -28,9 +28,8 @@ from torchwise.flow.ir.values import (
 from torchwise.flow.models import trainable
 from torchwise.flow.models.model_calls import called_module, may_be_model_call, model_call_of
 from torchwise.flow.models.trainable import Weights
-from torchwise.flow.resolve import containers, kinds, layers, objects, roles, sources, uses
+from torchwise.flow.resolve import containers, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
-from torchwise.flow.resolve.uses import Use
 from torchwise.flow.training import events, ownership
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import autograd as spec
@@ -86,40 +85,12 @@ def cut_between_layers(rebuilt: Ref) -> Cut | None:
     return cut if _is_only_call(module) and _should_learn(module, rebuilt) else None
 
 
-def feeds_loss(ref: Ref) -> bool:
-    """Its numbers, with or without a graph, are what a loss is computed from, and pass through no model before."""
-    return any(_is_backpropagation(use) for use in uses.follow(ref, _numbers_from).uses)
-
-
 def is_only_cut(cut: Cut) -> bool:
     """Without it, the graph would reach the loss, and nothing would set a flag that only a leaf may have."""
     future = fate(cut.at)
     is_rebuilt = any(getattr(each.value, "name", "") in {"numpy", *spec.REBUILDERS} for each in future.cuts)
     is_flagged = any(getattr(use.consumer, "name", "") == "requires_grad" for use in future.uses)
     return bool(future.backward or future.escapes) and not (is_rebuilt or is_flagged)
-
-
-def loss_of(backward: Call) -> Value | None:
-    """`loss` in `loss.backward()`, `accelerator.backward(loss)` and `autograd.grad(loss, ...)`."""
-    if not is_differentiation(backward) or backward.name not in ("backward", "manual_backward", "grad"):
-        return None
-    if callee_name(backward) or (backward.args and backward.receiver and not kinds.is_tensor(backward.receiver)):
-        return backward.argument(0, "outputs")
-    return backward.receiver
-
-
-def _is_backpropagation(use: Use) -> bool:
-    return is_differentiation(use.method_call or use.consumer)
-
-
-def _numbers_from(use: Use) -> Sequence[Ref]:
-    result = use.ref.at(use.method_call or use.consumer)
-    if getattr(result.value, "name", "") in spec.METADATA | spec.READ_ONLY_FORM:
-        return ()
-    if use.passed_to and not callee_name(result):
-        layer = layers.called_layer(result)
-        return (result,) if kinds.operation(result) or (layer and not layer.has_weights) else ()
-    return (result,) if isinstance(result.value, Attr | Call | Op | Item | Part | Element) else ()
 
 
 def _terms(loss: Ref) -> Iterator[Ref]:
@@ -213,7 +184,7 @@ def _cuts(ref: Ref) -> bool:
     if not isinstance(value, Call):
         return selects_indices(value)
     name = callee_name(value)
-    if name.startswith(("numpy.", "scipy.", "sklearn.", "math.")) or name in ("float", "int"):
+    if name.startswith(spec.LEAVE_TORCH) or name in ("float", "int"):
         return True
     return value.name in {"requires_grad_", *spec.CUTTERS, *spec.REBUILDERS} or is_integer_cast(value)
 

@@ -6,18 +6,19 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
 from torchwise.flow.autograd.graph import graph, is_attached
+from torchwise.flow.autograd.losses import loss_of
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection
 from torchwise.flow.models.model_calls import model_call_of
 from torchwise.flow.resolve import containers, kinds, roles, sources
 from torchwise.flow.tensors import shapes
-from torchwise.flow.training import cuts
-from torchwise.flow.training.cuts import Cut
+from torchwise.rules.autograd.graph_broken import cuts
+from torchwise.rules.autograd.graph_broken.cuts import Cut
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.pytorch.autograd import REBUILDERS
+from torchwise.spec.pytorch.autograd import BACKWARD_NAMES, REBUILDERS
 
 
-@rule(Severity.WARNING, on={"backward", "manual_backward", *REBUILDERS}, fixes=["stack", "unwrap"])
+@rule(Severity.WARNING, on=BACKWARD_NAMES | REBUILDERS, fixes=["stack", "unwrap"])
 def graph_broken(call: Call) -> Iterator[Finding]:
     """The path from the weights to the loss runs through something that autograd cannot follow.
 
@@ -54,7 +55,7 @@ def graph_broken(call: Call) -> Iterator[Finding]:
         between = cuts.cut_between_layers(Ref(call)) if call.args else None
         found = [between] if between else []
     else:
-        loss = cuts.loss_of(call)
+        loss = loss_of(call)
         found = cuts.cuts_before(Ref(loss)) if loss and not call.function.body.reads_of("grad_fn") else []
     if found and not (roles.expects_failure(call) or roles.is_test(call.function)):
         yield from (_finding(call, cut) for cut in found)

@@ -1,0 +1,129 @@
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from torchwise.fixes import no_grad
+from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow.ir.allowance import attempt
+from torchwise.flow.ir.certainty import Certainty
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref as Ref
+from torchwise.rules.autograd.missing_no_grad.harm import is_costly
+from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_passes
+from torchwise.rules.autograd.missing_no_grad.idle_passes import stands_in_training as stands_in_training
+from torchwise.rules.autograd.missing_no_grad.regions import Region, can_decorate, regions
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+
+
+@rule(Severity.WARNING, fixes=["with-block", "decorator"], yields_to=["graph-broken"])
+def missing_no_grad(function: Function) -> Iterator[Finding]:
+    """A forward pass that is never differentiated runs with autograd on.
+
+    ## Why it matters
+    Autograd keeps the activations of every layer for a backward pass that never comes. They stay for as long as the
+    output, or anything computed from it, is referred to, and they often take more memory than the model.
+    `eval()` does not turn autograd off, and `volatile=True` no longer does anything.
+
+    It is a warning for evaluation over data, a repeated pass after `eval()`, results that are kept with their graphs,
+    and prediction with loaded weights. It is a hint where little is lost: a probe, a demo, a single sample or action,
+    a pass that runs once, or a target beside the training step. Each evaluation is reported once.
+
+    ## Example
+    ```python
+    def accuracy(model, loader):
+        model.eval()
+        correct = 0
+        for inputs, labels in loader:
+            correct += (model(inputs).argmax(1) == labels).sum().item()
+        return correct / len(loader.dataset)
+    ```
+
+    ## Instead
+    ```python
+    def accuracy(model, loader):
+        model.eval()
+        correct = 0
+        for inputs, labels in loader:
+            with torch.no_grad():
+                correct += (model(inputs).argmax(1) == labels).sum().item()
+        return correct / len(loader.dataset)
+    ```
+
+    ## Fix
+    The first fix wraps the loop's body, or only the statement where the loop also does other work. It takes in the
+    loop itself if that runs over a range, a list or a tensor: a loader or a generator may need gradients. The second
+    decorates the function, if nothing in it needs a graph. A block never spans a `yield` or an `await`.
+
+    Both are always unsafe. With autograd off, attention layers take a fused path that treats padding differently, and
+    code that torchwise cannot see, or that is not written yet, may want the graph. There is no fix where a forward
+    hook or an iterable is seen to need it.
+
+    ## When to ignore
+    When code that torchwise cannot see differentiates the output, or calls this function under `no_grad`.
+    """
+    passes = idle_passes(function)
+    for group in _evaluations(regions(passes)):
+        members = [each for region in group for each in region.passes]
+        costly = next((each for each in members if attempt(is_costly, each.call, False)), None)
+        shown = costly or members[0]
+        yield Finding(
+            shown.call,
+            _message(shown),
+            related=list(_related(shown, members)),
+            fixes=[_with_blocks(group), _decorator(function, passes)],
+            severity=None if costly else Severity.HINT,
+        )
+
+
+def _evaluations(found: Sequence[Region]) -> list[list[Region]]:
+    """Regions that share a cause are one fault."""
+    groups: list[tuple[set[Hashable], list[Region]]] = []
+    for region in found:
+        causes = {(cause, region.safety is Certainty.UNKNOWN) for each in region.passes for cause in _causes(each)}
+        group = next((each for each in groups if each[0] & causes), None)
+        if group is None:
+            groups.append(group := (set(), []))
+        group[0].update(causes)
+        group[1].append(region)
+    return [members for _, members in groups]
+
+
+def _causes(idle: IdlePass) -> Iterator[Hashable]:
+    """The pass inside a helper, and what lacks a `no_grad`: a function, a loop, or the statements after an `eval()`."""
+    function, loops = idle.call.function, idle.call.loops()
+    yield idle.model_call.value
+    if not (function.is_module_level or function.mentions("backward")):
+        yield function
+    else:
+        yield loops[0] if loops else idle.switch.value if idle.switch else function
+
+
+def _message(idle: IdlePass) -> str:
+    if idle.fate.backward:
+        return (
+            f"{quote(idle.call)} runs with autograd on, so backward computes gradients for a copy that no optimizer "
+            "updates; run it under `torch.no_grad()`"
+        )
+    return f"{quote(idle.call)} keeps activations for a backward pass that never comes; run it under `torch.no_grad()`"
+
+
+def _related(shown: IdlePass, members: Sequence[IdlePass]) -> Iterator[Related]:
+    yield Related(shown.switch, "eval mode does not turn autograd off")
+    yield Related(shown.fate.backward, "backward runs through it here")
+    for each in members:
+        yield Related(each.model_call if each.model_call.frame else None, "the model runs here", is_witness=False)
+        yield Related(None if each is shown else each.call, "this pass needs no graph either", is_witness=False)
+
+
+def _with_blocks(group: Sequence[Region]) -> Fix | None:
+    if group[0].safety is Certainty.UNKNOWN:
+        return None
+    blocks = [no_grad.wrap(each.first, each.last) for each in group]
+    return unsafe("with-block", f"Wrap in `{blocks[0].text}`", *(each.changes for each in blocks))
+
+
+def _decorator(function: Function, passes: Sequence[IdlePass]) -> Fix | None:
+    if not can_decorate(function, passes):
+        return None
+    decorator, changes = no_grad.decorate(function)
+    return unsafe("decorator", f"Decorate `{function.name}` with `{decorator}`", changes)

@@ -1,0 +1,144 @@
+"""Whether the graph of an idle pass costs enough for a warning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import libcst as cst
+
+from torchwise.flow.autograd.fate import fate, fates_of_numbers, feeds_loss, outside_models
+from torchwise.flow.autograd.lineage import lineage
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.inquiry import Ref, remembered
+from torchwise.flow.ir.values import Call, Collection, Const, Element, Item, Loop, Param, Value
+from torchwise.flow.models import trainable
+from torchwise.flow.models.model_calls import called_module
+from torchwise.flow.resolve import roles, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_passes, stands_in_training
+from torchwise.spec.pytorch.autograd import CHOICES, MADE_UP, TAKE_ONLY_FORM
+from torchwise.spec.words import Topic, suggests
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def is_costly(call: Call) -> bool:
+    idle = next(each for each in idle_passes(call.function) if each.call is call)
+    if idle.fate.backward or roles.is_on_forward_path(call.function) or _is_only_checked(idle):
+        return False
+    return any(_is_costly_in(each, idle) for each in nesting.activations(idle.model_call, _loops))
+
+
+def _is_costly_in(context: Ref, idle: IdlePass) -> bool:
+    is_in_step = _is_in_training_step(context)
+    if is_in_step and feeds_loss(idle.model_call):
+        return False  # a target: the step's own graph is as large
+    if outside_models(idle.fate.kept):
+        return True
+    if (is_in_step and not idle.switch) or _steers_environment(idle):
+        return False
+    assert isinstance(context.value, Call)
+    given = [context.at(each) for each in context.value.arguments]
+    inputs, loops = list(lineage(given)), _loops(context)
+    if loops and (idle.switch or any(_draws_data(each, inputs) for each in loops)):
+        return True
+    is_single = any(_adds_batch_of_one(each.value) for each in inputs) or _gives_one_choice(idle)
+    if _predicts_with_loaded_weights(context, is_made_up=all(map(_is_made_up, given))):
+        return bool(idle.switch) or not is_single
+    # A function that nobody is seen to call is judged as if it ran over data.
+    outermost = nesting.sites(context)[-1].value.function
+    is_open = not loops and any(isinstance(each.value, Param) and each.value.function is outermost for each in inputs)
+    return is_open and not is_single and bool(idle.switch or suggests(outermost.name, Topic.EVALUATION))
+
+
+def _loops(context: Ref) -> list[Ref]:
+    """A loop over a few things that are written out is as good as none."""
+    return [
+        each for each in nesting.loops_around(context) if not _is_written_out(getattr(each.value, "iterable", None))
+    ]
+
+
+def _is_written_out(iterable: Value | None) -> bool:
+    return isinstance(iterable, Collection) and iterable.is_exact
+
+
+def _is_in_training_step(context: Ref) -> bool:
+    for site in nesting.sites(context):
+        if (is_in := stands_in_training(site)) or site.value.loops():
+            return is_in
+    return False
+
+
+def _is_only_checked(idle: IdlePass) -> bool:
+    """A smoke test, or the check of an export."""
+    statements = [each.value.statement for each in outside_models(idle.fate.cuts)]
+    checks = (isinstance(each.node, cst.Assert) or any(map(_compares, each.values)) for each in statements)
+    return bool(statements) and not idle.fate.unseen and all(checks)
+
+
+def _compares(value: Value) -> bool:
+    name = callee_name(value)
+    return name.startswith(("torch.testing.", "numpy.testing.")) or name in ("torch.allclose", "numpy.allclose")
+
+
+def _steers_environment(idle: IdlePass) -> bool:
+    """Its numbers are the action in `environment.step(action)`, and it is no loss that a scheduler steps on."""
+    taken = (each.value for found in fates_of_numbers(idle.model_call) for each in found.unseen)
+    return any(isinstance(each, Call) and each.name == "step" and not each.is_discarded for each in taken)
+
+
+def _draws_data(loop: Ref, inputs: Sequence[Ref]) -> bool:
+    """The input is the loop's element, the next one of an iterator, or is picked by the loop's index."""
+    head = loop.value
+    assert isinstance(head, Loop)
+    inside = [each for each in inputs if nesting.is_inside(each, loop)]
+    if head.iterable is None or callee_name(head.iterable) == "range":
+        picks = (each.at(each.value.index) for each in inside if isinstance(each.value, Item))
+        return any(callee_name(each) == "next" for each in inside) or any(
+            each.value is head.element for each in lineage(picks)
+        )
+    return any(isinstance(each.value, Element) and each.value.base is head.iterable for each in inputs)
+
+
+def _adds_batch_of_one(value: Value) -> bool:
+    """`x.unsqueeze(0)`, `x[None]`, `x.view(1, -1)` or `torch.tensor([x])`."""
+    if isinstance(value, Item):
+        index = value.index.items[0] if isinstance(value.index, Collection) and value.index.items else value.index
+        return _is_literal(index, None) or getattr(index, "name", "") == "newaxis"
+    if not (isinstance(value, Call) and value.arguments):
+        return False
+    given = value.arguments[0]
+    if value.name in ("unsqueeze", "unsqueeze_", "expand_dims"):
+        return _is_literal(value.arguments[-1], 0)
+    if value.name in ("tensor", "FloatTensor", "Tensor", "array"):
+        return isinstance(given, Collection) and given.is_exact and len(given.items) == 1
+    return value.name in ("view", "reshape") and _is_literal(given, 1)
+
+
+def _is_literal(value: Value, literal: object) -> bool:
+    return isinstance(value, Const) and value.value == literal
+
+
+def _gives_one_choice(idle: IdlePass) -> bool:
+    """`argmax().item()` works only for one sample."""
+    choices = (each for each in outside_models(idle.fate.cuts) if getattr(each.value, "name", "") in CHOICES)
+    takers = (use.consumer for each in choices for use in fate(each).uses if use.ref.value is each.value)
+    return any(getattr(each, "name", "") in ("item", "int") for each in takers)
+
+
+def _is_made_up(given: Ref) -> bool:
+    for source in sources.local_sources(given):
+        value = source.value
+        if isinstance(value, Call) and value.name in TAKE_ONLY_FORM and value.receiver:
+            return _is_made_up(source.at(value.receiver)) if value.receiver.order < given.value.order else True
+        if not (isinstance(value, Const) or callee_name(value) in MADE_UP):
+            return False
+    return True
+
+
+def _predicts_with_loaded_weights(context: Ref, *, is_made_up: bool) -> bool:
+    """A script that also trains needs that memory anyway, and a demo on noise gets its weights from a factory."""
+    module = called_module(context)
+    outermost = nesting.sites(context)[-1].value.function
+    if module is None or (outermost.is_module_level and outermost.module.mentioning("backward")):
+        return False
+    return any(not is_made_up or each.value.function is outermost for each in trainable.loadings(module))

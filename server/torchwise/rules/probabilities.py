@@ -1,33 +1,69 @@
-"""The finding that two rules share: probabilities go into a loss that wants logits."""
+"""The finding that four rules share: a loss is given values on another scale than it expects."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from torchwise.fixes.activations import pass_logits
-from torchwise.fixes.fix import unsafe
+from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.values import Call
+from torchwise.flow.ir.values import Call, Value
 from torchwise.flow.tensors import losses
-from torchwise.rules.rule import Finding, Related, quote
+from torchwise.flow.tensors.losses import LossCall
+from torchwise.rules.repeats import hint_if_repeated
+from torchwise.rules.rule import Finding, Related, Severity, quote
 from torchwise.spec.pytorch.losses import Loss, Scale
 
 
-def misfed_probabilities(subject: Call | Function, loss: Loss, damage: str) -> Iterator[Finding]:
-    """At the loss's call, or in a `forward` whose loss is in another file."""
-    if isinstance(subject, Function):
-        group = losses.misfed_elsewhere(subject, loss)
-    else:
-        group = losses.misfed(subject, loss, Scale.PROBABILITIES)
-    if not group:
-        return
-    first = group[0]
-    fixes = [unsafe("pass-logits", "Pass the logits", pass_logits(group))]
-    origins = [each.origin for each in first.scores]
+def _pass_logits(group: Sequence[LossCall]) -> Fix | None:
+    return unsafe("pass-logits", "Pass the logits", pass_logits(group))
+
+
+class Misfeeding(NamedTuple):
+    loss: Loss
+    given: Scale
+    #: Completes "`x` holds probabilities, but".
+    damage: str
+    fix: Callable[[Sequence[LossCall]], Fix | None] = _pass_logits
+
+
+def misfed(subject: Call | Function, fault: Misfeeding) -> Iterator[Finding]:
+    """At the loss's call, or in a `forward` that makes probabilities for a loss in another file."""
     if isinstance(subject, Call):
-        related = [Related(each, "The probabilities are made here") for each in origins]
-        related += [Related(each.call, "This loss gets them too") for each in group[1:]]
-        yield Finding(subject, f"{quote(first.input)} holds probabilities; {damage}", related, fixes)
-    elif own := [each for each in origins if each.value.function.module is subject.module]:
-        related = [Related(first.call, "The loss"), *(Related(each, "And from here") for each in own[1:])]
-        yield Finding(own[0], f"The result of {quote(own[0])} goes into a logits loss; {damage}", related, fixes)
+        if group := losses.misfed(subject, fault.loss, fault.given):
+            yield _at_loss(subject, group, fault)
+    elif fault.given is Scale.PROBABILITIES and (group := losses.misfed_elsewhere(subject, fault.loss)):
+        own = [each.origin for each in group[0].scores if each.origin.value.function.module is subject.module]
+        if own:
+            message = f"{quote(own[0])} makes probabilities for {quote(group[0].call)}, but {fault.damage}"
+            related = [Related(group[0].call, "The loss"), *(Related(each, "And from here", False) for each in own[1:])]
+            yield Finding(own[0], message, related, [fault.fix(group)])
+
+
+def _at_loss(call: Call, group: Sequence[LossCall], fault: Misfeeding) -> Finding:
+    first = group[0]
+    cause = first.scores[0]
+
+    def has_same_cause(other: Value) -> bool:
+        is_rival = isinstance(other, Call) and other.name == call.name and not other.guards()
+        found = losses.misfed(other, fault.loss, fault.given) if is_rival and isinstance(other, Call) else ()
+        return any(each.scores[0].origin.value is cause.origin.value for each in found)
+
+    is_reported_in_model = (
+        fault.given is Scale.PROBABILITIES
+        and cause.origin.value.function.module is cause.step.value.function.module is not call.function.module
+        and losses.misfed_elsewhere(cause.step.value.function, fault.loss)
+    )
+    which = f" when the model is `{first.model.name}`" if first.model else ""
+    return Finding(
+        call,
+        f"{quote(first.input)} holds {fault.given.value}{which}, but {fault.damage}",
+        [
+            *(Related(each.origin, f"The {fault.given.value} are made here") for each in first.scores),
+            *(Related(each.call, "This loss gets them too", is_witness=False) for each in group[1:]),
+        ],
+        [fault.fix(group)],
+        severity=Severity.HINT if is_reported_in_model else hint_if_repeated(call, call.name, has_same_cause),
+        witnesses=[first.call],
+    )

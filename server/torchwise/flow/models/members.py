@@ -5,9 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator, Sequence
 
+from torchwise.flow.control import conditions
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
-from torchwise.flow.ir.values import Attr, Call, Collection, Defined, Element, Item, Op, Param
+from torchwise.flow.ir.values import Attr, Call, Collection, Defined, Element, Item, Op, Param, Store
 from torchwise.flow.resolve import (
     attributes,
     callers,
@@ -22,7 +25,7 @@ from torchwise.flow.resolve import (
 )
 from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.spec.names import makes_module
-from torchwise.spec.pytorch.modules import CONTAINER_METHODS, REPARAMETRISERS, is_library_layer
+from torchwise.spec.pytorch.modules import CONTAINER_METHODS, REPARAMETRISERS, WEIGHTLESS_CALLABLES, is_library_layer
 from torchwise.spec.tables.operations import LAYERS, Layer
 
 PARAMETER = "torch.nn.Parameter"
@@ -108,6 +111,22 @@ def leaves(held: Iterable[Ref]) -> tuple[list[Ref], list[Ref]]:
                 inner.append(each)
                 queue += (entry.value for entry in entries(each))
     return list(dict.fromkeys(found)), inner
+
+
+def family(owner: Class) -> list[Class]:
+    """The classes whose methods can run on one of its objects."""
+    return [*classes.lineage(owner), *first(Budget.SUBCLASSES, classes.subclasses(owner))]
+
+
+def rivals(store: Store) -> list[Store]:
+    """The other assignments to the same attribute that can run on one object, before or after this one."""
+    owner = attributes.enclosing_class(store.function)
+    methods = attributes.methods_mentioning(family(owner), getattr(store.target, "name", "")) if owner else ()
+    stores = (each for function in dict.fromkeys([store.function, *methods]) for each in function.body.stores)
+    others = (each for each in stores if each is not store and each.path == store.path)
+    return [
+        each for each in others if each.function is not store.function or not conditions.exclude_each_other(each, store)
+    ]
 
 
 def _are_plain(found: Sequence[Ref], outer: Ref) -> bool:
@@ -235,7 +254,5 @@ def _stored_content(stored: Ref, name: str, cls: Class) -> Content:
         return found
     reads = attributes.self_reads(classes.lineage(cls), name)
     is_called = any(isinstance(read.parent, Call) and read.parent.func is read for read in reads)
-    is_foreign = any(
-        callee_name(each).startswith(("functools.", "torch.", "torchvision.transforms", "getattr")) for each in held
-    )
+    is_foreign = any(callee_name(each).startswith(WEIGHTLESS_CALLABLES) for each in held)
     return Content.HIDDEN_LAYERS if is_called and not is_foreign else found

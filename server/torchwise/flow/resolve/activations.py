@@ -12,9 +12,7 @@ from torchwise.flow.ir.source_files import is_test_file
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import assumptions, callers, calls, classes, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name, resolve
-from torchwise.spec.pytorch.modules import REPARAMETRISERS
-
-_STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
+from torchwise.spec.pytorch.modules import REPARAMETRISERS, STEP_HOOKS
 
 
 @remembered(on_cycle=())
@@ -46,10 +44,10 @@ def module_uses(module: Ref) -> uses.Uses:
 
 @remembered(on_cycle=False)
 def runs_with_forward(function: Function) -> bool:
-    """It is on a Module's forward path, is one of Lightning's steps, or is a helper of those."""
+    """It is on a Module's forward path, is a framework's step, or is a helper of those."""
     if function.is_module_level or function.name == "__init__":
         return False
-    if roles.is_on_forward_path(function) or (function.name in _STEP_HOOKS and roles.module_class(function)):
+    if roles.is_on_forward_path(function) or (function.name in STEP_HOOKS and roles.module_class(function)):
         return True
     return any(frame.call and runs_with_forward(frame.call.function) for frame in callers.callers(function).frames)
 

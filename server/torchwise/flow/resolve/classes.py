@@ -17,6 +17,7 @@ from torchwise.flow.ir.values import Defined, Definition, Item
 from torchwise.flow.resolve.names import files_naming, resolve
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import canonical
+from torchwise.spec.pytorch.modules import OTHER_FORWARD_PACKAGES
 
 #: Stands in `library_bases` for a base class that cannot be found.
 UNKNOWN_BASE = "?"
@@ -79,8 +80,7 @@ def instance_kind(cls: Class) -> Kind:
     foreign = [base for base in foreign if not base.startswith("torch.")]
     if not foreign:
         return Kind.OTHER
-    forward = method(lineage(cls), "forward")
-    if forward and not forward.mentions("staticmethod"):
+    if _looks_like_module(cls, foreign):
         return Kind.MODULE
     installed = {current().program.result_kind(base) for base in foreign if base != UNKNOWN_BASE}
     return Kind.MODULE if "module" in installed else Kind.UNKNOWN
@@ -108,6 +108,18 @@ def _bases(cls: Class) -> Iterator[Class | str]:
 
 def _is_third_party(base: str) -> bool:
     return base == UNKNOWN_BASE or ("." in base and base.partition(".")[0] not in sys.stdlib_module_names)
+
+
+def _looks_like_module(cls: Class, bases: Sequence[str]) -> bool:
+    """It has a `forward`, and nothing speaks against it."""
+    forward = method(lineage(cls), "forward")
+    if forward is None or forward.mentions("staticmethod"):
+        return False
+    if all(base.partition(".")[0] in OTHER_FORWARD_PACKAGES for base in bases):
+        return False
+    # A Module's own `__call__` runs `forward`, so one that is written out stands in for it.
+    runner = method(lineage(cls), "__call__")
+    return not (runner and runner.mentions("forward") and not runner.mentions("super"))
 
 
 def _direct_subclasses(cls: Class) -> Iterator[Class]:

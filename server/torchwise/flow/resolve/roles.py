@@ -7,15 +7,13 @@ from pathlib import PurePath
 
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.sharing import shared
-from torchwise.flow.ir.values import Attr, Const, Handler, Op, Try, Value, With
+from torchwise.flow.ir.values import Attr, Collection, Const, Handler, Op, Try, Value, With
 from torchwise.flow.resolve import attributes, classes, constants, objects
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.names import FRAMEWORKS, is_framework_class
+from torchwise.spec.pytorch.modules import FRAMEWORK_HANDLES, FRAMEWORK_HOOKS, forward_methods
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "jax", "flax", "paddle")
-_LIGHTNING_HOOKS = ("training_step", "validation_step", "configure_optimizers")
-#: PyTorch Geometric's `propagate` calls these.
-_GRAPH_HOOKS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 
 
 def module_class(function: Function) -> Class | None:
@@ -35,8 +33,7 @@ def is_on_forward_path(function: Function) -> bool:
 @shared(on_cycle=())
 def forward_path(cls: Class) -> Sequence[Function]:
     lineage = classes.lineage(cls)
-    is_graph_layer = any(base.endswith("MessagePassing") for base in classes.library_bases(cls))
-    names = ("forward", *_GRAPH_HOOKS) if is_graph_layer else ("forward",)
+    names = forward_methods(classes.library_bases(cls))
     found = [function for each in lineage for name in names if (function := classes.method([each], name))]
     for function in found:
         for inner in function.with_nested():
@@ -64,20 +61,20 @@ def is_test(function: Function) -> bool:
 
 
 def is_framework_method(function: Function) -> bool:
-    """Its class is a LightningModule, a callback or a Trainer, whose framework sets modes, devices and gradients."""
+    """Its class belongs to a training framework, which sets modes, devices and gradients."""
     cls = attributes.enclosing_class(function)
     if cls is None:
         return False
     bases = classes.library_bases(cls)
     if any(map(is_framework_class, bases)):
         return True
-    has_hooks = any(classes.method(classes.lineage(cls), hook) for hook in _LIGHTNING_HOOKS)
+    has_hooks = any(classes.method(classes.lineage(cls), hook) for hook in FRAMEWORK_HOOKS)
     return has_hooks and any(not base.startswith("torch.") and base != "object" for base in bases)
 
 
 def uses_framework(function: Function) -> bool:
-    """Its file names Lightning, Fabric, Accelerate, DeepSpeed or the like."""
-    return any(function.module.mentioning(word) for word in (*sorted(FRAMEWORKS), "accelerator", "fabric"))
+    """Its file names a training framework."""
+    return any(function.module.mentioning(word) for word in (*sorted(FRAMEWORKS), *FRAMEWORK_HANDLES))
 
 
 def expects_failure(value: Value) -> bool:
@@ -88,6 +85,13 @@ def expects_failure(value: Value) -> bool:
         or getattr(context, "name", "").startswith(("assertRaises", "assertWarns"))
         for context in contexts
     )
+
+
+def caught_names(block: Try | Handler) -> set[str]:
+    """The last names of the exceptions that a `try` statement handles."""
+    caught = [each.caught for each in block.statement.values if isinstance(each, Handler)]
+    options = [part for each in caught for part in (each.items if isinstance(each, Collection) else [each])]
+    return {getattr(each, "name", "BaseException") for each in options}
 
 
 def is_for_other_framework(value: Value) -> bool:

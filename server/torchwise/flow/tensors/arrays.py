@@ -12,7 +12,7 @@ from torchwise.spec.pytorch.host import NUMPY_ELEMENTWISE, NUMPY_REDUCTIONS
 
 
 def converted(call: Call) -> list[Ref]:
-    """The receiver of `.numpy()`, or the data that NumPy, scikit-learn or matplotlib is given."""
+    """The receiver of `.numpy()`, or the data that a library which works on arrays is given."""
     name = callee_name(call)
     if call.name == "numpy" and call.receiver and not name:
         force = call.keywords.get("force")

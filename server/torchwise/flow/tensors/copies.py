@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torchwise.flow.ir.allowance import allows
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.inquiry import Ref, current
 from torchwise.flow.ir.values import Attr, Call, Definition, Element, Item, Param, Part, Read, Value
 from torchwise.flow.resolve import calls, classes, evidence, kinds, objects, sources, uses
@@ -11,8 +13,6 @@ from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import GRAPH_PACKAGES, IN_PLACE_BATCH_PACKAGES, MODULE_CONVERSIONS
 from torchwise.text.words import definition_word
-
-_MAX_MOVER_FILES = 12
 
 
 def converts_a_copy(receiver: Ref) -> bool:
@@ -181,7 +181,7 @@ def _may_hold_in_place_batches(packages: Sequence[str] = IN_PLACE_BATCH_PACKAGES
     if any(home.mentioning(word) or program.files_mentioning(word) for word in packages):
         return True
     paths = [path for name in ("to", "cuda") for path in program.files_mentioning(definition_word(name))]
-    if len(paths) > _MAX_MOVER_FILES:
+    if not allows(Budget.FILES, len(paths)):
         return True
     modules = [home, *filter(None, map(program.module, paths))]
     movers = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.values import Attr, Call, Const, Element, Item, Op, Part, Read, Value
 from torchwise.flow.resolve import constants, kinds, layers, sources
 from torchwise.flow.resolve.containers import is_slice
@@ -16,6 +16,7 @@ from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import dtypes as table
 from torchwise.spec.pytorch.dtypes import Dtype
 from torchwise.spec.pytorch.shapes import EXPANSIONS, LAYERS_KEEPING_SHAPE, REARRANGING, UNARY
+from torchwise.spec.words import Topic, suggests
 
 _KEEP_ANY = (
     REARRANGING
@@ -47,7 +48,7 @@ def may_name_dtype(ref: Ref) -> bool:
     if found is not Kind.UNKNOWN:
         return found not in (Kind.DEVICE, Kind.STRING, Kind.NUMBER)
     options = kinds.kinds(ref)
-    is_called_device = "device" in str(getattr(ref.value, "name", "")).lower()
+    is_called_device = suggests(getattr(ref.value, "name", ""), Topic.DEVICE)
     return Kind.DTYPE in options or not (is_called_device or options <= {Kind.DEVICE, Kind.STRING})
 
 
@@ -87,9 +88,9 @@ def _made(ref: Ref) -> Typed | None:
 
 @fact(on_cycle=True)
 def _is_parsed_table(ref: Ref) -> bool:
-    """pandas has read it from text, which gives 64-bit numbers, and its file converts nothing."""
+    """It is a table that was read from text, which gives 64-bit numbers, and its file converts nothing."""
     module = ref.value.function.module
-    if not module.mentioning("pandas") or module.mentioning("astype") or module.mentioning("downcast"):
+    if not module.mentioning(table.TABLE_PACKAGE) or module.mentioning("astype") or module.mentioning("downcast"):
         return False
     found = sources.sources(ref)
     return bool(found) and all(map(_selects_from_parsed_table, found))
@@ -116,7 +117,7 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Typed | None:
         name = callee_name(maker)
         if table.SAMPLE_DATA.fullmatch(name):
             return Typed(Dtype.DOUBLE, ref.at(maker)) if value.index == 0 else None
-        if name == "sklearn.model_selection.train_test_split" and value.index >= 0:
+        if name == table.SPLITTER and value.index >= 0:
             return typed(ref.at(whole)) if (whole := maker.argument(value.index // 2)) else None
     return typed(ref.at(maker))
 
@@ -141,7 +142,7 @@ def _operator(ref: Ref, op: Op) -> Typed | None:
 
 
 def _is_array(ref: Ref) -> bool:
-    return kinds.kind(ref) is Kind.ARRAY or callee_name(ref) == "cv2.imread"
+    return kinds.kind(ref) is Kind.ARRAY or callee_name(ref) == table.IMAGE_READER
 
 
 def _has_dimensions(ref: Ref) -> bool:
@@ -171,7 +172,7 @@ def _call(ref: Ref, call: Call) -> Typed | None:
         return Typed(Dtype.DOUBLE, ref) if is_numpy and len(call.args) != 2 and call.arguments else None
     if call.receiver and call.name in ("fit_transform", "transform") and call.args:
         makers = {callee_name(each) for each in sources.local_sources(ref.at(call.receiver))}
-        is_scaler = makers and all(each.startswith("sklearn.") and each.endswith("Scaler") for each in makers)
+        is_scaler = makers and all(map(table.SCALERS.fullmatch, makers))
         if is_scaler and _is_parsed_table(ref.at(call.args[0])):
             return Typed(Dtype.DOUBLE, ref)
         return _doubles(ref.at(call.args[0])) if is_scaler else None
@@ -241,13 +242,12 @@ def _doubles(ref: Ref) -> Typed | None:
 def _from_data(ref: Ref, data: Value, *, floats: Dtype | None) -> Typed | None:
     """The result of building from an array, a number or nested lists. Python's floats become `floats`."""
     pending, leaves = [ref.at(data)], list[Ref]()
-    while pending and len(leaves) + len(pending) < 200:
+    while pending:
+        current().spend()
         written = pending.pop()
         items = shapes.written_items(written)
         pending += items or ()
         leaves += [written] if items is None else []
-    if pending:
-        return None
     if all(constants.constant(each) for each in leaves):
         return _literals(ref, leaves, floats=floats)
     return _agreed(map(typed, leaves))

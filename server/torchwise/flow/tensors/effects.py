@@ -33,7 +33,6 @@ _QUERIES = frozenset(
     | {"enumerate", "range", "reversed", "zip", "torch.device", "torch.cuda.is_available", "torch.cuda.current_device"}
 )
 _PLAIN = frozenset({Kind.NUMBER, Kind.STRING, Kind.CONTAINER})
-_MAX_HELPER_DEPTH = 3
 
 
 def only_reads(values: Iterable[Value]) -> bool:
@@ -46,7 +45,7 @@ def only_reads(values: Iterable[Value]) -> bool:
 
 def stays_unchanged(tensor: Value, loop: Loop) -> Certainty:
     """How sure it is that a loop leaves a tensor's elements alone. `UNKNOWN` if we see a write that may reach them."""
-    steps = list(_with_helpers(map(Ref, loop.contents()), _MAX_HELPER_DEPTH))
+    steps = _with_helpers(loop.contents())
     written = [target for step in steps for target in _written(step)]
     if written and not _storages([Ref(tensor)]).isdisjoint(_storages(written)):
         return Certainty.UNKNOWN
@@ -93,11 +92,14 @@ def _is_plain(ref: Ref) -> bool:
     return kinds.kinds(ref) <= _PLAIN
 
 
-def _with_helpers(steps: Iterable[Ref], depth: int) -> Iterator[Ref]:
-    for step in steps:
-        yield step
-        for frame in calls.callees(step) if depth and isinstance(step.value, Call) else ():
-            yield from _with_helpers((Ref(each, frame) for each in frame.function.body.values), depth - 1)
+def _with_helpers(values: Iterable[Value]) -> list[Ref]:
+    """They, and the values of the functions that they call. Each call in the text is entered once."""
+    found, entered = list(map(Ref, values)), set[Value]()
+    for step in found:
+        if isinstance(step.value, Call) and step.value not in entered:
+            entered.add(step.value)
+            found += (Ref(each, frame) for frame in calls.callees(step) for each in frame.function.body.values)
+    return found
 
 
 def _written(step: Ref) -> Iterator[Ref]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Const, Item, Op, Part
-from torchwise.flow.resolve import kinds, layers, sources
+from torchwise.flow.ir.values import Attr, Call, Item, Op, Part, Value
+from torchwise.flow.resolve import activations, kinds, layers, sources
 from torchwise.flow.resolve.containers import is_slice
+from torchwise.flow.resolve.names import is_mentioned, qualified_name
 from torchwise.flow.tensors import reshaping, samples, shapes
 from torchwise.flow.tensors.operands import Applied, applied
 from torchwise.flow.tensors.reshaping import Shape
@@ -16,6 +18,7 @@ from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import shapes as table
 
 _REORDERING = table.SWAPS | table.MOVES | {"permute", "t"}
+_SET_STRIDES = _REORDERING | table.EXPANSIONS | table.OTHER_STRIDES
 #: The result has the strides of the first operand.
 _KEEP_STRIDES = (table.CONVERSIONS | table.UNARY | table.BROADCASTING) - {"type", "pin_memory"}
 _MAKE_CONTIGUOUS = table.SIZED_FACTORIES | table.MATRIX_PRODUCTS | {"contiguous", "arange", "tensor", "randint"}
@@ -52,7 +55,7 @@ def layout(ref: Ref) -> Layout | None:
         found = _made(each) if each == ref else layout(each)
         if found is None or (first and first[:2] != found[:2]):
             return None
-        first = first or found
+        first = first if first and not first.is_certain else found
     return first
 
 
@@ -71,14 +74,17 @@ def _made(ref: Ref) -> Layout | None:
         sizes = shapes.shape(ref.at(value.base)) or (None, None)
         return _permuted(ref, ref.at(value.base), list(range(len(sizes)))[::-1], is_rank_exact=True)
     if isinstance(value, Item) and is_slice(value.index) and (whole := layout(ref.at(value.base))):
-        return whole._replace(sizes=(None, *whole.sizes[1:]), is_certain=False) if _may_be_long(value) else None
+        return (
+            whole._replace(sizes=(None, *whole.sizes[1:]), is_certain=False)
+            if _may_be_long(ref.at(value.index))
+            else None
+        )
     held = [each for field in samples.fields(ref) for each in samples.collated(field)]
     return layout(held[0]) if len(held) == 1 else None
 
 
-def _may_be_long(item: Item) -> bool:
-    bounds = [each.value for each in item.index.children() if isinstance(each, Const)]
-    return len(item.index.children()) == 1 and not any(bound in (1, -1) for bound in bounds)
+def _may_be_long(index: Ref) -> bool:
+    return len(index.value.children()) == 1 and not shapes.selects_one(index)
 
 
 def _same_rank(ref: Ref, before: Layout | None) -> Layout | None:
@@ -108,7 +114,9 @@ def _permuted(ref: Ref, subject: Ref, order: list[int], *, is_rank_exact: bool) 
     before = layout(subject)
     if before is None:
         sizes = shapes.shape(subject)
-        if _may_be_reordered(subject) or ((sizes is None or None in sizes) and _may_have_unit_size(subject, sizes)):
+        if _may_be_reordered(subject, order) or (
+            (sizes is None or None in sizes) and _may_have_unit_size(subject, sizes)
+        ):
             return None
         before = Layout(tuple(range(len(order))), sizes or (None,) * len(order), ref, True, _is_contiguous(subject))
     if len(before.order) != len(order) or not before.is_rank_exact:
@@ -118,35 +126,73 @@ def _permuted(ref: Ref, subject: Ref, order: list[int], *, is_rank_exact: bool) 
 
 
 def _ancestors(ref: Ref) -> list[Ref]:
-    """The sources of a tensor and of the inputs whose strides it may inherit."""
-    found = list(sources.local_sources(ref))
-    for source in found:
-        value, step = source.value, applied(source)
-        inputs: list[Ref] = []
-        if step and step.subject and step.name not in _MAKE_CONTIGUOUS:
-            inputs = [step.subject]
-        elif isinstance(value, Op) and value.operator != "@":
-            inputs = [source.at(each) for each in value.operands]
-        elif isinstance(value, Item | Part | Attr) and getattr(value, "name", "data") == "data":
-            inputs = [source.at(value.base)]
-        elif isinstance(value, Call) and not step and not _is_linear(source):
-            inputs = [source.at(each) for each in value.args[:1]]
-        found += [each for one in inputs for each in sources.local_sources(one) if each not in found][: 40 - len(found)]
-    return found
+    """The sources of a tensor and of the inputs whose strides it may inherit. In a known call, also the callers'."""
+    found = dict.fromkeys(sources.local_sources(ref))
+    queue = list(found)
+    for source in queue:
+        if sources.is_open_parameter(source):
+            given = [each for each in activations.contexts(source) if each != source] if ref.frame else []
+        else:
+            given = _strides_from(source)
+        fresh = dict.fromkeys(each for one in given for each in sources.local_sources(one) if each not in found)
+        found.update(fresh)
+        queue += fresh
+    return queue
 
 
-def _may_be_reordered(ref: Ref) -> bool:
-    """An earlier reordering that we cannot work out may have been undone by this one."""
-    names = (getattr(each.value, "name", "") for each in _ancestors(ref))
+def _strides_from(source: Ref) -> list[Ref]:
+    value, step = source.value, applied(source)
+    if step:
+        return [step.subject] if step.subject and step.name not in _MAKE_CONTIGUOUS else []
+    if isinstance(value, Op):
+        return [] if value.operator == "@" else [source.at(each) for each in value.operands]
+    if isinstance(value, Item | Part | Attr):
+        return [source.at(value.base)] if getattr(value, "name", "data") == "data" else []
+    first = value.argument(0) if isinstance(value, Call) and not _is_linear(source) else None
+    return [source.at(first)] if first else []
+
+
+def _may_be_reordered(ref: Ref, order: Sequence[int]) -> bool:
+    """An earlier reordering or a memory format, which we cannot work out, may be undone by this one."""
+    is_to_channels_last = list(order) == [0, *range(2, len(order)), 1] and len(order) > 3
+    if is_to_channels_last and not _is_contiguous(ref) and any(map(is_mentioned, table.CHANNELS_LAST)):
+        return True  # a model in that format gives it to its outputs
     return any(
-        name in _REORDERING or name in ("T", "mT", "rearrange", "einsum", "unfold") or name in table.EXPANSIONS
-        for name in names
+        getattr(each.value, "name", "") in _SET_STRIDES or _has_memory_format(each.value) for each in _ancestors(ref)
     )
+
+
+def _has_memory_format(value: Value) -> bool:
+    chosen = value.keywords.get("memory_format") if isinstance(value, Call) else None
+    return chosen is not None and qualified_name(chosen) != "torch.contiguous_format"
 
 
 def _may_have_unit_size(ref: Ref, known: Shape | None) -> bool:
     """Something on its way makes a dimension of size 1, and we have lost track of which."""
-    return (known is None or 1 not in known) and any(map(shapes.makes_unit_size, _ancestors(ref)))
+    if known is not None and 1 in known:
+        return False
+    found = _ancestors(ref)
+    found += [each for source in found for factor in _factors(source) for each in sources.local_sources(factor)]
+    return any(shapes.makes_unit_size(each) or _is_state_of_one_layer(each) for each in found)
+
+
+def _is_state_of_one_layer(source: Ref) -> bool:
+    """The first size of a recurrent layer's state counts its layers and directions."""
+    value = source.value
+    run = source.at(value.base) if isinstance(value, Part) and value.index == 1 else None
+    layer = layers.called_layer(run) if run else None
+    if not (run and layer and layer.name in ("torch.nn.RNN", "torch.nn.GRU", "torch.nn.LSTM")):
+        return False
+    makers = (each.value for each in layers.called_objects(run))
+    return not any(isinstance(each, Call) and "bidirectional" in each.keywords for each in makers)
+
+
+def _factors(source: Ref) -> list[Ref]:
+    """The operands of a matrix product."""
+    value, step = source.value, applied(source)
+    if step and step.subject and step.name in table.MATRIX_PRODUCTS:
+        return [step.subject, *map(source.at, step.args)]
+    return [source.at(each) for each in value.operands] if isinstance(value, Op) and value.operator == "@" else []
 
 
 def _is_linear(source: Ref) -> bool:
@@ -163,6 +209,8 @@ def _is_made_contiguous(source: Ref) -> bool:
     step = applied(source)
     if step is None:
         return _is_linear(source) or (isinstance(source.value, Op) and source.value.operator == "@")
+    if _has_memory_format(step.call):
+        return False
     if step.subject and step.name in ("view", "reshape", "float", "to", "cuda"):
         return _is_contiguous(step.subject)
     return step.name in _MAKE_CONTIGUOUS
@@ -171,13 +219,5 @@ def _is_made_contiguous(source: Ref) -> bool:
 @fact(on_cycle=0)
 def _least_rank(ref: Ref) -> int:
     """A matrix product has the dimensions of its larger operand, also where the other is unknown."""
-    found = []
-    for source in sources.local_sources(ref):
-        value, step = source.value, applied(source)
-        operands: list[Ref] = []
-        if isinstance(value, Op) and value.operator == "@":
-            operands = [source.at(each) for each in value.operands]
-        elif step and step.subject and step.name in table.MATRIX_PRODUCTS:
-            operands = [step.subject, *map(source.at, step.args[:1])]
-        found.append(shapes.rank(source) or max(map(_least_rank, operands), default=0))
-    return min(found, default=0)
+    made = sources.local_sources(ref)
+    return min((shapes.rank(each) or max(map(_least_rank, _factors(each)), default=0) for each in made), default=0)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchwise.flow.control import nesting
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.derived import is_derived
 from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
@@ -12,11 +15,10 @@ from torchwise.flow.ir.source_files import is_test_file
 from torchwise.flow.ir.values import Attr, Branch, Call, Collection, Const, Item, Opaque, Param, Store, Value
 from torchwise.flow.resolve import activations, classes, layers, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
-from torchwise.flow.tensors import scores
+from torchwise.flow.tensors import checks, scores
 from torchwise.flow.tensors.scores import Score
 from torchwise.spec.pytorch.losses import KEEP_ELEMENTS, LOSSES, SIGMOIDS, SOFTMAXES, Loss, Scale
 
-_MAX_FILES = 8
 #: What these give is the same for logits as for their softmax.
 _BLIND_TO_SCALE = frozenset({"argmax", "argsort", "size", "shape", "dim", "device", "dtype", "ndim"})
 
@@ -27,8 +29,10 @@ class LossCall(NamedTuple):
     input: Ref
     #: The constructions of the criterion, or the reads of the function.
     makers: Sequence[Ref]
-    #: What the input holds. Of a choice of models, `misfed` lists only the one at fault.
+    #: What the input holds.
     scores: Sequence[Score]
+    #: Of a choice of models, the one that `scores` are about.
+    model: Class | None = None
 
 
 def loss_calls(call: Call, loss: Loss) -> list[LossCall]:
@@ -58,7 +62,7 @@ def misfed_elsewhere(forward: Function, loss: Loss) -> list[LossCall]:
     words = [name.rpartition(".")[2] for name, each in LOSSES.items() if each is loss]
     with_loss = {path for word in words for path in program.files_mentioning(word)}
     paths = [path for path in program.files_mentioning(owner.name) if path in with_loss and not is_test_file(path)]
-    paths = [path for path in paths if path != forward.module.path][:_MAX_FILES]
+    paths = first(Budget.FILES, (path for path in paths if path != forward.module.path))
     for module in map(program.module, paths if paths and _returns_probabilities(forward) else ()):
         for inner in (inner for root in (module.roots if module else ()) for inner in root.with_nested()):
             for call in inner.body.calls:
@@ -136,12 +140,28 @@ def _loss_made_by(maker: Ref) -> Loss | None:
 
 def _given(call: Call, loss: Loss, scale: Scale) -> LossCall | None:
     for found in loss_calls(call, loss):
-        # A condition around the loss may well pick it to suit the model.
-        is_picked = any(isinstance(block, Branch) for block in call.blocks())
-        for each in (found.scores, *(() if is_picked else scores.scores_by_model(found.input))):
-            if each and all(score.scale is scale for score in each) and not any(map(_may_be_replaced, each)):
-                return found._replace(scores=each)
+        for model, held in ((None, found.scores), *scores.scores_by_model(found.input)):
+            is_misfed = held and all(each.scale is scale and not _may_be_replaced(each) for each in held)
+            if is_misfed and not _may_suit_model(found.call, is_one_of_several=model is not None):
+                return found._replace(scores=held, model=model)
     return None
+
+
+def _may_suit_model(call: Ref, *, is_one_of_several: bool) -> bool:
+    """The program may pick this loss for other models only, by means that no condition of ours can follow."""
+    if not is_one_of_several:
+        return checks.is_checked(call, checks.TYPE_TESTS)
+    function = call.value.function
+    children = classes.subclasses(function.owner) if function.owner else ()
+    if any(isinstance(each, Branch) for each in call.value.blocks()) or classes.method(children, function.name):
+        return True
+    chains = nesting.activations(call, lambda _: False)
+    return all(any(map(_has_other_side, nesting.guards_around(each))) for each in chains)
+
+
+def _has_other_side(guard: Ref) -> bool:
+    sides = [each for each in guard.value.statement.values if isinstance(each, Branch)]
+    return len(sides) > 1 and all(each.contents() for each in sides)
 
 
 def _may_be_replaced(score: Score) -> bool:

@@ -1,11 +1,12 @@
-"""Expressions whose only effect is the tensor that they return, and the reasons to run one for nothing."""
+"""Expressions whose only effect is the tensor that they return, and code that is ready for one to fail."""
 
 from __future__ import annotations
 
 import libcst as cst
 
-from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Binding, Call, Const, Entered, Loop, Op, Read, Return, Statement, Try, Value, With
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref, remembered
+from torchwise.flow.ir.values import Binding, Call, Const, Entered, Loop, Op, Read, Return, Try, Value
 from torchwise.flow.resolve import callers, calls, kinds, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project
 from torchwise.flow.tensors import copies
@@ -19,8 +20,8 @@ PURE_NAMES = frozenset({"numpy", *(name.rpartition(".")[2] for name, row in OPER
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "~"})
 _INERT = frozenset({"len", "int", "float", "min", "max", "round", "copy.deepcopy"})
 _JOINS = frozenset({"cat", "concat", "stack", "hstack", "vstack", "pad_sequence"})
-_CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "default_timer", "now", "record"})
-_MEASURES = ("profil", "timer", "timing", "timeit", "bench", "record_function", "flop", "warn", "capture", "graph")
+#: No tensor operation raises these.
+_UNRELATED_ERRORS = frozenset({"KeyboardInterrupt", "SystemExit", "StopIteration", "FileNotFoundError", "OSError"})
 
 
 def is_pure(value: Value) -> bool:
@@ -36,7 +37,12 @@ def is_pure(value: Value) -> bool:
         return (row.is_pure or value.name == "numpy") and not calls.callees(value)
     # Every array library's `squeeze` returns its result.
     is_unknown = receiver is not None and kinds.kind(receiver) is Kind.UNKNOWN
-    return value.name == "squeeze" and is_unknown and not is_defined_in_project("squeeze") and _uses_torch(value)
+    return (
+        value.name == "squeeze"
+        and is_unknown
+        and not is_defined_in_project("squeeze")
+        and bool(value.function.module.mentioning("torch"))
+    )
 
 
 def is_inert(value: Value) -> bool:
@@ -49,49 +55,49 @@ def is_inert(value: Value) -> bool:
 
 def input_of(value: Value) -> Read | None:
     """The place that a chain of operations starts from: `x` in `x.float().to(d)`, `torch.abs(x)` and `x * 2`."""
-    inner: Value | None = value
-    while isinstance(inner, Call | Op):
-        if isinstance(inner, Op):
-            inner = next((each for each in inner.operands if kinds.is_tensor(each)), None)
-        elif callee_name(inner):
-            row = kinds.operation(inner)
-            inner = inner.argument(0, "input") if row and not (row.is_factory or inner.name in _JOINS) else None
-        else:
-            inner = inner.receiver if inner.name in TENSOR_METHODS else None
-    return inner if isinstance(inner, Read) else None
+    steps = steps_of(value)
+    start = _operand(steps[-1]) if steps else value
+    return start if isinstance(start, Read) else None
 
 
-def is_measured(value: Value) -> bool:
-    """It runs to be timed, profiled or repeated as a warm-up."""
-    statement, block = value.statement, value.block
-    if _is_between_clocks(statement):
-        return True
-    if not all(isinstance(each.node, cst.Expr) for each in statement.siblings):
-        return False
-    if isinstance(block, Loop):
-        return _only_repeats(block)
-    if isinstance(block, With):
-        names = [str(getattr(each, "name", "")).lower() for each in block.context.walk()]
-        return any(word in name for name in names for word in _MEASURES)
-    function = value.function
-    return block is None and function.root is not function and not function.body.params
+def steps_of(value: Value | None) -> list[Call | Op]:
+    """The operations of such a chain, the last one first."""
+    found: list[Call | Op] = []
+    while isinstance(value, Call | Op):
+        found.append(value)
+        value = _operand(value)
+    return found
 
 
-def may_probe(value: Value) -> bool:
-    """It may run only to see whether it raises."""
-    return is_tried(value) or roles.is_test(value.function)
+def only_repeats(loop: Loop) -> bool:
+    """It counts its turns, and reads no counter."""
+    target = loop.element.parent if loop.element else None
+    return loop.iterable is not None and callee_name(loop.iterable) == "range" and not getattr(target, "reads", True)
 
 
 def is_tried(value: Value) -> bool:
     """The program is ready for it to raise."""
-    has_handler = any(isinstance(each, Try) and getattr(each.node, "handlers", ()) for each in value.blocks())
-    return has_handler or roles.expects_failure(value)
+    caught = (roles.caught_names(each) for each in value.blocks() if isinstance(each, Try))
+    return any(each - _UNRELATED_ERRORS for each in caught) or roles.expects_failure(value)
 
 
-def is_caught(value: Value, height: int = 3) -> bool:
+def is_caught(value: Value) -> bool:
     """A caller is ready for it to raise, so a program in which it does may still work."""
-    sites = (frame.call for frame in callers.callers(value.function).frames if frame.call) if height else ()
-    return any(is_tried(site) or is_caught(site, height - 1) for site in sites)
+    return _is_called_in_try(value.function)
+
+
+@remembered(on_cycle=False)
+def _is_called_in_try(function: Function) -> bool:
+    return any(each.call and (is_tried(each.call) or is_caught(each.call)) for each in callers.callers(function).frames)
+
+
+def _operand(step: Call | Op) -> Value | None:
+    if isinstance(step, Op):
+        return next(filter(kinds.is_tensor, step.operands), None)
+    if not callee_name(step):
+        return step.receiver if step.name in TENSOR_METHODS else None
+    row = kinds.operation(step)
+    return step.argument(0, "input") if row and not (row.is_factory or step.name in _JOINS) else None
 
 
 def is_displayed(whole: Value) -> bool:
@@ -100,20 +106,6 @@ def is_displayed(whole: Value) -> bool:
     is_last = statement.parent is None and statement.unit.ends_cell and statement.function.is_module_level
     ends_line = isinstance(statement.line, cst.SimpleStatementLine) and statement.line.body[-1] is statement.node
     return is_last and ends_line and not isinstance(getattr(statement.node, "semicolon", None), cst.Semicolon)
-
-
-def is_listed(whole: Value) -> bool:
-    """It is one of several results that end a cell, as in notes that try operations out."""
-    statement = whole.statement
-    if statement.parent or not statement.function.is_module_level:
-        return False
-    for each in statement.siblings[statement.siblings.index(statement) :]:
-        shown = next((value for value in each.values if value.is_discarded), None)
-        if shown is None or (isinstance(shown, Call) and shown.name not in PURE_NAMES):
-            return False
-        if is_displayed(shown):
-            return True
-    return False
 
 
 def _may_write(call: Call) -> bool:
@@ -137,29 +129,3 @@ def _moves_nowhere(call: Call) -> bool:
         or (isinstance(each, Entered) and callee_name(each.context) == "torch.cuda.device")
         for each in origins
     )
-
-
-def _uses_torch(value: Value) -> bool:
-    return bool(value.function.module.mentioning("torch"))
-
-
-def _only_repeats(loop: Loop) -> bool:
-    target = loop.element.parent if loop.element else None
-    return loop.iterable is not None and callee_name(loop.iterable) == "range" and not getattr(target, "reads", True)
-
-
-def _is_between_clocks(statement: Statement) -> bool:
-    position = statement.siblings.index(statement)
-    before, after = statement.siblings[:position][::-1], statement.siblings[position + 1 :]
-    return _meets_clock(before) and _meets_clock(after)
-
-
-def _meets_clock(neighbours: list[Statement]) -> bool:
-    """A clock is read before anything but other bare operations."""
-    for statement in neighbours:
-        names = {each.name for each in statement.values if isinstance(each, Call)}
-        if names & _CLOCKS:
-            return True
-        if not (isinstance(statement.node, cst.Expr) and (names <= PURE_NAMES or "synchronize" in names)):
-            return False
-    return False

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from torchwise.flow.ir.derived import call_of, element_of
-from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Call, Const, Element, Item, Part
 from torchwise.flow.resolve import calls, classes, constants, containers, objects, sources
 from torchwise.flow.resolve.names import callee_name
@@ -71,17 +71,19 @@ def collated(field: Field) -> Sequence[Ref]:
     return _selected([call], field.keys) if calls.callees(call) else ()
 
 
-def _samples(dataset: Ref, keys: tuple[Hashable, ...], depth: int = 0) -> Sequence[Ref]:
-    found = [_samples_of_source(each, keys, depth) for each in sources.sources(dataset)] if depth < 4 else []
+def _samples(dataset: Ref, keys: tuple[Hashable, ...]) -> Sequence[Ref]:
+    found = [_samples_of_source((each, keys)) for each in sources.sources(dataset)]
     return [each for some in found for each in some] if all(found) else ()
 
 
-def _samples_of_source(source: Ref, keys: tuple[Hashable, ...], depth: int) -> Sequence[Ref]:
+@remembered(on_cycle=())
+def _samples_of_source(subject: tuple[Ref, tuple[Hashable, ...]]) -> Sequence[Ref]:
+    source, keys = subject
     value = source.value
     maker = value.base if isinstance(value, Part) else value
     name = callee_name(maker).removeprefix(_DATA)
     if isinstance(maker, Call) and name in ("Subset", "random_split") and (whole := maker.argument(0, "dataset")):
-        return _samples(source.at(whole), keys, depth + 1)
+        return _samples(source.at(whole), keys)
     if isinstance(value, Call) and name == "TensorDataset":
         position = keys[0] if len(keys) == 1 else None
         column = value.argument(position) if isinstance(position, int) and position >= 0 else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.derived import call_of, element_of
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
@@ -12,7 +13,7 @@ from torchwise.flow.resolve import activations, attributes, calls, classes, kind
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import returns_one_tensor
-from torchwise.spec.pytorch.losses import HEADS, KEEP_SCALE, SCALES, Scale, is_linear_graph_layer
+from torchwise.spec.pytorch.losses import HEADS, KEEP_SCALE, OPERATION_PACKAGES, SCALES, Scale, is_linear_graph_layer
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _OFFSET = 1e-3
@@ -50,14 +51,14 @@ def scores(ref: Ref) -> Sequence[Score] | None:
     return _joined(_made(each) if each == ref else scores(each) for each in sources.upstream(ref))
 
 
-def scores_by_model(output: Ref) -> list[Sequence[Score]]:
+def scores_by_model(output: Ref) -> list[tuple[Class | None, Sequence[Score]]]:
     """For the output of a model that may be of several classes, the scores of each class by itself."""
     while isinstance(read := output.value, Name) and len(read.definitions) == 1 and read.definitions[0]:
         output = output.at(read.definitions[0].value)
     frames = [frame for frame in calls.callees(output) if frame.function.name == "forward"]
     if len({frame.function for frame in frames}) < 2:
         return []
-    return [_joined(map(scores, calls.returned(frame))) or () for frame in frames]
+    return [(frame.function.owner, _joined(map(scores, calls.returned(frame))) or ()) for frame in frames]
 
 
 @fact(on_cycle=())
@@ -69,7 +70,7 @@ def applied(ref: Ref) -> Sequence[Applied]:
     first = call.argument(0, "input")
     argument = ref.at(first) if first else None
     if name := callee_name(call):
-        return [Applied(_last(name), ref, argument)] if name.startswith(("torch.", "einops.")) else ()
+        return [Applied(_last(name), ref, argument)] if name.startswith(OPERATION_PACKAGES) else ()
     if call.receiver and call.name in TENSOR_METHODS and not _may_be_layer(ref, call):
         return [Applied(call.name, ref, ref.at(call.receiver))]
     called = layers.called_objects(ref)

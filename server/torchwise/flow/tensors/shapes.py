@@ -33,7 +33,6 @@ from torchwise.flow.tensors.reshaping import Shape
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import shapes as table
 
-_SHAPE_TESTS = frozenset({"dim", "ndim", "ndimension", "shape", "size", "numel", "nelement", "len"})
 _ELEMENTWISE = frozenset({"+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "~", "==", "!=", "<", "<=", ">", ">="})
 
 
@@ -56,7 +55,7 @@ def shape(ref: Ref) -> Shape | None:
 def is_shape_tested(value: Value) -> bool:
     """A condition around it looks at a shape, so it may not run for the shapes that we know of."""
     tests = (each for guard in value.guards() if not _is_assertion(guard.test) for each in guard.test.walk())
-    return any(getattr(each, "name", "") in _SHAPE_TESTS and not _counts_container(each) for each in tests)
+    return any(getattr(each, "name", "") in table.SHAPE_QUERIES and not _counts_container(each) for each in tests)
 
 
 def _counts_container(value: Value) -> bool:
@@ -69,16 +68,39 @@ def is_reshaped_in_place(value: Value) -> bool:
 
 
 def makes_unit_size(source: Ref) -> bool:
-    """It gives its result a dimension of size 1, as `unsqueeze` and `x[None]` do, or usually does."""
+    """It gives its result a dimension of size 1, as `unsqueeze`, `x[None]` and `x[i : i + 1]` do, or usually does."""
     value = source.value
     if isinstance(value, Item):
         indices = value.index.items if isinstance(value.index, Collection) else [value.index]
-        return any(isinstance(index, Const) and index.value is None for index in indices)
+        return any((isinstance(each, Const) and each.value is None) or selects_one(source.at(each)) for each in indices)
     if not isinstance(value, Call):
         return False
+    if value.name in ("view", "reshape", "narrow", "split"):
+        sizes = (
+            value.args
+            if value.name in ("view", "reshape")
+            else [value.argument(0) if value.name == "split" else None, *value.args[2:]]
+        )
+        return any(each and integer(source.at(each)) == 1 for each in sizes)
     layer = layers.called_layer(source)
-    is_pooling = "adaptive" in (layer.name if layer else value.name).lower()
+    is_pooling = "adaptive" in (layer.name if layer else callee_name(value)).lower()
     return is_pooling or value.name == "unsqueeze" or "keepdim" in value.keywords
+
+
+def selects_one(index: Ref) -> bool:
+    """For an index: it is a slice of length 1."""
+    node, bounds = index.value.node, index.value.children()
+    if not isinstance(node, cst.Slice) or node.step or not bounds:
+        return False
+    if node.lower and node.upper:
+        start, stop = bounds
+        terms = stop.operands if isinstance(stop, Op) and stop.operator == "+" else ()
+        if any(constants.is_same_expression(start, each) for each in terms):
+            return any(integer(index.at(each)) == 1 for each in terms)
+        first, last = (integer(index.at(each)) for each in bounds)
+        return first is not None and last == first + 1
+    given = [each.value for each in sources.local_sources(index.at(bounds[0]))]
+    return bool(given) and all(isinstance(each, Const) and each.value == (1 if node.upper else -1) for each in given)
 
 
 def loss_reduces(ref: Ref) -> bool | None:
@@ -114,11 +136,11 @@ def _agreed(options: Iterable[Shape | None]) -> Shape | None:
     return found
 
 
-def _is_gathered(called: Ref, depth: int = 0) -> bool:
+@fact(on_cycle=False)
+def _is_gathered(called: Ref) -> bool:
     """DataParallel returns one number for each GPU."""
-    return depth < 4 and any(
-        callee_name(each) == "torch.nn.DataParallel"
-        or ((inner := objects.unwrapped(each)) is not None and _is_gathered(inner, depth + 1))
+    return any(
+        callee_name(each) == "torch.nn.DataParallel" or ((inner := objects.unwrapped(each)) and _is_gathered(inner))
         for each in sources.sources(called)
     )
 
@@ -268,7 +290,7 @@ def _nested(data: Ref) -> Shape | None:
     items = written_items(data)
     if items is None:
         return shape(data)
-    inner = _agreed(_nested(each) for each in items[:3] if kinds.kind(each) is not Kind.TENSOR)
+    inner = _agreed(_nested(each) for each in items if kinds.kind(each) is not Kind.TENSOR)
     return None if inner is None else (len(items), *inner)
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from torchwise.fixes.modernise import modernise
 from torchwise.flow.control.retired import RetiredUse, retired_uses
-from torchwise.flow.ir.certainty import proven_if
-from torchwise.flow.ir.values import Attr, Imported, Name
+from torchwise.flow.ir.certainty import Certainty, proven_if
+from torchwise.flow.ir.values import Attr, Imported, Name, Value
 from torchwise.flow.resolve import constants
+from torchwise.rules.repeats import hint_if_repeated
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.releases.api_change import Form
 from torchwise.spec.releases.deprecations import REMOVALS, trigger_words
@@ -26,7 +27,8 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
     `hasattr`, and fail only when they are called.
 
     The version comes from the `torch-version` setting, else the installed torch, else the project's pins. For a range,
-    the API must be gone from all of it. If nothing gives a version, the newest is assumed and this is a warning.
+    the API must be gone from all of it. If nothing gives a version, the newest is assumed. The first use of an API
+    in a file is then a warning, and the others are hints.
 
     ## Example
     ```python
@@ -46,20 +48,31 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
     When the code runs on an older torch than the one installed: set `torch-version`. Code under a test of the version,
     `hasattr` or `except AttributeError` is not reported.
     """
-    for use in retired_uses(read):
+    for use in _failing_uses(read):
         change = use.change
-        if not (change.removed and use.is_removed) or constants.is_dead(read) or _is_repeated(read):
-            continue
+        assert change.removed is not None
         message = f"{_subject(use)} was removed in {change.release(change.removed)}; {change.advice}"
         # `stft` still takes a complex signal without `return_complex`.
         certainty = min(use.certainty, proven_if(change.form is not Form.OMISSION))
-        yield Finding(use.argument or read, message, fixes=modernise(use), certainty=certainty)
+        level = None if use.certainty is Certainty.PROVEN else _level_if_presumed(use)
+        yield Finding(use.argument or read, message, fixes=modernise(use), severity=level, certainty=certainty)
 
 
-def _is_repeated(read: Name | Attr | Imported) -> bool:
-    """An earlier name of the same import already fails."""
+def _failing_uses(read: Name | Attr | Imported) -> list[RetiredUse]:
+    """Of the names in one import, the first that is gone."""
+    found = [use for use in retired_uses(read) if use.is_removed]
     earlier = (each for each in read.statement.values if isinstance(each, Imported) and each.order < read.order)
-    return any(map(retired_uses, earlier))
+    return [] if not found or constants.is_dead(read) or any(map(retired_uses, earlier)) else found
+
+
+def _level_if_presumed(use: RetiredUse) -> Severity | None:
+    name = use.change.last_name
+
+    def has_same_cause(other: Value) -> bool:
+        found = _failing_uses(other) if isinstance(other, Name | Attr) and other.name == name else ()
+        return any(each.change is use.change for each in found)
+
+    return hint_if_repeated(use.read, name, has_same_cause)
 
 
 def _subject(use: RetiredUse) -> str:

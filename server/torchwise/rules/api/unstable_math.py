@@ -92,11 +92,11 @@ def _fused_exponential(call: Call) -> _Fusion | None:
 def _fused_softplus(call: Call) -> _Fusion | None:
     """Takes both spellings alike, so that the fix for `log(1 + x)` never leads here."""
     log, log1p = _applied(call, "log"), _applied(call, "log1p")
-    rest = _beside_one(log.operand) if log else log1p.operand if log1p else None
+    rest = _beside_one(_only_source(log.operand)) if log else log1p.operand if log1p else None
     exp = _applied(_only_source(rest), "exp") if rest else None
     if rest is None or exp is None or _is_bounded(exp.operand) or getattr(call.parent, "name", "") == "where":
         return None
-    applied = exp if _only_source(rest) is rest else None
+    applied = exp if exp.operand in call.walk() else None
     return _Fusion(call, "overflows for large values", f"{_FUNCTIONAL}.softplus", applied)
 
 
@@ -138,9 +138,10 @@ def _applied(value: Value, name: str) -> _Applied | None:
     function = callee_name(value)
     if (function.rpartition(".")[2] or value.name) != name or not _is_torchs(value):
         return None
-    inputs = [*value.args] if function or value.receiver is None else [value.receiver, *value.args]
-    options = [*(each.text for each in inputs[1:]), *(f"{key}={each.text}" for key, each in value.keywords.items())]
-    return _Applied(inputs[0], options) if inputs else None
+    operand = value.argument(0, "input") if function else value.receiver
+    options = [each.text for each in value.args if each is not operand]
+    options += (f"{key}={each.text}" for key, each in value.keywords.items() if each is not operand)
+    return _Applied(operand, options) if operand else None
 
 
 def _is_torchs(call: Call) -> bool:
@@ -156,11 +157,12 @@ def _is_one(value: Value) -> bool:
 
 
 def _beside_one(value: Value) -> Value | None:
-    """The `x` of `1 + x` or `x + 1`."""
-    if not (isinstance(value, Op) and value.operator == "+" and len(value.operands) == 2):
-        return None
-    first, second = value.operands
-    return second if _is_one(first) else first if _is_one(second) else None
+    """The `x` of `1 + x`, `x + 1` or `x.add(1)`."""
+    terms = list(value.operands) if isinstance(value, Op) and value.operator == "+" else []
+    if isinstance(value, Call) and (added := _applied(value, "add")) and len(added.options) == 1:
+        terms = [added.operand, value.arguments[-1]]
+    others = [each for each in terms if not _is_one(each)]
+    return others[0] if len(terms) == 2 and len(others) == 1 else None
 
 
 def _is_count(value: Value) -> bool:

@@ -1,12 +1,14 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchwise.fixes.activations import use_logits_loss
-from torchwise.fixes.fix import unsafe
+from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.ir.values import Call
 from torchwise.flow.tensors import losses, scores
-from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.flow.tensors.losses import LossCall
+from torchwise.rules.probabilities import Misfeeding, misfed
+from torchwise.rules.rule import Finding, Severity, rule
 from torchwise.spec.pytorch.losses import Loss, Scale
 
 
@@ -36,15 +38,11 @@ def bce_on_logits(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the layer's weights and inputs are constrained so that its output stays between 0 and 1.
     """
-    group = losses.misfed(call, Loss.BCE, Scale.LOGITS)
-    if not group:
-        return
-    related = [Related(each.origin, "The logits are made here") for each in group[0].scores]
-    related += [Related(each.call, "This loss gets them too") for each in group[1:]]
+    return misfed(call, Misfeeding(Loss.BCE, Scale.LOGITS, "the loss raises on any value outside 0 to 1", _fix))
+
+
+def _fix(group: Sequence[LossCall]) -> Fix | None:
+    call = group[0].call.value
+    assert isinstance(call, Call)
     is_always = all(scores.scale(each.input) is Scale.LOGITS for each in losses.loss_calls(call, Loss.BCE))
-    yield Finding(
-        call,
-        f"{quote(group[0].input)} holds logits, but the loss raises on any value outside 0 to 1",
-        related,
-        [unsafe("logits-loss", "Use the loss that takes logits", use_logits_loss(group)) if is_always else None],
-    )
+    return unsafe("logits-loss", "Use the loss that takes logits", use_logits_loss(group)) if is_always else None

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Call
-from torchwise.rules.probabilities import misfed_probabilities
+from torchwise.rules.probabilities import Misfeeding, misfed
 from torchwise.rules.rule import Finding, Severity, rule
-from torchwise.spec.pytorch.losses import Loss
+from torchwise.spec.pytorch.losses import Loss, Scale
 
-_DAMAGE = "the loss applies a sigmoid again, and never sees a prediction below 0.5"
+_FAULT = Misfeeding(
+    Loss.BCE_WITH_LOGITS, Scale.PROBABILITIES, "the loss applies a sigmoid again, and never sees a prediction below 0.5"
+)
 
 
 @rule(Severity.WARNING, fixes=["pass-logits"])
@@ -36,4 +38,4 @@ def sigmoid_before_bce_with_logits(subject: Call | Function) -> Iterator[Finding
     ## When to ignore
     When you reproduce results that were trained this way.
     """
-    return misfed_probabilities(subject, Loss.BCE_WITH_LOGITS, _DAMAGE)
+    return misfed(subject, _FAULT)

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Call
-from torchwise.rules.probabilities import misfed_probabilities
+from torchwise.rules.probabilities import Misfeeding, misfed
 from torchwise.rules.rule import Finding, Severity, rule
-from torchwise.spec.pytorch.losses import Loss
+from torchwise.spec.pytorch.losses import Loss, Scale
 
-_DAMAGE = "cross-entropy applies softmax itself, so the gradients are flattened"
+_FAULT = Misfeeding(
+    Loss.CROSS_ENTROPY, Scale.PROBABILITIES, "cross-entropy applies softmax itself, which flattens them"
+)
 
 
 @rule(Severity.WARNING, fixes=["pass-logits"])
@@ -34,9 +36,9 @@ def softmax_before_cross_entropy(subject: Call | Function) -> Iterator[Finding]:
 
     ## Fix
     Passes the softmax's input to the loss, or removes the softmax if nothing else needs the probabilities. Where the
-    model and the loss are in different files, each file gets a finding, and the model's has the fix.
+    model and the loss are in different files, the model gets the warning and the fix, and the loss a hint.
 
     ## When to ignore
     When you reproduce results that were trained this way.
     """
-    return misfed_probabilities(subject, Loss.CROSS_ENTROPY, _DAMAGE)
+    return misfed(subject, _FAULT)

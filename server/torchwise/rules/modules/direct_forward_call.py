@@ -6,11 +6,13 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Attr, Call, Value
-from torchwise.flow.resolve import calls, classes, kinds, objects, roles
-from torchwise.flow.resolve.names import resolve
-from torchwise.rules.rule import Finding, Severity, quote, rule
+from torchwise.flow.resolve import calls, classes, constants, kinds, objects, roles
+from torchwise.flow.resolve.names import is_mentioned, resolve
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.pytorch.modules import HOOK_WORDS
 
 _REGISTER_HOOK = ("register_forward_hook", "register_forward_pre_hook")
+_OPPOSITES = ("inverse", "reverse", "backward")
 
 
 @rule(Severity.HINT, on={"forward"}, fixes=["call-module"])
@@ -20,6 +22,9 @@ def direct_forward_call(call: Call) -> Iterator[Finding]:
     ## Why it matters
     Calling the Module runs its hooks around `forward`. Calling `forward` skips them, and with them whatever relies on
     them: pruning, the older `weight_norm` and `spectral_norm`, lazy layers, feature extractors and `Module.compile`.
+
+    A model is reported once in each function. A Module's call of its own part, and a `forward` that is paired with an
+    `inverse` or the like, are reported only in a project that uses hooks.
 
     ## Example
     ```python
@@ -39,37 +44,34 @@ def direct_forward_call(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When you mean to skip the hooks, as inside a hook.
     """
-    module = call.receiver
+    module, function = call.receiver, call.function
     if module is None or calls.is_super_call(call) or resolve(module) is not None or _is_own(module):
         return
-    function = call.function
-    if (
-        function.name == "__call__"
-        or function.mentions(_REGISTER_HOOK[0])
-        or _may_be_hook(function)
-        or _patches_forward(call)
-    ):
+    alike = [each for each in function.body.calls if constants.is_same_expression(each.func, call.func)]
+    if alike[0] is not call or function.name == "__call__" or _handles_hooks(function) or roles.is_test(function):
         return
-    if not kinds.is_module(module) or roles.is_test(function):
+    if not kinds.is_module(module) or _has_method(module, "__call__"):
         return
-    if any(classes.method(classes.lineage(cls), "__call__") for cls in objects.classes_of(module)):
+    is_part = roles.module_class(function) is not None or getattr(module, "name", "") == "module"
+    is_direction = any(_has_method(module, name) for name in _OPPOSITES)
+    if (is_part or is_direction) and not any(map(is_mentioned, HOOK_WORDS)):
         return
+    others = [
+        each
+        for each in alike[1:]
+        if each.receiver and kinds.is_module(each.receiver) and not _has_method(each.receiver, "__call__")
+    ]
+    edits = (expressions.keep_only(each.func, each.receiver) for each in (call, *others) if each.receiver)
     yield Finding(
         call.func,
         f"{quote(call.func)} skips the Module's hooks; call {quote(module)} itself",
-        fixes=[unsafe("call-module", "Call the Module", expressions.keep_only(call.func, module))],
+        [Related(each.func, "And here", is_witness=False) for each in others],
+        [unsafe("call-module", "Call the Module", *edits)],
     )
 
 
-def _may_be_hook(function: Function) -> bool:
-    """Calling the Module from its own hook would never end."""
-    registering = (root for word in _REGISTER_HOOK for root in function.module.mentioning(word))
-    return any(_is_passed(function, root) for root in registering)
-
-
-def _is_passed(function: Function, root: Function) -> bool:
-    reads = (read for inner in root.with_nested() for read in inner.body.reads_of(function.name))
-    return any(getattr(read.parent, "func", None) is not read for read in reads)
+def _has_method(module: Value, name: str) -> bool:
+    return any(classes.method(classes.lineage(cls), name) for cls in objects.classes_of(module))
 
 
 def _is_own(module: Value) -> bool:
@@ -77,6 +79,13 @@ def _is_own(module: Value) -> bool:
     return objects.is_self(module) or getattr(module, "name", "") == "self"
 
 
-def _patches_forward(call: Call) -> bool:
-    stores = (store for inner in call.function.root.with_nested() for store in inner.body.stores)
-    return any(isinstance(store.target, Attr) and store.target.name == "forward" for store in stores)
+def _handles_hooks(function: Function) -> bool:
+    """It patches a `forward`, registers a hook or is one. Calling the Module there might never end."""
+    stores = (store for inner in function.root.with_nested() for store in inner.body.stores)
+    if any(isinstance(store.target, Attr) and store.target.name == "forward" for store in stores):
+        return True
+    registering = [root for word in _REGISTER_HOOK for root in function.module.mentioning(word)]
+    reads = (
+        read for root in registering for inner in root.with_nested() for read in inner.body.reads_of(function.name)
+    )
+    return function.root in registering or any(getattr(read.parent, "func", None) is not read for read in reads)

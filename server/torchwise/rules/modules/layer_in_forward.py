@@ -65,7 +65,7 @@ def layer_in_forward(call: Call) -> Iterator[Finding]:
     yield Finding(
         call,
         f"{quote(call)} is built anew on every forward pass, so its weights never train; build it in `__init__`",
-        [Related(each, "It runs here") for each in fresh.runs[:1] if each.value is not call.parent],
+        [Related(next((each for each in fresh.runs if each.value is not call.parent), None), "It runs here")],
     )
 
 

@@ -19,6 +19,7 @@ _MODULE = "torch.nn.Module"
 _TAKE_NO_ARGUMENTS = (_MODULE, "lightning.LightningModule", "torch.jit.ScriptModule")
 #: A constructor that names one of these sets the object up in its own way.
 _OWN_SETUP = ("__dict__", "__setstate__", "_modules", "_parameters", "__class__", "vars")
+_INERT_BASES = ("abc.ABC", "typing.Generic", "object")
 
 
 @rule(Severity.ERROR, needs={"__init__"}, fixes=["insert", "move"])
@@ -121,11 +122,8 @@ def _must_be_registered(store: Store) -> bool:
 
 def _needs_base_constructor(function: Function, cls: Class) -> bool:
     bases = classes.library_bases(cls)
-    if not bases or not all(
-        kind_made_by(base) is Kind.MODULE or base in ("abc.ABC", "typing.Generic", "object") for base in bases
-    ):
-        return False
-    if not classes.is_module_class(cls) or function.body.decorators or roles.is_test(function):
+    is_known = all(kind_made_by(base) is Kind.MODULE or base in _INERT_BASES for base in bases)
+    if not (is_known and classes.is_module_class(cls)) or function.body.decorators or roles.is_test(function):
         return False
     if any(map(function.mentions, _OWN_SETUP)) or not function.body.exit.before:
         return False
@@ -195,13 +193,7 @@ def _is_known_at_entry(argument: Value) -> bool:
 
 def _first_statement(function: Function) -> Statement | None:
     """The first after the docstring."""
-    body = [each for each in function.body.statements if each is not function.body.entry.statement]
-    return next(
-        (
-            each
-            for each in body
-            if not isinstance(getattr(each.node, "value", None), cst.SimpleString)
-            or not isinstance(each.node, cst.Expr)
-        ),
-        None,
-    )
+    from libcst import matchers as m
+
+    body = (each for each in function.body.statements if each is not function.body.entry.statement)
+    return next((each for each in body if not m.matches(each.node, m.Expr(m.SimpleString()))), None)

@@ -1,23 +1,23 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Name, Op, Param, Store, Value
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Element, Name, Op, Param, Store, Value
 from torchwise.flow.models import members
 from torchwise.flow.models.members import Content
-from torchwise.flow.resolve import activations, constants, kinds, objects, roles, sources
+from torchwise.flow.resolve import activations, calls, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import purity
+from torchwise.rules.modules.remarks import comments_at
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.modules import CONTAINER_METHODS
-
-_SHARING = re.compile(r"(?:^|_)(?:shar(?:e|ed|ing)|tied?|tying)(?:_|$)")
+from torchwise.spec.words import Topic, suggests
 
 
 @rule(Severity.WARNING, fixes=["comprehension"])
@@ -44,19 +44,21 @@ def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
 
     ## When to ignore
     When the layers are meant to share their weights, as in ALBERT. Calling one layer in a loop says so more plainly.
+    It is not reported where an option chooses between this and layers that are built one by one.
     """
     listed, count = _repetition(subject)
-    if listed is None or (isinstance(count, Const) and count.value in (0, 1)) or _is_condition(count):
+    if listed is None or (isinstance(count, Const) and count.value in (0, 1)):
         return
     shared = [each for each in listed.items if members.content_of(Ref(each)) >= Content.HIDDEN_LAYERS]
-    if not shared or _is_one_alternative(subject) or not _becomes_layers(subject) or roles.is_test(subject.function):
+    if not shared or (count and _is_condition(count)) or not _becomes_layers(subject):
         return
-    if _is_asked_for(subject):
+    if roles.is_test(subject.function) or _is_one_alternative(subject) or _is_called_shared(subject):
         return
+    built = next((each for each in objects.objects(shared[0]) if each.value is not shared[0]), None)
     yield Finding(
         subject,
         f"{quote(subject)} repeats one object, so every position shares the same weights",
-        [Related(each, "Built only once") for each in objects.objects(shared[0])[:1] if each.value is not shared[0]],
+        [Related(built, "Built only once")],
         [_comprehension(subject, listed, count) if count else None],
     )
 
@@ -81,32 +83,52 @@ def _repeats_one_name(listed: Collection) -> bool:
     return not is_target and counter is not None and callee_name(counter) == "range"
 
 
-def _is_condition(count: Value | None) -> bool:
+def _is_condition(count: Value) -> bool:
     """`[layer] * (n > 0)` includes the layer or leaves it out."""
-    is_test = count is not None and isinstance(count.node, cst.Comparison | cst.UnaryOperation)
-    return is_test or (count is not None and (callee_name(count) in ("bool", "int") or _is_flag(count)))
+    from libcst import matchers as m
 
-
-def _is_flag(count: Value) -> bool:
+    test = m.Comparison() | m.UnaryOperation(m.Not()) | m.Name("True") | m.Name("False")
+    flag = test | m.Call(m.Name("bool")) | m.Call(m.Name("int"), [m.Arg(test | m.Name() | m.Attribute())])
     made = (each.value for each in sources.local_sources(count))
     given = (each.default if isinstance(each, Param) else each for each in made)
-    return any(isinstance(each, Const) and isinstance(each.value, bool) for each in given)
+    return any(each and m.matches(each.node, flag) for each in given)
 
 
 def _is_one_alternative(subject: Value) -> bool:
     """An option chooses between this and layers that are built one by one."""
-    tests = [guard.test for guard in subject.guards()]
-    for call in subject.function.body.calls if tests else ():
-        others = [guard for guard in call.guards() if guard.test in tests and guard not in subject.guards()]
-        if others and call.loops() != subject.loops() and kinds.is_module(call):
+    if not subject.guards():
+        return False
+    targets = _targets(subject)
+    for call in subject.function.body.calls:
+        is_replaced = bool(targets & _targets(call)) and bool(conditions.extra_guards(subject, call))
+        if (is_replaced or conditions.exclude_each_other(subject, call)) and _builds_in_turn(Ref(call), subject):
             return True
     return False
 
 
-def _is_asked_for(subject: Value) -> bool:
-    """It stands under an option such as `shared` or `tie_weights`."""
-    tests = (test for test, outcome in constants.conditions(subject) if outcome and isinstance(test, Name | Attr))
-    return any(_SHARING.search(test.name) for test in tests)
+def _targets(value: Value) -> set[str]:
+    return {each.path for each in value.statement.values if isinstance(each, Definition) and each.path} - {"_"}
+
+
+def _builds_in_turn(call: Ref, subject: Value) -> bool:
+    """It, or a helper that it calls, makes or copies a Module on each turn of a loop that `subject` is not in."""
+    is_repeated = not set(call.value.loops()) <= set(subject.loops())
+    if is_repeated and (callee_name(call) == "copy.deepcopy" or kinds.is_module(call)):
+        return True
+    inner = (
+        Ref(each, frame)
+        for frame in calls.helpers_called(call)
+        if frame.function.name != "__init__"
+        for each in frame.function.body.calls
+    )
+    return any(_builds_in_turn(each, subject) for each in inner)
+
+
+def _is_called_shared(subject: Value) -> bool:
+    """The code leaves open what an option is for, so a name such as `tie_weights`, or a comment, may tell."""
+    names = [getattr(each, "name", "") for each in subject.walk() if isinstance(each, Name | Attr)]
+    names += (getattr(test, "name", "") for test, outcome in constants.conditions(subject) if outcome)
+    return any(suggests(each, Topic.SHARING) for each in (*names, comments_at(subject)))
 
 
 def _becomes_layers(subject: Value) -> bool:

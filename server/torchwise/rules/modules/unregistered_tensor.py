@@ -2,22 +2,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import libcst as cst
-
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.devices import clashes, exposure, placement, targets
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.values import Attr, Call, Store, Value
-from torchwise.flow.models import registration
+from torchwise.flow.models import members
 from torchwise.flow.resolve import attributes, classes, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.devices import MAKER_WORDS
-
-_MAX_FILES = 12
 
 
 @rule(Severity.WARNING, needs={"__init__"}, fixes=["register"])
@@ -94,11 +92,11 @@ def _may_be_tensor(store: Store) -> bool:
 
 
 def _is_moved_by_hand(cls: Class, name: str) -> bool:
-    family = [*classes.lineage(cls), *classes.subclasses(cls)]
+    family = members.family(cls)
     if any(classes.method(family, method) for method in ("to", "cuda", "_apply")):
         return True
     program = current().program
-    others = filter(None, map(program.module, program.files_mentioning(name)[:_MAX_FILES]))
+    others = filter(None, map(program.module, first(Budget.FILES, program.files_mentioning(name))))
     roots = (root for module in (cls.module, *others) for root in module.mentioning(name))
     stores = (store for root in roots for inner in root.with_nested() for store in inner.body.stores)
     return any(_moves_attribute(store, name, family) for store in stores)
@@ -123,15 +121,19 @@ def _is_move(value: Value) -> bool:
 
 def _register(store: Store, target: Attr, cls: Class) -> Fix | None:
     """Withheld where `register_buffer` would raise, or where the tensor is meant to be learned."""
+    from libcst import matchers as m
+
     node, function = store.statement.node, store.function
-    is_plain = isinstance(node, cst.AnnAssign) or (isinstance(node, cst.Assign) and len(node.targets) == 1)
-    if not is_plain or getattr(node, "value", None) is not store.value.node:
+    if (
+        not m.matches(node, m.AnnAssign() | m.Assign([m.AssignTarget()]))
+        or getattr(node, "value", None) is not store.value.node
+    ):
         return None
     is_ready = any(call.name == "__init__" and call.order < store.order for call in function.body.calls)
     # The name must be free, and can hold only tensors afterwards. Python does not mangle a name in a string.
     is_taken = target.name.startswith("__") or any(
         each.function.name == "__init__" or not kinds.kinds(each) <= {Kind.TENSOR, Kind.NONE, Kind.UNKNOWN}
-        for each in registration.rivals(store)
+        for each in members.rivals(store)
         if each.function is not function or each.order < store.order or not kinds.is_tensor(each)
     )
     is_taken |= bool(classes.class_attribute(classes.lineage(cls), target.name))

@@ -1,22 +1,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
-from torchwise.flow.control import paths
-from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.control import conditions, paths
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Branch, Call, Choice, Const, Definition, Name, Op, Store, Try, Value
+from torchwise.flow.ir.values import Attr, Branch, Call, Const, Definition, Name, Op, Store, Value
 from torchwise.flow.resolve import attributes, objects, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
-from torchwise.flow.tensors import changes, purity
+from torchwise.flow.tensors import changes, checks, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch.modules import WRAPPER_ATTRIBUTES
 
 _SETTERS = ("setattr", "__setattr__", "add_module", "register_module", "register_buffer", "register_parameter")
-_TYPE_TESTS = frozenset({"isinstance", "hasattr", "type"})
 
 
 @rule(Severity.ERROR, on={"DataParallel", "DistributedDataParallel"}, fixes=["module"])
@@ -26,7 +26,7 @@ def wrapper_attribute(wrap: Call) -> Iterator[Finding]:
     ## Why it matters
     The wrapper is a Module of its own, and keeps the model under `.module`. It does not hand on other attributes,
     so the read raises an AttributeError. If the model is wrapped only sometimes, as with several GPUs, this is a
-    warning.
+    warning at the first such read in a function, and a hint at the others.
 
     ## Example
     ```python
@@ -57,15 +57,22 @@ def wrapper_attribute(wrap: Call) -> Iterator[Finding]:
     if None in known or _is_class_patched(wrap):
         return
     is_kept = not changes.escapes(Ref(wrap), found)
-    reported: set[Value] = set()
+    reported: list[Value] = []
     for use in found.uses:
         read = use.consumer
         if not isinstance(read, Attr) or use.wrapping or read in reported:
             continue
         is_missing = read.name not in known and not read.name.startswith("_")
         if is_missing and (finding := _finding(use.ref.at(read), read, wrap, carriers, is_kept=is_kept)):
-            reported.add(read)
-            yield finding
+            is_repeat = any(
+                each.function is read.function and not conditions.extra_guards(each, read) for each in reported
+            )
+            reported.append(read)
+            yield (
+                replace(finding, severity=Severity.HINT)
+                if is_repeat and finding.certainty < Certainty.PROVEN
+                else finding
+            )
 
 
 def _is_class_patched(wrap: Call) -> bool:
@@ -112,7 +119,7 @@ def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value], *, is_kept:
     return Finding(
         read if is_here else wrap,
         f"{quote(read.base)} {'is' if is_always else 'may be'} a `{name}`, so `{read.name}` is on its `.module`",
-        [Related(wrap, "Wrapped here"), Related(read, "Read here")],
+        [Related(wrap, "Wrapped here"), Related(ref, "Read here")],
         [make("module", "Read it from `.module`", expressions.append(read.base, ".module")) if is_always else None],
         certainty=proven_if(is_certain and is_reached and is_kept),
     )
@@ -137,24 +144,21 @@ def _options(ref: Ref, seen: frozenset[Ref] = frozenset()) -> list[Ref]:
 
 
 def _is_checked(read: Value, wrappers: list[Value]) -> bool:
-    """A condition or a `try` around the read may rule the wrapper out."""
-    if any(isinstance(block, Try) for block in read.blocks()):
+    """A `try`, or a condition around the read, may rule the wrapper out in a way that we cannot work out."""
+    own = [guard for guard in read.guards() if not all(guard in each.guards() for each in wrappers)]
+    if purity.is_tried(read) or any(map(_has_unwrapping_side, own)):
         return True
-    settings = {word for each in wrappers for guard in each.guards() for word in _words(guard.test)}
-    for guard in read.guards():
-        is_around_both = all(guard in each.guards() for each in wrappers)
-        if not is_around_both and (_words(guard.test) & (settings | _TYPE_TESTS) or _has_unwrapping_side(guard)):
-            return True
-    return False
+    # `n_gpus == 1` and `n_gpus > 1` exclude each other.
+    settings = {name for each in wrappers for guard in each.guards() for name in _last_names(guard.test)}
+    return bool(own) and (
+        checks.is_checked(read, checks.TYPE_TESTS) or any(settings & _last_names(each.test) for each in own)
+    )
 
 
-def _words(test: Value) -> set[str]:
-    """The last names in a condition, and in those that it names: `distributed` in `args.distributed`."""
-    named = [each for each in test.walk() if isinstance(each, Name)]
-    behind = [definition.value for each in named for definition in each.definitions if definition]
-    tests = [test, *(each for each in behind if isinstance(each, Op | Choice) or callee_name(each) in _TYPE_TESTS)]
-    reads = [each for whole in tests for each in whole.walk() if isinstance(each, Name | Attr)]
-    return {each.name for each in reads if not isinstance(each.parent, Attr)}
+def _last_names(test: Value) -> set[str]:
+    behind = (each.value for part in test.walk() if isinstance(part, Name) for each in part.definitions if each)
+    parts = (part for whole in (test, *(each for each in behind if isinstance(each, Op))) for part in whole.walk())
+    return {each.name for each in parts if isinstance(each, Name | Attr) and not isinstance(each.parent, Attr)}
 
 
 def _has_unwrapping_side(guard: Branch) -> bool:

@@ -1,20 +1,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe, unsafe
-from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.certainty import Certainty, proven_if
+from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Value
-from torchwise.flow.resolve import calls, classes, kinds, layers, objects, roles, sources
-from torchwise.flow.resolve.names import callee_name, is_mentioned, resolve
+from torchwise.flow.resolve import calls, kinds, layers, objects, roles, sources
+from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.flow.tensors import changes, dtypes, purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
-from torchwise.spec.pytorch.dtypes import NEEDS_OWN_DTYPE, Dtype
+from torchwise.spec.pytorch.dtypes import DEFAULT_SETTERS, NEEDS_OWN_DTYPE, Dtype
 
-_DEFAULT_SETTERS = ("set_default_dtype", "set_default_tensor_type")
 _CONVERTERS = ("from_numpy", "tensor", "as_tensor", "float64", "double", "DoubleTensor")
 
 
@@ -52,10 +53,12 @@ def float64_input(call: Call) -> Iterator[Finding]:
         if not (found and found.dtype is Dtype.DOUBLE) or kinds.kind(argument) is Kind.ARRAY:
             continue
         layer = _refusing_layer(Ref(call), argument, call.function.module)
-        if layer is None or purity.is_tried(call) or _default_may_change():
+        if layer is None or purity.is_tried(call):
             continue
         model = Ref(call.func.base if isinstance(call.func, Attr) and call.name == "forward" else call.func)
-        if certainty := min(changes.unchanged(model), changes.unchanged(layer)):
+        if certainty := min(
+            changes.unchanged(model), changes.unchanged(layer), _keeps_default_dtype(call, layer.value)
+        ):
             # The methods of a class can do anything to its layers.
             is_plain = changes.is_in_sight(model) and not objects.classes_of(model) and not purity.is_caught(call)
             edit = expressions.append(argument, ".float()")
@@ -73,20 +76,11 @@ def _may_call_model(call: Call) -> bool:
     func, function = call.func, call.function
     if not call.args or (isinstance(func, Attr) and func.name != "forward" and not objects.is_self(func.base)):
         return False
-    if resolve(func) is not None or _is_method(call):
+    if resolve(func) is not None or objects.is_own_method(func):
         return False
     if not any(map(function.module.mentioning, (*_CONVERTERS, "DataLoader"))):
         return False
     return any(map(function.mentions, _CONVERTERS)) or not roles.module_class(function)
-
-
-def _is_method(call: Call) -> bool:
-    owner = call.function.owner
-    return (
-        owner is not None
-        and call.receiver is not None
-        and classes.method(classes.lineage(owner), call.name) is not None
-    )
 
 
 def _refusing_layer(ref: Ref, argument: Value, home: Module) -> Ref | None:
@@ -102,7 +96,7 @@ def _refusing_layer(ref: Ref, argument: Value, home: Module) -> Ref | None:
         return None
     if callee_name(makers[0]) == layers.SEQUENTIAL or layers.layer_of(makers[0]):
         return _first_weights(makers[0]) if call.args[0] is argument else None
-    for frame in calls.callees(ref)[:1]:
+    for frame in calls.callees(ref):
         for inner in frame.function.body.calls:
             found = (
                 dtypes.typed(Ref(inner.args[0], frame))
@@ -129,9 +123,10 @@ def _first_weights(maker: Ref) -> Ref | None:
     return None
 
 
-def _may_be_converted(model: Ref, depth: int = 0) -> bool:
-    return depth > 5 or any(
-        _is_conversion(each) or ((inner := objects.unwrapped(each)) and _may_be_converted(inner, depth + 1))
+@fact(on_cycle=False)
+def _may_be_converted(model: Ref) -> bool:
+    return any(
+        _is_conversion(each) or ((inner := objects.unwrapped(each)) and _may_be_converted(inner))
         for each in sources.sources(model)
     )
 
@@ -159,5 +154,12 @@ def _is_conversion(ref: Ref) -> bool:
     )
 
 
-def _default_may_change() -> bool:
-    return any(map(is_mentioned, _DEFAULT_SETTERS))
+def _keeps_default_dtype(call: Call, layer: Value) -> Certainty:
+    """`UNKNOWN` if a file that is tied to this code changes it, and `PRESUMED` if only another one does."""
+    program, own = current().program, (call.function.module, layer.function.module)
+    setters = {path for word in DEFAULT_SETTERS for path in program.files_mentioning(word)}
+    words = (*DEFAULT_SETTERS, *sorted(PurePath(path).stem for path in setters))
+    importers = program.files_mentioning(call.function.module.stem) if setters else ()
+    if any(module.mentioning(word) for module in own for word in words) or not setters.isdisjoint(importers):
+        return Certainty.UNKNOWN
+    return proven_if(not setters)

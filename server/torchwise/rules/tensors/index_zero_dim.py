@@ -10,11 +10,14 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
 from torchwise.flow.resolve import kinds, layers, sources
 from torchwise.flow.tensors import changes, purity, scalars, shapes
+from torchwise.flow.tensors.operands import applied
+from torchwise.rules.repeats import hint_if_repeated
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.shapes import ALWAYS_SCALAR, BARE_REDUCTIONS, REDUCTIONS
 
 _HANDS_ON = frozenset({"cpu", "detach", "numpy"})
 _MAY_GIVE_SCALAR = REDUCTIONS | BARE_REDUCTIONS | ALWAYS_SCALAR | {"tensor"}
+_RAISES_SINCE = (1, 0)
 
 
 @rule(Severity.ERROR, fixes=["item"])
@@ -42,41 +45,52 @@ def index_zero_dim(item: Item) -> Iterator[Finding]:
     work and give a tensor, so the fix is unsafe, and there is none if the result is used as a tensor.
 
     ## When to ignore
-    When a criterion that we cannot see returns shape `(1,)`. The finding is then a warning.
+    When a criterion that we cannot see returns shape `(1,)`, or the code runs on a torch before 1.0. Unless both are
+    ruled out the finding is a warning, and only a hint after the first in its file.
     """
-    if not (isinstance(item.index, Const) and type(item.index.value) is int and item.index.value == 0):
+    tensor = _indexed_scalar(item)
+    if tensor is None:
         return
-    tensor = _unwrapped(item.base)
-    is_written = isinstance(item.parent, Store) or (
-        isinstance(item.parent, Op) and item.parent.in_place and item.parent.operands[0] is item
-    )
-    if is_written or (tensor is item.base and not _may_be_scalar(tensor)):
-        return
-    is_certain = shapes.rank(tensor) == 0 and kinds.is_tensor(tensor)
-    if not (is_certain or _is_loss(Ref(tensor))) or purity.is_tried(item) or shapes.is_shape_tested(item):
-        return
+    is_scalar = _is_scalar(tensor)
     terms = scalars.terms(Ref(tensor))
-    criteria = [
+    criteria = (
         each.at(each.value.func) for each in terms if isinstance(each.value, Call) and layers.called_layer(each)
-    ]
-    certainty = min(proven_if(is_certain), *map(changes.unchanged, [Ref(tensor), *criteria]))
-    if versions.is_version_guarded(item) or not certainty:
+    )
+    premises = [Ref(tensor), *criteria]
+    certainty = min(proven_if(is_scalar), *map(changes.unchanged, premises))
+    if not certainty:
         return
-    is_plain = all(map(changes.is_in_sight, [Ref(tensor), *criteria])) and not purity.is_caught(item)
+    is_plain = all(map(changes.is_in_sight, premises)) and not purity.is_caught(item)
     may_break = not (is_plain and certainty is Certainty.PROVEN) and scalars.is_used_as_tensor(Ref(item))
+    fix = (safe if is_plain else unsafe)("item", "Use `.item()`", _read_with_item(item, tensor))
+    is_assumed = versions.torch_versions().is_assumed
     yield Finding(
         item,
-        f"{quote(tensor)} {'has' if is_certain else 'is a loss, so likely has'} no dimensions, and `[0]` raises",
-        related=[
-            Related(each, "It is reduced to one number here") for each in sources.sources(tensor)[:1] if is_certain
-        ],
-        fixes=[
-            None
-            if may_break
-            else (safe if is_plain else unsafe)("item", "Use `.item()`", _read_with_item(item, tensor))
-        ],
-        certainty=certainty,
+        f"{quote(tensor)} {'has' if is_scalar else 'is a loss, so likely has'} no dimensions, and `[0]` raises",
+        related=[Related(sources.sources(tensor)[0], "It is reduced to one number here")] if is_scalar else [],
+        fixes=[None if may_break else fix],
+        severity=hint_if_repeated(item, "data", _indexed_scalar) if is_assumed else None,
+        certainty=min(certainty, proven_if(not is_assumed)),
     )
+
+
+def _indexed_scalar(item: Value) -> Value | None:
+    """`loss` in `loss.data[0]`, where that would raise."""
+    if not (isinstance(item, Item) and isinstance(item.index, Const) and item.index.text == "0"):
+        return None
+    tensor, parent = _unwrapped(item.base), item.parent
+    is_written = isinstance(parent, Store) and parent.target is item
+    is_updated = isinstance(parent, Op) and parent.in_place and parent.operands[0] is item
+    if is_written or is_updated or (tensor is item.base and not _may_be_scalar(tensor)):
+        return None
+    if versions.torch_version() < _RAISES_SINCE or not (_is_scalar(tensor) or _is_loss(Ref(tensor))):
+        return None
+    is_expected = purity.is_tried(item) or shapes.is_shape_tested(item) or versions.is_version_guarded(item)
+    return None if is_expected else tensor
+
+
+def _is_scalar(tensor: Value) -> bool:
+    return shapes.rank(tensor) == 0 and kinds.is_tensor(tensor)
 
 
 def _read_with_item(item: Item, tensor: Value) -> Changes:
@@ -102,7 +116,9 @@ def _may_be_scalar(value: Value) -> bool:
             each and (_is_backpropagated(each) or (isinstance(each.value, Call) and _may_be_scalar(each.value)))
             for each in value.definitions
         )
-    return isinstance(value, Call) and (value.name in _MAY_GIVE_SCALAR or value.name.endswith(("_loss", "entropy")))
+    return isinstance(value, Call) and (
+        value.name in _MAY_GIVE_SCALAR or bool((step := applied(value)) and step.is_loss)
+    )
 
 
 def _is_loss(ref: Ref) -> bool:

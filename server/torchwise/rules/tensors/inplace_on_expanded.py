@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Const, Item, Op, Store, Value
@@ -50,9 +51,8 @@ def inplace_on_expanded(call: Call) -> Iterator[Finding]:
     step = applied(Ref(call)) if writes else None
     widens = _widens(step) if step else False
     for use, write in writes if widens is not False else ():
-        origins = sources.sources(use.ref)
-        is_conditional = len(origins) > 1 and bool(write.guards())
-        if write.function.module is not call.function.module or purity.is_tried(write) or is_conditional:
+        is_reached = len(sources.sources(use.ref)) == 1 or conditions.run_together(Ref(call), use.ref)
+        if write.function.module is not call.function.module or purity.is_tried(write) or not is_reached:
             continue
         raises = isinstance(write, Op) or (isinstance(write, Call) and write.name not in _WRITE_THROUGH)
         outcome = "changing it in place raises" if raises else "this writes to all of them, and to the original"
@@ -63,6 +63,7 @@ def inplace_on_expanded(call: Call) -> Iterator[Finding]:
             fixes=[unsafe("clone", "Clone the expanded tensor", expressions.append(call, ".clone()"))],
             severity=None if raises else Severity.WARNING,
             certainty=proven_if(widens),
+            witnesses=[use.ref],
         )
         return
 

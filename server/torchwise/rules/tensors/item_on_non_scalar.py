@@ -6,11 +6,14 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.ir.values import Call, Op
-from torchwise.flow.resolve import uses
+from torchwise.flow.ir.values import Attr, Call, Name, Op, Value
+from torchwise.flow.resolve import kinds, uses
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.tensors import purity, scalars, shapes
+from torchwise.flow.tensors import checks, purity, scalars
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.shapes import SHAPE_QUERIES
+from torchwise.spec.words import Topic, suggests
 
 
 @rule(Severity.ERROR, on={"item"}, fixes=["tolist", "reduce"])
@@ -39,9 +42,10 @@ def item_on_non_scalar(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the DataLoader's dataset has a single sample, so that its batches are smaller than they say.
     """
-    if call.receiver is None or call.arguments or purity.is_tried(call) or _is_guarded(call):
+    if call.receiver is None or call.arguments:
         return
-    if origin := scalars.several_elements(call.receiver):
+    origin = scalars.several_elements(call.receiver)
+    if origin and not (purity.is_tried(call) or _is_size_tested(call, origin.value)):
         is_loader = callee_name(origin).endswith("DataLoader")
         yield Finding(
             call,
@@ -52,9 +56,12 @@ def item_on_non_scalar(call: Call) -> Iterator[Finding]:
         )
 
 
-def _is_guarded(call: Call) -> bool:
-    tested = (str(getattr(each, "name", "")) for guard in call.guards() for each in guard.test.walk())
-    return shapes.is_shape_tested(call) or any(name.lower() == "batch_size" for name in tested)
+def _is_size_tested(call: Call, origin: Value) -> bool:
+    """A condition looks at a shape, or at what the maker of the tensor or of its loader was given as a size."""
+    given = origin.arguments if isinstance(origin, Call) else []
+    sizes = {each.name for each in given if isinstance(each, Name | Attr) and kinds.kind(each) is Kind.NUMBER}
+    names = checks.names_tested(call)
+    return any(name in sizes or name in SHAPE_QUERIES or suggests(name, Topic.BATCH_SIZE) for name in names)
 
 
 def _fixes(call: Call) -> list[Fix | None]:
@@ -68,4 +75,7 @@ def _fixes(call: Call) -> list[Fix | None]:
 
 def _is_plain_field(node: cst.CSTNode) -> bool:
     """A format such as `:.3f` does not take a list."""
-    return isinstance(node, cst.FormattedString) and not any(getattr(part, "format_spec", None) for part in node.parts)
+    from libcst import matchers as m
+
+    plain = m.FormattedStringText() | m.FormattedStringExpression(format_spec=None)
+    return m.matches(node, m.FormattedString(parts=[m.ZeroOrMore(plain)]))

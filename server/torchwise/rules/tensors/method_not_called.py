@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import libcst as cst
@@ -13,7 +12,7 @@ from torchwise.flow.resolve import kinds, layers, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.kinds import Kind
+from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import TENSOR_MEMBERS
 
 #: Called for their effect, and the kinds that have them.
@@ -44,8 +43,9 @@ _LIBRARY_ACTIONS = frozenset({"empty_cache", "synchronize", "barrier"})
 _LIBRARY_QUERIES = frozenset(
     {"is_available", "is_initialized", "is_built", "is_bf16_supported", "is_grad_enabled", "device_count"}
 )
-_NEED_A_VALUE = re.compile(
-    r"torch\.save|torch\.optim\.[A-Z]\w+|torch\.nn\.utils\.clip_grad\w+|list|len|float|int|round|sum|enumerate|range|numpy\.(?:array|mean)"
+_NEED_A_VALUE = frozenset(
+    {"torch.save", "list", "len", "float", "int", "round", "sum", "enumerate", "range", "numpy.array", "numpy.mean"}
+    | {"torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_norm", "torch.nn.utils.clip_grad_value_"}
 )
 
 
@@ -162,13 +162,11 @@ def _needs_result(use: uses.Use, name: str) -> bool:
         return consumer.operator not in ("is", "is not", "in", "not in", "==", "!=")
     if isinstance(consumer, Call):
         is_shown = name in ("item", "size", "is_available") and consumer.name in ("print", "format")
-        takes_value = _NEED_A_VALUE.fullmatch(callee_name(consumer)) or consumer.name == "load_state_dict"
-        return bool(
-            is_shown
-            or takes_value
-            or kinds.operation(use.ref.at(consumer))
-            or layers.called_layer(use.ref.at(consumer))
+        callee, call = callee_name(consumer), use.ref.at(consumer)
+        takes_value = (
+            callee in _NEED_A_VALUE or kind_made_by(callee) is Kind.OPTIMIZER or consumer.name == "load_state_dict"
         )
+        return bool(is_shown or takes_value or kinds.operation(call) or layers.called_layer(call))
     is_formatted = isinstance(consumer.node, cst.FormattedString) and name == "item"
     return is_formatted or (isinstance(consumer, Item | Part | Element) and consumer.base is value)
 

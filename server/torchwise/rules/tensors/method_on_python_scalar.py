@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
 from torchwise.flow.ir.certainty import proven_if
-from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.inquiry import Ref, remembered
 from torchwise.flow.ir.values import Attr, Call, Const, Op, Param, Part, Read, Store, Value
 from torchwise.flow.resolve import kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
-from torchwise.flow.tensors import changes, purity, scalars
+from torchwise.flow.tensors import changes, checks, purity, scalars
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
@@ -18,7 +18,6 @@ _NEEDLESS = frozenset({"detach", "cpu", "item", "numpy", "clone", "data", "tolis
 #: No object that `.item()` can take out of a NumPy array has these.
 _TORCH_ONLY = frozenset({"detach", "cpu", "cuda", "backward", "item", "numpy", "requires_grad_", "unsqueeze"})
 _MEMBERS = _NEEDLESS | _TORCH_ONLY | {"to", "float", "long", "mean", "sum", "sqrt", "exp", "log", "abs", "round"}
-_MAX_LOOK = 4
 
 
 @rule(Severity.ERROR, on=_MEMBERS, fixes=["remove-call", "remove-item"])
@@ -52,7 +51,7 @@ def method_on_python_scalar(member: Attr) -> Iterator[Finding]:
     if is_written or not _may_be_number(member.base) or resolve(member) or objects.is_self(member.base):
         return
     origin = scalars.extraction(Ref(member.base))
-    if origin is None or purity.is_tried(member) or _is_conditional(member, origin):
+    if origin is None or purity.is_tried(member) or _is_conditional(member):
         return
     if not changes.unchanged(Ref(member.base)):
         return
@@ -77,16 +76,15 @@ def _is_python_number(term: Ref) -> bool:
     return isinstance(value, Const) or callee_name(value) in ("float", "int", "len")
 
 
-def _may_be_number(value: Value, depth: int = 0) -> bool:
+@remembered(on_cycle=True, in_any_run=True)
+def _may_be_number(value: Value) -> bool:
     """A look at the function's own text, which rules out most of the many calls of these methods."""
-    if depth > _MAX_LOOK:
-        return True
     if isinstance(value, Op):
-        return all(_may_be_number(each, depth + 1) for each in value.operands)
+        return all(map(_may_be_number, value.operands))
     if isinstance(value, Read) and None not in value.definitions:
-        return all(each and _may_be_number(each.value, depth + 1) for each in value.definitions)
+        return all(each and _may_be_number(each.value) for each in value.definitions)
     if isinstance(value, Part):
-        return _may_be_number(value.base, depth + 1)
+        return _may_be_number(value.base)
     if isinstance(value, Call):
         if value.name in ("item", "size", "numel") or callee_name(value) in ("float", "int", "len"):
             return True
@@ -96,11 +94,10 @@ def _may_be_number(value: Value, depth: int = 0) -> bool:
     )
 
 
-def _is_conditional(member: Attr, origin: Ref) -> bool:
+def _is_conditional(member: Attr) -> bool:
     """A test of its type protects it, or a condition that its callers may never meet with a number."""
-    tested = {getattr(each, "name", "") for guard in member.guards() for each in guard.test.walk()}
     is_passed = any(isinstance(each.value, Param) for each in sources.local_sources(member.base))
-    return bool(tested & {"isinstance", "hasattr", "is_tensor", "type"}) or (is_passed and bool(member.guards()))
+    return checks.is_checked(member, checks.TYPE_TESTS) or (is_passed and bool(member.guards()))
 
 
 def _remove_call(member: Attr) -> Fix | None:

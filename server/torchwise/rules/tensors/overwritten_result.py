@@ -5,9 +5,12 @@ from collections.abc import Iterator
 import libcst as cst
 
 from torchwise.flow.ir.values import Binding, Call, Name, Read, Value
-from torchwise.flow.resolve import layers
+from torchwise.flow.resolve import layers, roles
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.pytorch.shapes import BARE_REDUCTIONS, CONVERSIONS, REARRANGING, REDUCTIONS, TAKE_ONLY_SHAPE
+
+_SORTS = (REARRANGING, REDUCTIONS | BARE_REDUCTIONS)
 
 
 @rule(Severity.WARNING)
@@ -17,6 +20,8 @@ def overwritten_result(binding: Binding) -> Iterator[Finding]:
     ## Why it matters
     The first step is skipped without a sign. This is the usual slip in a chain of steps: the second line reads the
     original input where it should read the result of the first.
+
+    It is only a hint where the lost step is a conversion, or of the same sort as the step that replaces it.
 
     ## Example
     ```python
@@ -40,22 +45,22 @@ def overwritten_result(binding: Binding) -> Iterator[Finding]:
     value = binding.value
     if binding.reads or binding.name.startswith("_") or not isinstance(value, Call) or not _is_plain(binding):
         return
-    later = _overwriter(binding)
-    subject = _input(value) if later else None
-    if later is None or subject is None or subject.path == binding.name or _is_alternative(value, later.value):
+    later = next((each for each in binding.function.body.bindings_of(binding.name) if each.order > binding.order), None)
+    if later is None or later.statement.siblings is not binding.statement.siblings or not _is_plain(later):
+        return
+    subject = _input(value)
+    if subject is None or subject.path == binding.name or _may_be_read_elsewhere(binding):
         return
     again = next((each for each in later.value.walk() if _reads_same(each, subject)), None)
-    is_placeholder = value.name.endswith("_like") or value.name.startswith(("new", "clone"))
-    if (
-        again
-        and not is_placeholder
-        and (purity.is_pure(value) or _is_layer(value))
-        and not _may_be_read_elsewhere(binding)
-    ):
+    lost = {getattr(each, "name", "") for each in purity.steps_of(value)}
+    redone = {each.name for each in later.value.walk() if isinstance(each, Call)}
+    if again and value.name not in redone and not _is_placeholder(lost):
+        is_left_over = lost <= CONVERSIONS or any(lost <= sort and redone and redone <= sort for sort in _SORTS)
         yield Finding(
             binding,
-            f"{quote(binding)} is overwritten before it is read, so {quote(value)} has no effect",
+            f"{quote(binding)} is overwritten before it is read, so the result of {quote(value)} is lost",
             related=[Related(again, f"This reads {quote(again)} again, and the result overwrites {quote(binding)}")],
+            severity=Severity.HINT if is_left_over else None,
         )
 
 
@@ -66,31 +71,25 @@ def _is_plain(binding: Binding) -> bool:
     return is_single and (not binding.function.is_module_level or bool(binding.loops()))
 
 
-def _overwriter(binding: Binding) -> Binding | None:
-    """The next assignment to the name, if it stands in the same suite."""
-    later = next((each for each in binding.function.body.bindings_of(binding.name) if each.order > binding.order), None)
-    return later if later and later.statement.siblings is binding.statement.siblings and _is_plain(later) else None
-
-
 def _input(call: Call) -> Read | None:
-    first = call.argument(0)
-    return purity.input_of(call) or (first if isinstance(first, Read) and _is_layer(call) else None)
-
-
-def _is_layer(call: Call) -> bool:
-    layer = layers.called_layer(call)
-    makers = [each.value for each in layers.called_objects(call)]
-    may_write = any(isinstance(each, Call) and not (layer and layer.has_weights) and _has_flag(each) for each in makers)
-    return layer is not None and not may_write
+    """What an operation or a layer reads and leaves as it is."""
+    if purity.is_pure(call):
+        return purity.input_of(call)
+    layer, first = layers.called_layer(call), call.argument(0)
+    if layer is None or not isinstance(first, Read):
+        return None
+    makers = (each.value for each in layers.called_objects(call))
+    may_write = not layer.has_weights and any(isinstance(each, Call) and _has_flag(each) for each in makers)
+    return None if may_write else first
 
 
 def _has_flag(maker: Call) -> bool:
     return "inplace" in maker.keywords or any(getattr(each, "value", None) is True for each in maker.args)
 
 
-def _is_alternative(first: Call, second: Value) -> bool:
-    """The second line redoes the same step, so the first is only left over."""
-    return any(isinstance(each, Call) and each.name == first.name for each in second.walk())
+def _is_placeholder(steps: set[str]) -> bool:
+    """They only copy the input, or take no more than its shape."""
+    return bool(steps & TAKE_ONLY_SHAPE) or ("clone" in steps and steps <= CONVERSIONS)
 
 
 def _reads_same(value: Value, subject: Read) -> bool:
@@ -101,7 +100,8 @@ def _reads_same(value: Value, subject: Read) -> bool:
 
 def _may_be_read_elsewhere(binding: Binding) -> bool:
     function = binding.function
-    if binding.name in function.body.shared_names or purity.may_probe(binding) or function.body.reads_of("locals"):
+    if binding.name in function.body.shared_names or function.body.reads_of("locals"):
         return True
     nested = (inner for inner in function.with_nested() if inner is not function)
-    return any(isinstance(read, Name) for inner in nested for read in inner.body.reads_of(binding.name))
+    is_captured = any(isinstance(read, Name) for inner in nested for read in inner.body.reads_of(binding.name))
+    return is_captured or purity.is_tried(binding) or roles.is_test(function)

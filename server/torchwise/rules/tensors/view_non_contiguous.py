@@ -6,10 +6,9 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import safe
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Param, Value
-from torchwise.flow.resolve import sources
-from torchwise.flow.resolve.activations import activations
-from torchwise.flow.tensors import purity, shapes
+from torchwise.flow.ir.values import Call, Param
+from torchwise.flow.resolve import activations, sources
+from torchwise.flow.tensors import checks, purity, shapes
 from torchwise.flow.tensors.layout import Layout, layout
 from torchwise.flow.tensors.operands import sizes_in
 from torchwise.flow.tensors.reshaping import Shape, product
@@ -42,46 +41,45 @@ def view_non_contiguous(call: Call) -> Iterator[Finding]:
     is an error.
 
     ## When to ignore
-    When one of the dimensions always has size 1, or the tensor arrives already transposed. Where we cannot rule that
-    out, the finding is a warning.
+    When one of the dimensions always has size 1, or the tensor arrives transposed or in channels-last format. The
+    known callers are looked at. Where they do not settle it, the finding is a warning.
     """
-    if call.receiver is None or not call.args or purity.is_tried(call) or _is_guarded(call):
+    if call.receiver is None or not call.args:
         return
-    for receiver in _activations(call.receiver):
-        found = layout(receiver)
-        wanted = sizes_in(receiver, call.args) if found else None
-        if found and wanted and wanted[0] == 1 and None in found.sizes:
-            continue  # written for a batch of one, which moves no data when it is reordered
-        if found and wanted and wanted != (None,) and _crosses_runs(found.runs(), wanted, found.is_rank_exact):
-            yield _finding(call, found)
+    receiver = Ref(call.receiver)
+    if not (_blocking_layout(receiver, call) or _may_arrive_reordered(receiver)):
+        return
+    if purity.is_tried(call) or shapes.is_shape_tested(call):
+        return
+    for context in activations.contexts(receiver):
+        found = _blocking_layout(context, call)
+        if found and not checks.is_checked(context, ("is_contiguous", "stride")):
+            is_proven = found.is_certain and None not in found.sizes
+            yield Finding(
+                expressions.name_place(call),
+                f"`view` cannot merge the dimensions that {quote(expressions.name_place(found.origin.value))} "
+                f"reordered, and raises{'' if is_proven else ' unless they have size 1'}",
+                related=[Related(found.origin, "The dimensions are reordered here")],
+                fixes=[safe("reshape", "Use `reshape`", expressions.rename(call, "reshape"))],
+                certainty=proven_if(is_proven and not purity.is_caught(call)),
+                witnesses=[context],
+            )
             return
 
 
-def _finding(call: Call, found: Layout) -> Finding:
-    is_certain = found.is_certain and None not in found.sizes
-    return Finding(
-        expressions.name_place(call),
-        f"`view` cannot merge the dimensions that {quote(expressions.name_place(found.origin.value))} reordered, "
-        f"and raises{'' if is_certain else ' unless they have size 1'}",
-        related=[Related(found.origin, "The dimensions are reordered here")],
-        fixes=[safe("reshape", "Use `reshape`", expressions.rename(call, "reshape"))],
-        certainty=proven_if(is_certain and not purity.is_caught(call)),
-    )
+def _blocking_layout(receiver: Ref, view: Call) -> Layout | None:
+    found = layout(receiver)
+    wanted = sizes_in(receiver, view.args) if found else None
+    if not (found and wanted) or wanted == (None,):
+        return None
+    is_for_one_sample = wanted[0] == 1 and None in found.sizes  # reordering a batch of one moves no data
+    return found if not is_for_one_sample and _crosses_runs(found.runs(), wanted, found.is_rank_exact) else None
 
 
-def _is_guarded(call: Call) -> bool:
-    tested = (getattr(each, "name", "") for guard in call.guards() for each in guard.test.walk())
-    return "is_contiguous" in tested or shapes.is_shape_tested(call)
-
-
-def _activations(receiver: Value) -> Iterator[Ref]:
-    yield Ref(receiver)
-    function = receiver.function
-    is_input = function.name == "forward" and all(
-        isinstance(each.value, Param) for each in sources.local_sources(receiver)
-    )
-    if is_input and any(map(function.module.mentioning, ("permute", "transpose", "t", "T"))):
-        yield from (Ref(receiver, frame) for frame in activations(function) if function.name == "forward")
+def _may_arrive_reordered(receiver: Ref) -> bool:
+    """A look at the text, which spares most searches for callers."""
+    is_input = all(isinstance(each.value, Param) for each in sources.local_sources(receiver))
+    return is_input and any(map(receiver.value.function.module.mentioning, ("permute", "transpose", "t", "T")))
 
 
 def _crosses_runs(runs: Sequence[Shape], wanted: Shape, is_rank_exact: bool) -> bool:

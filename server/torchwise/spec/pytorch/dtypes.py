@@ -21,6 +21,10 @@ MAKES_DOUBLES = re.compile(
 )
 GENERATOR_DOUBLES = frozenset({"random", "normal", "uniform", "standard_normal", "rand", "randn"})
 MAKES_INTEGERS = frozenset({"torch.randint", "torch.randperm", "numpy.random.randint", "cv2.imread"})
+#: These give float32 unless they are told otherwise.
+MAKES_FLOATS = frozenset(
+    f"torch.{name}" for name in ("zeros", "ones", "empty", "rand", "randn", "eye", "linspace", "Tensor", "FloatTensor")
+)
 #: The first array that these return is float64.
 SAMPLE_DATA = re.compile(r"sklearn\.datasets\.make_(?:classification|regression|blobs|moons|circles)")
 
@@ -43,6 +47,12 @@ def dtype_named(name: str) -> Dtype | None:
     return Dtype.DOUBLE if _DOUBLE.fullmatch(name) else Dtype.INTEGER if _INTEGER.fullmatch(name) else None
 
 
+SPLITTER = "sklearn.model_selection.train_test_split"
+SCALERS = re.compile(r"sklearn\.(?:\w+\.)*\w*Scaler")
+IMAGE_READER = "cv2.imread"
+DEFAULT_SETTERS = ("set_default_dtype", "set_default_tensor_type")
+
+TABLE_PACKAGE = "pandas"
 TABLE_READERS = frozenset({"pandas.read_csv", "pandas.read_table", "pandas.read_excel"})
 #: Methods of a DataFrame that keep the types of its columns.
 TABLE_KEEPING = frozenset({"drop", "dropna", "fillna", "copy", "sample", "head", "reset_index", "sort_values"})

@@ -82,6 +82,9 @@ KEEP_ELEMENTS = frozenset(_SELECTING_TEXT.split())
 #: Those, and the ones that pick or average elements, so that probabilities stay probabilities.
 KEEP_SCALE = KEEP_ELEMENTS.union(_MIXING_TEXT.split())
 
+#: Their functions are judged by their last names.
+OPERATION_PACKAGES = ("torch.", "einops.")
+
 #: The attribute under which torchvision's and timm's classifiers keep their last layers.
 HEADS = ("fc", "classifier", "head", "heads")
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+
+from torchwise.spec.names import LOOKALIKES
 
 #: The methods of a list or dict that each registering container has too.
 CONTAINER_METHODS = {
@@ -20,6 +23,16 @@ REPARAMETRISERS = frozenset(
     for package in ("", "parametrizations.")
     for name in ("weight_norm", "spectral_norm", "orthogonal")
 )
+
+#: A project whose Modules depend on their hooks holds one of these words.
+HOOK_WORDS = (
+    *("register_forward_hook", "register_forward_pre_hook", "register_backward_hook", "register_full_backward_hook"),
+    *("weight_norm", "spectral_norm", "l1_unstructured", "global_unstructured", "LazyLinear", "LazyConv2d"),
+    *("fully_shard", "FullyShardedDataParallel", "device_map"),
+)
+
+#: What these make, layers aside, can be called and has no weights.
+WEIGHTLESS_CALLABLES = ("functools.", "torch.", "torchvision.transforms", "getattr")
 
 _MODULE_TEXT = """
     T_destination add_module apply bfloat16 buffers call_super_init children compile cpu cuda double dump_patches eval
@@ -62,3 +75,40 @@ _LIBRARY_LAYER = re.compile(
 def is_library_layer(dotted: str) -> bool:
     """A well-known building block outside `torch.nn` that has weights."""
     return _LIBRARY_LAYER.match(dotted) is not None
+
+
+#: Lightning runs a Module through these.
+STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
+#: A class that has one of these, and a base that we cannot see, is a LightningModule.
+FRAMEWORK_HOOKS = ("training_step", "validation_step", "configure_optimizers")
+#: The usual names of the objects through which Accelerate and Fabric are used.
+FRAMEWORK_HANDLES = ("accelerator", "fabric")
+
+#: PyTorch Geometric's `propagate` calls these.
+_GRAPH_HOOKS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
+
+
+def forward_methods(bases: Sequence[str]) -> tuple[str, ...]:
+    """The methods that run when a Module with these library bases is called."""
+    return ("forward", *_GRAPH_HOOKS) if any(each.endswith("MessagePassing") for each in bases) else ("forward",)
+
+
+#: Their base classes have a `forward` too, and are no Modules.
+OTHER_FORWARD_PACKAGES = frozenset({*LOOKALIKES, "caffe", "dspy", "smolagents", "tensorflow", "keras", "flax"})
+
+
+def is_called_a_module(base: str) -> bool:
+    """Libraries name their subclasses of `nn.Module` so: `BaseModule`, `PreTrainedModel`, `ModelMixin`."""
+    return re.search(r"(?:Module|Model|MessagePassing)(?:Mixin|Base)?$", base) is not None
+
+
+_LASTING_DROPOUT = re.compile(
+    r"\b(?:always (?:on|active|appl\w+|enabled|drop\w*|used?)|monte carlo|mc ?(?:drop\w*)?|bayesian|pre ?net"
+    r"|(?:also|even) (?:at|in|during) (?:the )?(?:test|eval|infer)\w*|(?:at|during) (?:test|inference) time too)\b"
+)
+
+
+def speaks_of_lasting_dropout(text: str) -> bool:
+    """A comment, or the name of a method such as Monte Carlo dropout or Tacotron's prenet, says that it stays on."""
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)
+    return _LASTING_DROPOUT.search(" ".join(words).lower()) is not None

@@ -47,6 +47,14 @@ ALWAYS_SCALAR = _names("dot vdot trace dist scalar_tensor")
 #: Take sizes as their arguments, or one tuple of them.
 SIZED_FACTORIES = _names("zeros ones empty rand randn new_zeros new_ones new_empty")
 
+#: Their result has none of their input's values.
+TAKE_ONLY_SHAPE = _names(
+    """
+    zeros_like ones_like empty_like full_like rand_like randn_like randint_like new new_zeros new_ones new_empty
+    new_full new_tensor zero_ fill_ normal_ uniform_
+    """
+)
+
 #: Change the shape or strides of their receiver.
 RESHAPE_IN_PLACE = _names(
     "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_ resize_as_ as_strided_ set_ resize"
@@ -59,10 +67,15 @@ LAYERS_KEEPING_SHAPE = _names(
     """
 )
 
+SHAPE_QUERIES = _names("dim ndim ndimension shape size numel nelement len")
+
 SWAPS = _names("transpose swapaxes swapdims")
 MOVES = _names("movedim moveaxis")
 MATRIX_PRODUCTS = _names("matmul mm bmm")
 EXPANSIONS = _names("expand expand_as broadcast_to")
+#: Give strides that do not follow from the sizes.
+OTHER_STRIDES = _names("T mT rearrange einsum unfold as_strided empty_strided empty_permuted asfortranarray rot90")
+CHANNELS_LAST = ("channels_last", "channels_last_3d")
 
 #: Rearrange the elements, and keep all of them.
 REARRANGING = SWAPS | MOVES | _names("permute t view view_as reshape reshape_as flatten ravel squeeze unsqueeze")

@@ -3,14 +3,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.fixes.registration import convert, registering_class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Op, Store, Value
-from torchwise.flow.models import members, registration
+from torchwise.flow.models import members
 from torchwise.flow.models.members import Content
-from torchwise.flow.models.registration import Unregistered
-from torchwise.flow.resolve import containers, roles, sources, uses
+from torchwise.flow.resolve import attributes, containers, roles, sources, uses
 from torchwise.flow.resolve.names import callee_name
+from torchwise.rules.modules.unregistered_submodule import registration
+from torchwise.rules.modules.unregistered_submodule.conversion import convert, registering_class
+from torchwise.rules.modules.unregistered_submodule.registration import Unregistered
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.modules import CONTAINER_METHODS
 
@@ -51,7 +52,8 @@ def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
     is used in a way that those classes do not support. The fix is unsafe: the layers then train.
 
     ## When to ignore
-    When you hide a Module on purpose, such as a frozen teacher, and move it yourself.
+    When you hide a Module on purpose, such as a frozen teacher, and move it yourself. A list of one Module that is
+    kept for this is not reported. It is a hint in a class with an unseen base that is never used as a Module.
     """
     if isinstance(subject, Call):
         yield from _rejected(subject)
@@ -62,9 +64,18 @@ def unregistered_submodule(subject: Store | Call) -> Iterator[Finding]:
     first = found.containers[0]
     form = "dict" if containers.is_mapping(first) else getattr(first.value, "form", "list")
     damage = _DAMAGE.get(max(map(members.content, found.lost)), "the weights in it are not trained, moved or saved")
-    related = [Related(each, "Not registered") for each in found.lost[:3]]
-    related += [Related(each, f"The {form} is made here") for each in found.containers[:2]]
-    yield Finding(subject, f"{quote(subject)} is a plain {form}, so {damage}", related, [_register(subject, found)])
+    owner = attributes.enclosing_class(subject.function)
+    is_doubtful = owner is not None and registration.is_only_like_module(owner)
+    yield Finding(
+        subject,
+        f"{quote(subject)} is a plain {form}, so {damage}",
+        [
+            *(Related(each, "Not registered", is_witness=each is found.lost[0]) for each in found.lost),
+            *(Related(each, f"The {form} is made here", is_witness=False) for each in found.containers),
+        ],
+        [_register(subject, found)],
+        severity=Severity.HINT if is_doubtful else None,
+    )
 
 
 def _rejected(call: Call) -> Iterator[Finding]:
@@ -90,7 +101,7 @@ def _register(store: Store, found: Unregistered) -> Fix | None:
         entry.where.function is store.function and entry.where.order > store.order for entry in found.entries
     )
     # A Module refuses a plain container under a name that it has registered.
-    is_replaced = any(not getattr(each.value, "in_place", False) for each in registration.rivals(store))
+    is_replaced = any(not getattr(each.value, "in_place", False) for each in members.rivals(store))
     is_optional = any(isinstance(each.value, Const) for each in sources.sources(store.value))
     if (
         is_early

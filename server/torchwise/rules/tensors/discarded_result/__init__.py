@@ -1,14 +1,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 
 import libcst as cst
 
 from torchwise.fixes import results
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.autograd import graph
-from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
 from torchwise.flow.devices import rebinding
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Choice, Collection, Op, Read, Value
@@ -16,6 +13,7 @@ from torchwise.flow.resolve import kinds, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.rules.tensors.discarded_result import harm, intent
 
 _COMBINE_SEVERAL = frozenset(
     {"where", "einsum", "meshgrid", "normal", "cosine_similarity", "pairwise_distance", "cdist"}
@@ -30,6 +28,9 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     `x.to(device)`, `x.float()`, `x.view(..)` and every other operation without a trailing underscore return their
     result and leave `x` as it was. As a statement they do nothing, and nothing warns you: the mask is never applied,
     or the batch stays on the CPU. A Module is different. `model.to(device)` moves its parameters in place.
+
+    It is only a hint where keeping the result would change nothing: the tensor is converted already or again later,
+    or is never read again.
 
     ## Example
     ```python
@@ -53,20 +54,23 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     When the operation runs only to be timed, to warm up the GPU, or to see whether it raises.
     """
     whole = _dropped_expression(value)
-    if whole is None or purity.is_displayed(whole) or roles.expects_failure(value):
+    if whole is None or intent.is_shown(value, whole) or roles.expects_failure(value):
         return
-    if not (isinstance(value, Call) and value.receiver and not callee_name(value)) and purity.is_listed(whole):
-        return  # a method such as `x.to(d)` is meant to act, even there
     parts = _parts(whole)
-    if next(filter(_is_wasted, parts), None) is not value:
+    wasted = list(filter(_is_wasted, parts))
+    if not wasted or wasted[0] is not value:
         return
     subject = purity.input_of(value)
     later = rebinding.next_read(subject) if subject else None
+    is_harmless = all(
+        harm.is_harmless(each, purity.input_of(each) if _replaces_input(each) else None) for each in wasted
+    )
     yield Finding(
         value,
         _message(value, subject),
-        related=[Related(later, f"{quote(later)} is still the old tensor here")] if later else [],
+        related=[Related(later, f"{quote(later)} is still the old tensor here", is_witness=False)] if later else [],
         fixes=[_assignment(whole, parts) or _in_place(value, subject)],
+        severity=Severity.HINT if is_harmless else None,
     )
 
 
@@ -87,38 +91,23 @@ def _parts(whole: Value) -> Sequence[Value]:
 
 
 def _is_wasted(value: Value) -> bool:
-    if not purity.is_pure(value) or purity.is_measured(value) or _follows_write(value):
+    if not purity.is_pure(value) or intent.is_measured(value):
+        return False
+    # `x.add_(1).to(dtype)` has had its effect, and a draw advances its generator.
+    steps = (each for each in purity.steps_of(value) if isinstance(each, Call))
+    if any(each.name.endswith("_") or "generator" in each.keywords for each in steps):
         return False
     subject = purity.input_of(value)
-    if isinstance(value, Call) and ("generator" in value.keywords or _detaches_nothing(value)):
-        return False
     if subject is None:
-        # `torch.zeros(1).cuda()` starts CUDA, and `torch.rand(1)` advances the generator.
-        reads_tensor = any(isinstance(each, Read) and _holds_tensor(each) for each in value.walk())
-        return reads_tensor and not (purity.may_probe(value) or _is_test_support(value))
-    return not purity.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
-
-
-def _detaches_nothing(call: Call) -> bool:
-    """The tensor was made under `no_grad`, so it is already what the author wants."""
-    if call.name != "detach" or not isinstance(call.receiver, Read):
-        return False
-    mode = local_grad_mode(call)
-    return mode is not None and mode.mode is Mode.OFF and graph.graph(call.receiver).state is graph.State.NONE
+        # `torch.zeros(1).cuda()` starts CUDA.
+        return any(isinstance(each, Read) and _holds_tensor(each) for each in value.walk()) and not intent.may_probe(
+            value
+        )
+    return not intent.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
 
 
 def _holds_tensor(read: Read) -> bool:
     return kinds.is_tensor(read) or callee_name(read.parent or read) in ("torch.cat", "torch.stack")
-
-
-def _follows_write(value: Value) -> bool:
-    """In `x.add_(1).to(dtype)` the statement has had its effect."""
-    inner = value.receiver if isinstance(value, Call) else None
-    return isinstance(inner, Call) and (inner.name.endswith("_") or _follows_write(inner))
-
-
-def _is_test_support(value: Value) -> bool:
-    return "tests" in PurePath(value.function.module.path).parts[-3:-1]
 
 
 def _replaces_input(value: Value) -> bool:

@@ -7,23 +7,22 @@ from typing import NamedTuple
 
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.derived import element_of
-from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Choice, Collection, Const, Element, Item, Name, Op, Store, Value
+from torchwise.flow.ir.inquiry import Ref, current
+from torchwise.flow.ir.values import Attr, Call, Choice, Collection, Const, Element, Item, Name, Op, Param, Store, Value
 from torchwise.flow.models import members
 from torchwise.flow.models.members import Content
-from torchwise.flow.resolve import activations, attributes, classes, kinds, objects, roles, sources, uses
+from torchwise.flow.resolve import activations, attributes, classes, kinds, layers, objects, roles, sources, uses
 from torchwise.flow.resolve.containers import ANY_KEY, Entry
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.kinds import Kind, kind_made_by
-from torchwise.spec.pytorch.modules import CONTAINER_METHODS
+from torchwise.spec.pytorch.modules import CONTAINER_METHODS, MODULE_ATTRIBUTES, is_called_a_module
 
-_MAX_SUBCLASSES = 8
-_MAX_MEMBERS = 6
 _WEIGHT_NAMES = frozenset({"weight", "parameters", "named_parameters", "reset_parameters"})
 _REGISTERING_CALLS = attributes.REGISTERS | {"setattr", "__setattr__", "__init__"}
 _INSPECTING = frozenset({"len", "isinstance", "hasattr", "getattr", "type", "id", "str", "repr", "print"})
 #: A class that overrides one of these to visit the container keeps its own books.
 _BOOKKEEPING = ("parameters", "named_parameters", "state_dict", "_apply", "to")
+_CONTAINER_USES = frozenset({"items", "values", "enumerate", "zip", "reversed", "append"})
 
 
 class Unregistered(NamedTuple):
@@ -58,26 +57,12 @@ def unregistered(store: Store) -> Unregistered | None:
     stateful = [each for each in held if _has_state(each) or _shows_weights(each)]
     if not stateful or _is_borrowed(entries):
         return None
-    reads: Sequence[Value] = list(attributes.self_reads(_family(owner), target.name)) if owner else store.reads
-    if _is_deliberate(found, reads):
+    reads: Sequence[Value] = list(attributes.self_reads(members.family(owner), target.name)) if owner else store.reads
+    keeps_own_books = any(read.function.name in _BOOKKEEPING and read.function.owner for read in reads)
+    if keeps_own_books or _hides_one(store, found, entries, reads):
         return None
-    lost = [each for each in stateful[:_MAX_MEMBERS] if not _is_looked_after(each)]
+    lost = [each for each in stateful if not _is_looked_after(each)]
     return Unregistered(found, entries, inner, held, lost, reads) if lost else None
-
-
-def rivals(store: Store) -> list[Store]:
-    """The other assignments to the same attribute that can run on one object, before or after this one."""
-    owner = attributes.enclosing_class(store.function)
-    methods = attributes.methods_mentioning(_family(owner), getattr(store.target, "name", "")) if owner else ()
-    stores = (each for function in dict.fromkeys([store.function, *methods]) for each in function.body.stores)
-    other_sides = {(guard.test, not guard.taken) for guard in store.guards()}
-    return [
-        each
-        for each in stores
-        if each is not store
-        and each.path == store.path
-        and other_sides.isdisjoint((guard.test, guard.taken) for guard in each.guards())
-    ]
 
 
 def rejected_lists(call: Call) -> list[Ref]:
@@ -146,20 +131,9 @@ def _is_used_as_container(owner: Class, name: str) -> bool:
         taker = read.parent
         if isinstance(taker, Element) or (isinstance(taker, Item) and taker.base is read):
             return True
-        if isinstance(taker, Attr | Call) and taker.name in (
-            "items",
-            "values",
-            "enumerate",
-            "zip",
-            "reversed",
-            "append",
-        ):
+        if isinstance(taker, Attr | Call) and taker.name in _CONTAINER_USES:
             return True
     return False
-
-
-def _family(owner: Class) -> list[Class]:
-    return [*classes.lineage(owner), *classes.subclasses(owner)[:_MAX_SUBCLASSES]]
 
 
 def _is_module(base: Value, owner: Class | None) -> bool:
@@ -170,7 +144,7 @@ def _is_module_class(owner: Class) -> bool:
     if classes.is_module_class(owner):
         return True
     # A mixin.
-    children = classes.subclasses(owner)[:_MAX_SUBCLASSES] if _builds_layers(owner) else ()
+    children = members.family(owner) if _builds_layers(owner) else ()
     return any(map(classes.is_module_class, children))
 
 
@@ -206,19 +180,18 @@ def _inner_container(use: uses.Use) -> Iterator[Ref]:
         yield use.ref.at(taker)
 
 
-def _is_deliberate(found: Sequence[Ref], reads: Sequence[Value]) -> bool:
-    if any(read.function.name in _BOOKKEEPING and read.function.owner for read in reads):
-        return True
-    # `self.teacher = [teacher]`, read as `self.teacher[0]`, is the usual way to keep a Module from being registered.
-    is_single = all(
-        isinstance(each.value, Collection)
-        and each.value.is_exact
-        and not each.value.keys
-        and len(each.value.items) == 1
-        for each in found
-    )
-    keys = [getattr(getattr(read.parent, "index", None), "value", None) for read in reads]
-    return is_single and all(key == 0 for key in keys)
+def _hides_one(store: Store, found: Sequence[Ref], entries: Sequence[Entry], reads: Sequence[Value]) -> bool:
+    """`self.teacher = [teacher]` is the usual way to keep a Module from being registered."""
+    written = [each.value for each in found]
+    if len(entries) > len(found) or not all(_is_one_item(each) for each in written):
+        return False
+    is_given = any(isinstance(step.value, Param) for entry in entries for step in sources.trail(entry.value))
+    is_walked = any(isinstance(read.parent, Element) for read in reads)
+    return is_given or not (is_walked or members.rivals(store))
+
+
+def _is_one_item(value: Value) -> bool:
+    return isinstance(value, Collection) and value.is_exact and not value.keys and len(value.items) == 1
 
 
 def _is_borrowed(entries: Sequence[Entry]) -> bool:
@@ -229,7 +202,10 @@ def _is_borrowed(entries: Sequence[Entry]) -> bool:
 def _is_looked_after(member: Ref) -> bool:
     """It, or its `parameters()`, is or may be registered elsewhere, or is frozen or trained by hand."""
     own = activations.module_uses(member)
-    listings = [use.ref.at(call) for use in own.uses if (call := use.method_call) and call.name == "parameters"]
+    stages = layers.possible_stages(member) if callee_name(member) == layers.SEQUENTIAL else []
+    parts = (activations.module_uses(each) for stage in stages for each in objects.objects(stage))
+    taken = [use for each in (own, *parts) for use in each.uses]
+    listings = [use.ref.at(call) for use in taken if (call := use.method_call) and call.name == "parameters"]
     for found in (own, *(uses.follow(each, _same_items) for each in listings)):
         if any(map(_registers, found.passages)):
             return True
@@ -299,3 +275,21 @@ def _freezes(use: uses.Use) -> bool:
     step = read.parent
     given = step.arguments if isinstance(step, Call) else [step.value] if isinstance(step, Store) else []
     return any(isinstance(each, Const) and each.value is False for each in given) and read.function.name == "__init__"
+
+
+def is_only_like_module(cls: Class) -> bool:
+    """It has a `forward` and a base that we cannot see, and nothing else shows that it is a Module."""
+    bases, lineage = classes.library_bases(cls), classes.lineage(cls)
+    forward = classes.method(lineage, "forward")
+    if forward is None or not classes.is_module_class(cls):
+        return False
+    if any(kind_made_by(base) is Kind.MODULE or is_called_a_module(base) for base in bases):
+        return False
+    inherited = (name for name in sorted(MODULE_ATTRIBUTES) if not classes.class_attribute(lineage, name))
+    if any(any(attributes.self_reads(lineage, name)) for name in inherited):
+        return False
+    if any(attributes.methods_mentioning(lineage, "ModuleList")):
+        return False
+    if any(current().program.result_kind(base) == "module" for base in bases if base != classes.UNKNOWN_BASE):
+        return False
+    return all(frame.call and frame.call.name == "forward" for frame in activations.activations(forward))

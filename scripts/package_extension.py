@@ -22,7 +22,7 @@ OLDER_LIBCST = {"darwin-x64": "libcst==1.8.6"}
 PURE_LIBRARIES = (
     *("attrs==26.1.0", "cattrs==26.2.1", "exceptiongroup==1.3.2", "lsprotocol==2025.0.0", "pygls==2.1.1"),
     *("jedi==0.20.2", "parso==0.8.8", "pathspec==1.1.1", "platformdirs==4.12.4", "tomli==2.5.0"),
-    *("packaging==26.4", "typing_extensions==4.16.0"),
+    *("bracex==2.6", "wcmatch==10.1", "packaging==26.4", "typing_extensions==4.16.0"),
 )
 #: VS Code's name for each platform, and the tags of its wheels.
 TARGETS = {

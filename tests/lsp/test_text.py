@@ -58,7 +58,6 @@ def test_the_servers_copy_does_not_drift(editor, tmp_path, text):
     "uri",
     [
         "untitled:Untitled-1",
-        "git:/project/a.py?%7B%22ref%22%3A%22HEAD%22%7D",
         "file:///c%3A/project/a.py",
         "file:///C:/project/a.py",
         "file://server/share/a.py",

@@ -28,7 +28,7 @@ def document_of(name, content):
 def workspace_of(files, select=None, torch_version=None):
     settings = SettingsFinder(Settings(torch_version=torch_version or NEWEST_TORCH))
     workspace = Workspace(settings, InstalledPackages(Environment([])), Choice(select), [ROOT])
-    workspace.files(path_of("main.py")).scripts = {path_of(name): None for name in files if name.endswith(".py")}
+    workspace.files_in(ROOT).scripts = {path_of(name): None for name in files}
     for name, content in files.items():
         workspace.set_text(path_of(name), document_of(name, content))
     return workspace

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torchwise.engine import gate
-from torchwise.fixes.fix import Fix, Indent
+from torchwise.fixes.fix import Change, Fix, Indent
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Inquiry, TooComplexError, give_way, inquire
@@ -18,6 +18,7 @@ from torchwise.flow.ir.values import Attr, Call, Name
 from torchwise.rules.rule import Finding, Rule, Severity, place_of
 from torchwise.spec.names import LOOKALIKES
 from torchwise.syntax.units import Place
+from torchwise.text.magics import has_prompts
 from torchwise.text.words import definition_word
 
 _NAMED = (Call, Attr, Name)
@@ -139,6 +140,8 @@ def _placed(rule: Rule, finding: Finding, root: Function) -> Placed:
     if place.unit.path != root.module.path:
         raise ValueError(f"{rule.name} reports in another file than its subject's")
     fixes = [fix for fix in finding.fixes if fix and all(each.unit.path == place.unit.path for each in _changed(fix))]
+    if has_prompts(root.module.document.cells[place.unit.cell]):  # a new line would need a prompt too
+        fixes = [fix for fix in fixes if all(_stays_on_its_line(each) for each in fix.changes)]
     if undeclared := {fix.kind for fix in fixes} - set(rule.fixes):
         raise ValueError(f"{rule.name} offers kinds of fix that it does not declare: {sorted(undeclared)}")
     related = [(place_of(each.at), each.message, each.is_witness) for each in finding.related if each.at is not None]
@@ -156,6 +159,10 @@ def _places(finding: Placed) -> Iterator[Place]:
     yield finding.place
     yield from (place for place, *_ in finding.related)
     yield from (place for fix in finding.fixes for place in _changed(fix))
+
+
+def _stays_on_its_line(change: Change) -> bool:
+    return not isinstance(change, Indent) and "\n" not in change.content + change.place.text
 
 
 def _changed(fix: Fix) -> Iterator[Place]:

@@ -69,7 +69,7 @@ def _directives(document: Document) -> Iterator[Directive]:
     for cell, text in enumerate(document.cells):
         if "torchwise:" not in text:
             continue
-        for is_comment, start, end in comments_and_strings(mask_magics(text) if document.is_notebook else text):
+        for is_comment, start, end in comments_and_strings(mask_magics(text) if document.has_magics else text):
             if is_comment and (match := _DIRECTIVE.search(text, start, end)):
                 names = tuple((match[2] or "").replace(",", " ").split())
                 yield Directive(Span(cell, *match.span()), document.lines(cell).row(start), bool(match[1]), names)

@@ -26,10 +26,10 @@ def code_actions(session: Session, params: types.CodeActionParams) -> list[types
     only = [getattr(kind, "value", kind) for kind in params.context.only or ()]
     actions: list[types.CodeAction] = []
     if not only or _is_asked(KINDS[0], only):
-        asked = session.convert.span(buffer.document, cell, params.range)
-        for diagnostic in session.workspace.preview(buffer.path, near=asked):
-            if _touches(diagnostic, asked):
-                actions += _quick_fixes(session, buffer, diagnostic)
+        asked = session.convert.span(buffer, cell, params.range)
+        for diagnostic in session.workspace.preview(buffer.path, near=asked) if asked else ():
+            if asked and _touches(diagnostic, asked) and not _is_beside_half_typed(buffer, diagnostic):
+                actions += (each for each in _quick_fixes(session, buffer, diagnostic) if each.edit)
     # An editor asks each cell in turn and may apply all the answers, so each fixes only its own cell.
     for kind, scope in ((FIX_ALL, cell), (FIX_NOTEBOOK, None)):
         if _is_asked(kind, only):
@@ -48,8 +48,15 @@ def _touches(diagnostic: Diagnostic, asked: Span) -> bool:
     return span.cell == asked.cell and row(span.start) <= row(asked.end) and row(asked.start) <= row(span.end)
 
 
+def _is_beside_half_typed(buffer: Buffer, diagnostic: Diagnostic) -> bool:
+    """A fix would span text that it was not worked out for."""
+    spans = [diagnostic.location.span, *(edit.span for repair in diagnostic.repairs for edit in repair.edits)]
+    unseen = (edit.span for edit in buffer.held_back.edits) if buffer.held_back else ()
+    return any(min(spans)[:2] <= (each.cell, each.end) and each[:2] <= max(spans)[::2] for each in unseen)
+
+
 def _quick_fixes(session: Session, buffer: Buffer, diagnostic: Diagnostic) -> Iterator[types.CodeAction]:
-    document, listed = diagnostic.location.document, [session.convert.diagnostic(diagnostic)]
+    document, listed = diagnostic.location.document, session.convert.diagnostics([diagnostic])
     for repair in diagnostic.repairs:
         yield types.CodeAction(
             repair.title if repair.safety is Safety.SAFE else f"{repair.title} (may change results)",
@@ -69,8 +76,8 @@ def _quick_fixes(session: Session, buffer: Buffer, diagnostic: Diagnostic) -> It
 def _fix_all(session: Session, buffer: Buffer, kind: str, cell: int | None) -> Iterator[types.CodeAction]:
     document = buffer.document
     allow_unsafe = session.workspace.settings.for_file(buffer.path).unsafe_fixes
-    fixed, count = session.workspace.fix(document, allow_unsafe=allow_unsafe, cell=cell)
     session.schedule(buffer)
+    fixed, count = session.workspace.fix(document, allow_unsafe=allow_unsafe, cell=cell)
     if count:
         edit = session.convert.workspace_edit(buffer, document, document.edits_to(fixed))
         yield types.CodeAction("Apply all of torchwise's fixes", kind, edit=edit)

@@ -9,9 +9,15 @@ from dataclasses import dataclass, field
 from lsprotocol import types
 from pygls.uris import to_fs_path
 
+from torchwise.lsp.steady import HeldBack
 from torchwise.project.store import digest
 from torchwise.text.document import Document
 from torchwise.text.lines import LineIndex
+
+_VERSION_SCHEMES = frozenset(
+    {"git", "gitfs", "gitlens", "git-graph", "svn", "hg", "pr", "review", "vscode-local-history", "conflictResolution"}
+    | {"chat-editing-text-model", "chat-editing-snapshot-text-model", "fugitive", "gitsigns", "diffview"}
+)
 
 
 @dataclass
@@ -20,6 +26,8 @@ class Cell:
     version: int
     text: str
     is_python: bool = True
+    #: What was last analysed of it.
+    accepted: str | None = None
 
 
 @dataclass(eq=False)
@@ -31,10 +39,26 @@ class Buffer:
     is_notebook: bool = False
     #: Cells that were taken out but not closed. A moved cell comes back without its text.
     parked: dict[str, Cell] = field(default_factory=dict)
+    #: An older version, as a diff shows it beside the file. Its findings would stand twice.
+    is_other_version: bool = False
+    held_back: HeldBack | None = None
 
     @property
     def document(self) -> Document:
         return Document(self.path, tuple(cell.text if cell.is_python else "" for cell in self.cells), self.is_notebook)
+
+    @property
+    def analysed(self) -> Document:
+        return self.held_back.analysed if self.held_back else self.document
+
+    @property
+    def accepted(self) -> list[str]:
+        texts = zip(self.cells, self.document.cells, strict=True)
+        return [text if cell.accepted is None or not cell.is_python else cell.accepted for cell, text in texts]
+
+    def accept(self) -> None:
+        for cell, text in zip(self.cells, self.analysed.cells, strict=True):
+            cell.accepted = text
 
 
 class Buffers:
@@ -51,12 +75,14 @@ class Buffers:
         return next((buffer for buffer in self.by_uri.values() if buffer.path == path), None)
 
     def open_script(self, item: types.TextDocumentItem) -> Buffer:
-        self.by_uri[item.uri] = Buffer(path_of(item.uri), [Cell(item.uri, item.version, item.text)])
+        cell = Cell(item.uri, item.version, item.text)
+        self.by_uri[item.uri] = Buffer(path_of(item.uri), [cell], is_other_version=_is_other_version(item.uri))
         return self.by_uri[item.uri]
 
     def open_notebook(self, params: types.DidOpenNotebookDocumentParams) -> Buffer:
         notebook = params.notebook_document
         buffer = self.by_uri[notebook.uri] = Buffer(path_of(notebook.uri), [], is_notebook=True)
+        buffer.is_other_version = _is_other_version(notebook.uri)
         buffer.parked = _opened(params.cell_text_documents)
         buffer.cells = _placed(buffer, notebook.cells)
         return buffer
@@ -94,6 +120,10 @@ def path_of(uri: str) -> str:
     """Text that is not a file, such as `untitled:` or a `git:` version, gets a project of its own."""
     path = to_fs_path(uri)
     return os.path.abspath(path or os.path.join(os.sep, f"torchwise-unsaved-{digest(uri)}", "untitled.py"))
+
+
+def _is_other_version(uri: str) -> bool:
+    return uri.partition(":")[0] in _VERSION_SCHEMES
 
 
 def _opened(items: Iterable[types.TextDocumentItem]) -> dict[str, Cell]:

@@ -31,13 +31,23 @@ class Converter:
         self._buffers = buffers
         self.has_versioned_edits = False
 
-    def span(self, document: Document, cell: int, where: types.Range) -> Span:
-        lines, ends = document.lines(cell), (where.start, where.end)
-        return Span(cell, *sorted(lines.offset(each.line, each.character, self._buffers.encoding) for each in ends))
+    def span(self, buffer: Buffer, cell: int, where: types.Range) -> Span | None:
+        """In the text that is analysed. None within a line that is half typed."""
+        lines, ends = buffer.document.lines(cell), (where.start, where.end)
+        span = Span(cell, *sorted(lines.offset(each.line, each.character, self._buffers.encoding) for each in ends))
+        return buffer.held_back.undoing.shift(span) if buffer.held_back else span
 
-    def range(self, location: Location) -> types.Range:
-        document, (cell, *offsets) = location
-        ends = (document.lines(cell).position(offset, self._buffers.encoding) for offset in offsets)
+    def range(self, location: Location) -> types.Range | None:
+        """In the text that the editor shows. None within a line that is half typed."""
+        document, span = location
+        held_back = buffer.held_back if (buffer := self._buffers.at_path(document.path)) else None
+        if held_back and held_back.analysed == document:
+            moved = held_back.shift(span)
+            return self._range(held_back.shown, moved) if moved else None
+        return self._range(document, span)
+
+    def _range(self, document: Document, span: Span) -> types.Range:
+        ends = (document.lines(span.cell).position(offset, self._buffers.encoding) for offset in span[1:])
         return types.Range(*(types.Position(*end) for end in ends))
 
     def uri(self, location: Location) -> str:
@@ -46,25 +56,33 @@ class Converter:
         buffer = self._buffers.at_path(path)
         return buffer.cells[cell].uri if buffer and cell < len(buffer.cells) else from_fs_path(path) or ""
 
-    def diagnostic(self, diagnostic: Diagnostic) -> types.Diagnostic:
+    def diagnostics(self, found: Iterable[Diagnostic]) -> list[types.Diagnostic]:
+        return [self._diagnostic(each, where) for each in found if (where := self.range(each.location))]
+
+    def _diagnostic(self, diagnostic: Diagnostic, where: types.Range) -> types.Diagnostic:
         page = _page_uri(diagnostic.rule)
         return types.Diagnostic(
-            range=self.range(diagnostic.location),
+            range=where,
             message=diagnostic.message,
             severity=_SEVERITIES[diagnostic.severity],
             code=diagnostic.rule,
             code_description=types.CodeDescription(page) if page else None,
             source=SOURCE,
             related_information=[
-                types.DiagnosticRelatedInformation(types.Location(self.uri(location), self.range(location)), message)
+                types.DiagnosticRelatedInformation(types.Location(self.uri(location), other), message)
                 for location, message, _ in diagnostic.related
+                if (other := self.range(location))
             ],
         )
 
-    def workspace_edit(self, buffer: Buffer, document: Document, edits: Iterable[Edit]) -> types.WorkspaceEdit:
+    def workspace_edit(self, buffer: Buffer, document: Document, edits: Iterable[Edit]) -> types.WorkspaceEdit | None:
+        """None if it would reach into a line that is half typed."""
         by_cell: dict[int, list[types.TextEdit]] = {}
         for span, content in edits:
-            by_cell.setdefault(span.cell, []).append(types.TextEdit(self.range(Location(document, span)), content))
+            where = self.range(Location(document, span))
+            if where is None:
+                return None
+            by_cell.setdefault(span.cell, []).append(types.TextEdit(where, content))
         changes = [(buffer.cells[index], listed) for index, listed in by_cell.items()]
         if not self.has_versioned_edits:
             return types.WorkspaceEdit(changes={cell.uri: listed for cell, listed in changes})

@@ -14,19 +14,21 @@ from pygls.lsp.server import LanguageServer
 from torchwise import __version__
 from torchwise.engine.explanations import hover_at, inlay_hints
 from torchwise.lsp import actions, workspace_check
-from torchwise.lsp.buffers import Buffer, path_of
+from torchwise.lsp.buffers import path_of
 from torchwise.lsp.session import Session
-from torchwise.lsp.transport import QueuedProtocol, claim_stdout
+from torchwise.lsp.transport import QueuedProtocol, claim_streams
+from torchwise.text.document import Span
 
 _NOTEBOOKS = types.NotebookDocumentSyncOptions(
     [types.NotebookDocumentFilterWithCells([types.NotebookCellLanguage("python")])]
 )
 _WATCHED = [
-    types.FileSystemWatcher("**/{*.py,pyproject.toml,torchwise.toml,.gitignore}"),
+    types.FileSystemWatcher("**/{*.py,*.pyw,*.ipynb,pyproject.toml,torchwise.toml,.gitignore}"),
     # Files that may pin torch.
     types.FileSystemWatcher("**/{*.txt,*.in,*.lock,*.yml,*.yaml,pylock*.toml,setup.cfg,Pipfile}"),
     types.FileSystemWatcher("**", types.WatchKind.Create | types.WatchKind.Delete),
 ]
+_PACKAGE_POLL_SECONDS = 5
 
 log = logging.getLogger("torchwise")
 
@@ -37,7 +39,7 @@ class _Server(LanguageServer):
 
 
 def serve() -> NoReturn:
-    output = claim_stdout()
+    streams = claim_streams()
     server = _Server("torchwise", __version__, notebook_document_sync=_NOTEBOOKS, protocol_cls=QueuedProtocol)
     protocol = server.protocol
     assert isinstance(protocol, QueuedProtocol)
@@ -50,7 +52,8 @@ def serve() -> NoReturn:
     gc.set_threshold(50_000, 3, 3)
     gc.enable()
     sys.setswitchinterval(0.0005)  # how long the reading thread waits for the analysis to let it run
-    protocol.serve(output, session.work, session.close)
+    protocol.repeat(session.look_at_packages, _PACKAGE_POLL_SECONDS)
+    protocol.serve(*streams, session.work, session.close)
 
 
 def _add_lifecycle(session: Session, protocol: QueuedProtocol) -> None:
@@ -75,6 +78,7 @@ def _add_lifecycle(session: Session, protocol: QueuedProtocol) -> None:
         if _supports(supported, "inlay_hint", "refresh_support"):
             session.on_indirect_change = lambda: server.workspace_inlay_hint_refresh(None)
         if _supports(supported, "did_change_watched_files", "dynamic_registration"):
+            session.is_told_of_files = True
             options = types.DidChangeWatchedFilesRegistrationOptions(_WATCHED)
             watch = types.Registration("files", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, options)
             server.client_register_capability(types.RegistrationParams([watch]))
@@ -91,8 +95,7 @@ def _add_lifecycle(session: Session, protocol: QueuedProtocol) -> None:
 
     @server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)
     def files_changed(params: types.DidChangeWatchedFilesParams) -> None:
-        check.withdraw([event.uri for event in params.changes])
-        session.files_changed(params.changes)
+        session.files_changed([path_of(event.uri) for event in params.changes])
 
     @server.command(workspace_check.COMMAND)
     def check_workspace() -> None:
@@ -104,11 +107,7 @@ def _supports(capabilities: object, feature: str, flag: str) -> bool:
 
 
 def _add_text_sync(session: Session, replace_handler: Callable[[str, Callable[[Any], None]], None]) -> None:
-    buffers = session.buffers
-
-    def opened(buffer: Buffer) -> None:
-        session.changed(buffer)
-        session.look_at_disk(buffer)
+    buffers, opened = session.buffers, session.opened
 
     def script_changed(params: types.DidChangeTextDocumentParams) -> None:
         if buffer := buffers.by_uri.get(params.text_document.uri):
@@ -131,7 +130,7 @@ def _add_text_sync(session: Session, replace_handler: Callable[[str, Callable[[A
     @session.server.feature(types.TEXT_DOCUMENT_DID_SAVE)
     def saved(params: types.DidSaveTextDocumentParams) -> None:
         if buffer := buffers.by_uri.get(params.text_document.uri):
-            session.look_at_disk(buffer)
+            session.look_at_disk(buffer.path)
 
 
 def _add_requests(session: Session) -> None:
@@ -146,8 +145,8 @@ def _add_requests(session: Session) -> None:
         found = session.buffers.find(params.text_document.uri)
         if not (found and (module := session.workspace.module(found[0].path))):
             return None
-        span = convert.span(module.document, found[1], types.Range(params.position, params.position))
-        shown = hover_at(session.workspace.checker(module.path), module, span)
+        span = convert.span(*found, types.Range(params.position, params.position))
+        shown = hover_at(session.workspace.checker(module.path), module, span) if span else None
         return convert.hover(shown) if shown else None
 
     @server.feature(types.TEXT_DOCUMENT_INLAY_HINT)
@@ -155,8 +154,9 @@ def _add_requests(session: Session) -> None:
         found = session.buffers.find(params.text_document.uri) if session.options.inlay_hints else None
         if not (found and (module := session.workspace.module(found[0].path))):
             return []
-        span = convert.span(module.document, found[1], params.range)
+        span = convert.span(*found, params.range) or Span(found[1], 0, len(module.document.cells[found[1]]))
         return [
-            types.InlayHint(convert.range(hint.location).end, hint.label, tooltip=hint.tooltip, padding_left=True)
+            types.InlayHint(where.end, hint.label, tooltip=hint.tooltip, padding_left=True)
             for hint in inlay_hints(session.workspace.checker(module.path), module, span)
+            if (where := convert.range(hint.location))
         ]

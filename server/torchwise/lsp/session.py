@@ -1,12 +1,11 @@
-"""Keeps the workspace in step with the editor, and publishes diagnostics."""
+"""Keeps the workspace in step with the editor and the disk, and publishes diagnostics."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from pathlib import Path
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
@@ -14,13 +13,15 @@ from pygls.lsp.server import LanguageServer
 from torchwise.engine.catalogue import UnknownNameError
 from torchwise.engine.diagnostics import Diagnostic
 from torchwise.flow.ir.inquiry import Interruption, interruptible
-from torchwise.lsp.buffers import Buffer, Buffers, path_of
+from torchwise.lsp.buffers import Buffer, Buffers
 from torchwise.lsp.convert import Converter
 from torchwise.lsp.options import Options, parse_options
+from torchwise.lsp.steady import hold_back
+from torchwise.project.discovery import is_installed
 from torchwise.project.environment import find_environment
 from torchwise.project.installed import InstalledPackages
-from torchwise.project.settings import SettingsError, SettingsFinder
-from torchwise.project.workspace import Workspace
+from torchwise.project.settings import CONFIG_NAMES, SettingsError, SettingsFinder
+from torchwise.project.workspace import Change, Workspace
 
 log = logging.getLogger("torchwise")
 
@@ -33,15 +34,18 @@ class Session:
         self.convert = Converter(self.buffers)
         self.options = Options()
         self.folders: list[str] = []
+        self.is_told_of_files = False
         #: Called when findings or hints may have changed, although their own file has not.
         self.on_indirect_change: Callable[[], object] = lambda: None
+        #: Called with each change to the files, or with None when the settings or packages have changed.
+        self.on_change: Callable[[Change | None], object] = lambda _: None
+        self.on_open_files: Callable[[], object] = lambda: None
         self._installed: InstalledPackages | None = None
         self._workspace: Workspace | None = None
         #: Buffers to check, the most urgent last.
         self._pending: dict[Buffer, None] = {}
         self._published: dict[str, tuple[int, list[types.Diagnostic]]] = {}
         self._complaints: set[str] = set()
-        self._unlisted: set[str] = set()
 
     @property
     def workspace(self) -> Workspace:
@@ -49,7 +53,7 @@ class Session:
             settings = SettingsFinder(on_error=lambda error: self.complain(f"{error}. Using the defaults."))
             self._workspace = Workspace(settings, self.installed, self.options.choice, self.folders)
             for buffer in self.buffers.by_uri.values():
-                self._workspace.set_text(buffer.path, buffer.document)
+                self._workspace.set_text(buffer.path, buffer.analysed)
         return self._workspace
 
     @property
@@ -76,48 +80,54 @@ class Session:
             self.reset()
 
     def reset(self) -> None:
-        """Files, folders or settings have come or gone."""
+        """Folders, settings or packages have changed."""
         self._workspace = None
         self.schedule()
         self.on_indirect_change()
+        self.on_change(None)
+
+    def opened(self, buffer: Buffer) -> None:
+        self.look_at_disk(buffer.path)
+        self._take(buffer)
+        self.on_open_files()
 
     def changed(self, buffer: Buffer) -> None:
-        self.workspace.set_text(buffer.path, buffer.document)
-        self.schedule(buffer)
-
-    def look_at_disk(self, buffer: Buffer) -> None:
-        """Notices a new file or changed settings, for editors that watch no files."""
-        path, workspace = buffer.path, self.workspace
-        is_new = path.endswith(".py") and path not in workspace.files(path).scripts and path not in self._unlisted
-        if is_new and os.path.exists(path) and self.is_checked(buffer):
-            self._unlisted.add(path)
-            self.reset()
-        elif workspace.settings.is_stale(path) or workspace.pins.is_stale():
-            self.reset()
+        module = self.workspace.module(buffer.path)
+        buffer.held_back = hold_back(module, buffer.accepted, buffer.document) if module else None
+        self._take(buffer)
 
     def closed(self, uri: str) -> None:
         if buffer := self.buffers.by_uri.pop(uri, None):
             self._pending.pop(buffer, None)
-            self.workspace.set_text(buffer.path, None)
             self.clear_closed_cells()
-            self.schedule()
+            self._spread(self.workspace.set_text(buffer.path, None))
+            self.on_open_files()
 
-    def files_changed(self, events: Sequence[types.FileEvent]) -> None:
-        for event in events:
-            path = path_of(event.uri)
-            is_script = path.endswith(".py")
-            if is_script and os.path.exists(path) == (path in self.workspace.files(path).scripts):
-                if not self.buffers.at_path(path):
-                    self.workspace.set_text(path, None)
-            elif is_script or path.endswith((".toml", ".gitignore")) or self._is_project_folder(path, event):
-                self.reset()
-                return
-        if not all(event.uri.endswith(".py") for event in events) and self.workspace.pins.is_stale():
+    def look_at_disk(self, path: str) -> None:
+        """When a file is opened or saved: notices what an editor that watches no files has not told."""
+        workspace = self.workspace
+        if self._renew_packages():
+            return
+        if workspace.settings.is_stale(path) or workspace.pins.is_stale():
             self.reset()
-        self.schedule()
+        else:
+            self._spread(workspace.refresh([path]) if self.is_told_of_files else workspace.refresh_all())
+
+    def look_at_packages(self) -> None:
+        """No editor watches the environment, so this is called now and then."""
+        if self._installed and self._installed.environment.is_stale():
+            self._renew_packages()
+
+    def files_changed(self, paths: Sequence[str]) -> None:
+        names = set(map(os.path.basename, paths))
+        has_others = not all(path.endswith(".py") for path in paths)
+        if not names.isdisjoint([".gitignore", *CONFIG_NAMES]) or (has_others and self.workspace.pins.is_stale()):
+            self.reset()
+        else:
+            self._spread(self.workspace.refresh(paths))
 
     def schedule(self, first: Buffer | None = None) -> None:
-        """Every open buffer is checked again. Only functions that read something which changed cost any time."""
+        """Every open buffer is checked again. Only code that read something which changed costs any time."""
         urgent = [*self._pending, *([first] if first else [])]
         ordered = reversed(dict.fromkeys(reversed([*self.buffers.by_uri.values(), *urgent])))
         self._pending = dict.fromkeys(ordered)
@@ -134,8 +144,9 @@ class Session:
         return bool(self._pending)
 
     def is_checked(self, buffer: Buffer) -> bool:
-        is_library = not {"site-packages", "dist-packages"}.isdisjoint(Path(buffer.path).parts)
-        return not is_library and not self.workspace.settings.for_file(buffer.path).excludes(buffer.path)
+        if buffer.is_other_version or is_installed(buffer.path):
+            return False
+        return not self.workspace.settings.for_file(buffer.path).excludes(buffer.path)
 
     def clear_closed_cells(self) -> None:
         open_uris = {cell.uri for buffer in self.buffers.by_uri.values() for cell in buffer.cells}
@@ -154,14 +165,35 @@ class Session:
             self._installed.close()
         self._installed = None
 
+    def _take(self, buffer: Buffer) -> None:
+        buffer.accept()
+        self._spread(self.workspace.set_text(buffer.path, buffer.analysed))
+        self.schedule(buffer)
+
+    def _spread(self, change: Change) -> None:
+        if change.paths:
+            self.schedule()
+            self.on_change(change)
+
+    def _renew_packages(self) -> bool:
+        if is_stale := self.installed.is_stale():
+            self.close()
+            self.reset()
+        return is_stale
+
     def _check(self, buffer: Buffer) -> None:
-        is_checked = buffer.cells and self.is_checked(buffer)
-        for look in (self.workspace.preview, self.workspace.check):
-            self._publish(buffer, look(buffer.path) if is_checked else [])
+        stages: Iterable[Sequence[Diagnostic]] = [[]]
+        if buffer.cells and self.is_checked(buffer):
+            stages = self.workspace.stages(buffer.path)
+        for found in stages:
+            self._publish(buffer, found)
 
     def _publish(self, buffer: Buffer, found: Sequence[Diagnostic]) -> None:
+        by_cell: dict[int, list[Diagnostic]] = {}
+        for each in found:
+            by_cell.setdefault(each.location.span.cell, []).append(each)
         for index, cell in enumerate(buffer.cells):
-            listed = [self.convert.diagnostic(each) for each in found if each.location.span.cell == index]
+            listed = self.convert.diagnostics(by_cell.get(index, ()))
             if self._published.get(cell.uri) != (cell.version, listed):
                 self._published[cell.uri] = cell.version, listed
                 self.server.text_document_publish_diagnostics(
@@ -172,10 +204,3 @@ class Session:
         self.workspace.take_answer(callee)
         self.schedule()
         self.on_indirect_change()
-
-    def _is_project_folder(self, path: str, event: types.FileEvent) -> bool:
-        """A folder that is moved or deleted comes as one event, without its files."""
-        if event.type == types.FileChangeType.Deleted:
-            inside = os.path.join(path, "")
-            return any(script.startswith(inside) for script in self.workspace.files(path).scripts)
-        return event.type == types.FileChangeType.Created and any(Path(path).glob("*.py"))

@@ -12,13 +12,19 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, BinaryIO, NoReturn
 
-from pygls.exceptions import JsonRpcException
+from lsprotocol import types
+from pygls.exceptions import JsonRpcContentModified, JsonRpcException, JsonRpcRequestCancelled
 from pygls.io_ import StdoutWriter, run
 from pygls.protocol import LanguageServerProtocol
 
+from torchwise.flow.ir.inquiry import Interruption, interruptible
 from torchwise.project.stack import start_deep_thread
 
 _Work = Callable[[Callable[[], bool]], bool]
+
+#: In rising order of urgency.
+_GIVE_WAY = (types.TEXT_DOCUMENT_INLAY_HINT, types.TEXT_DOCUMENT_CODE_ACTION, types.TEXT_DOCUMENT_HOVER)
+_OUTDATE_REQUESTS = (types.TEXT_DOCUMENT_DID_CHANGE, types.NOTEBOOK_DOCUMENT_DID_CHANGE, types.SHUTDOWN)
 
 log = logging.getLogger("torchwise")
 
@@ -29,13 +35,23 @@ class QueuedProtocol(LanguageServerProtocol):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        #: Requests that are still to be answered, the most urgent last.
+        self._requests: list[Any] = []
 
     def post(self, job: Callable[[], object]) -> None:
         self._jobs.put(job)
 
     def handle_message(self, message: Any) -> None:
         if message is not None:
-            self.post(partial(super().handle_message, message))
+            self.post(partial(self._take, message))
+
+    def repeat(self, job: Callable[[], object], seconds: float) -> None:
+        def tick() -> None:
+            while True:
+                time.sleep(seconds)
+                self.post(job)
+
+        threading.Thread(target=tick, daemon=True).start()
 
     def structure_message(self, data: dict[str, Any]) -> Any:
         try:
@@ -46,12 +62,12 @@ class QueuedProtocol(LanguageServerProtocol):
                 self.post(partial(self._send_response, data["id"], None, error.to_response_error()))
             return None
 
-    def serve(self, output: BinaryIO, work: _Work, close: Callable[[], None]) -> NoReturn:
+    def serve(self, source: BinaryIO, output: BinaryIO, work: _Work, close: Callable[[], None]) -> NoReturn:
         """`work` goes on until its argument says that a message waits, and says whether there is more to do."""
         self.set_writer(StdoutWriter(output))
         start_deep_thread(partial(self._handle, work, close))
         try:
-            run(threading.Event(), sys.stdin.buffer, self)
+            run(threading.Event(), source, self)
             self.post(sys.exit)
             time.sleep(2)  # for the messages that are still queued
         finally:
@@ -69,11 +85,39 @@ class QueuedProtocol(LanguageServerProtocol):
         if os.name == "posix" and parent > 0 and _is_alive(parent):
             threading.Thread(target=watch, daemon=True).start()
 
+    def _take(self, message: Any) -> None:
+        method = getattr(message, "method", None)
+        if method in _GIVE_WAY and hasattr(message, "id"):
+            self._requests = sorted([*self._requests, message], key=lambda each: _GIVE_WAY.index(each.method))
+            self._answer()
+            return
+        if method == types.CANCEL_REQUEST:
+            self._give_up(JsonRpcRequestCancelled(), lambda each: each.id == message.params.id)
+        elif method in _OUTDATE_REQUESTS:
+            self._give_up(JsonRpcContentModified(), lambda _: True)
+        super().handle_message(message)
+
+    def _answer(self) -> None:
+        """Works on a request until a newer message waits. What it has finished by then is kept for the next try."""
+        request = self._requests.pop()
+        try:
+            with interruptible(lambda: not self._jobs.empty()):
+                super().handle_message(request)
+        except Interruption:
+            self._requests.append(request)
+
+    def _give_up(self, error: JsonRpcException, is_meant: Callable[[Any], bool]) -> None:
+        for request in list(filter(is_meant, self._requests)):
+            self._requests.remove(request)
+            self._send_response(request.id, None, error.to_response_error())
+
     def _handle(self, work: _Work, close: Callable[[], None]) -> None:
         is_busy = False
         while True:
             try:
-                if is_busy and self._jobs.empty():
+                if self._requests and self._jobs.empty():
+                    self._answer()
+                elif is_busy and self._jobs.empty():
                     is_busy = work(lambda: not self._jobs.empty())
                 else:
                     is_busy = True
@@ -86,11 +130,16 @@ class QueuedProtocol(LanguageServerProtocol):
                 log.exception("A step failed")
 
 
-def claim_stdout() -> BinaryIO:
-    """The protocol's stream. A stray `print` goes to stderr from here on."""
-    output = os.fdopen(os.dup(1), "wb")
+def claim_streams() -> tuple[BinaryIO, BinaryIO]:
+    """The protocol's input and output. A stray `print` goes to stderr from here on.
+
+    A child process gets no input: on Windows it would hang as it starts, on the pipe that we are blocked reading.
+    """
+    source, output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
-    return output
+    return source, output
 
 
 def _is_alive(process: int) -> bool:

@@ -24,6 +24,7 @@ from torchwise.project.settings import Settings, SettingsFinder
 from torchwise.project.stack import on_deep_stack
 from torchwise.project.tasks import FileResult
 from torchwise.project.workspace import Workspace
+from torchwise.text.document import Document
 
 Task = Callable[[Workspace, str], FileResult]
 
@@ -44,11 +45,16 @@ class Setup:
     fixed_settings: Settings | None = None
     #: An editor's workspace folders, which are the roots of their projects.
     folders: Sequence[str] = ()
+    #: An editor's open files.
+    unsaved: Sequence[Document] = ()
 
     def workspace(self) -> Workspace:
-        return Workspace(
-            SettingsFinder(self.fixed_settings), InstalledPackages(self.environment), self.overrides, self.folders
-        )
+        # The server has told the user of a broken config already.
+        settings = SettingsFinder(self.fixed_settings, on_error=log.debug if self.folders else None)
+        workspace = Workspace(settings, InstalledPackages(self.environment), self.overrides, self.folders)
+        for document in self.unsaved:
+            workspace.set_text(document.path, document)
+        return workspace
 
 
 def run_batch(setup: Setup, workspace: Workspace, task: Task, paths: Sequence[str], jobs: int) -> Generator[FileResult]:

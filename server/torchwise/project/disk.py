@@ -13,6 +13,8 @@ from pathlib import Path
 from torchwise.text.document import InputError
 from torchwise.text.stored import MAX_FILE_BYTES
 
+Stamp = tuple[int, int] | None
+
 _CHANGED_MEANWHILE = "the file changed while it was being checked"
 
 
@@ -34,6 +36,15 @@ def read_bytes(path: str) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise InputError("unreadable-file", f"The file cannot be read: {error.strerror}") from error
+
+
+def stamp(path: str | Path) -> Stamp:
+    """Changes when the file does."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def identity(path: str) -> Hashable:

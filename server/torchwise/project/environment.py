@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from torchwise.project.disk import stamp
 from torchwise.project.settings import SettingsError
 
 #: Run with `-I`, so that nothing is imported from the working folder. That also hides what `pip install --user` put
@@ -28,6 +29,8 @@ print(json.dumps(path))
 class Environment:
     def __init__(self, search_path: Sequence[str]) -> None:
         self.search_path = [folder for folder in search_path if os.path.isdir(folder)]
+        #: Changes when a package is installed, upgraded or removed.
+        self.signature = self._current_signature()
 
     @cached_property
     def torch_version(self) -> tuple[int, ...] | None:
@@ -39,10 +42,11 @@ class Environment:
         candidates = (Path(folder, name) for folder in self.search_path for name in (package, f"{package}.py"))
         return next((path for path in candidates if os.path.exists(path)), None)
 
-    @cached_property
-    def signature(self) -> str:
-        """Changes when a package is installed, upgraded or removed."""
-        return repr([(folder, os.stat(folder).st_mtime_ns) for folder in self.search_path if "-packages" in folder])
+    def is_stale(self) -> bool:
+        return self.signature != self._current_signature()
+
+    def _current_signature(self) -> str:
+        return repr([(folder, stamp(folder)) for folder in self.search_path if "-packages" in folder])
 
 
 def find_environment(python: str | None, *, use_active: bool = True) -> Environment:

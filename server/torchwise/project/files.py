@@ -2,97 +2,138 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
-from bisect import insort
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from torchwise.project.discovery import walk
-from torchwise.project.disk import read_bytes
+from torchwise.flow.ir.program import Import
+from torchwise.project.discovery import is_source, walk
+from torchwise.project.disk import Stamp, read_bytes, stamp
 from torchwise.project.settings import Settings, SettingsError, SettingsFinder
+from torchwise.project.word_index import WordIndex
 from torchwise.spec.names import FRAMEWORKS
 from torchwise.text.document import Document, InputError
-from torchwise.text.stored import MAX_SOURCE_CHARACTERS, decode
-from torchwise.text.words import index_words
+from torchwise.text.stored import decode
 
 MAX_PROJECT_FILES = 20_000
 
 _INSTALLED_NAMES = frozenset({*sys.stdlib_module_names, *FRAMEWORKS, "torchvision", "transformers", "timm", "tqdm"})
 
+log = logging.getLogger("torchwise")
+
 
 class ProjectFiles:
-    def __init__(self, root: str, settings: SettingsFinder, overlays: Mapping[str, Document]) -> None:
+    def __init__(
+        self, root: str, settings: SettingsFinder, overlays: Mapping[str, Document], annex: str | None = None
+    ) -> None:
         self.root = root
+        #: A folder that the walk from the root does not reach, and that is searched first.
+        self.annex = annex
         self._settings = settings
         #: Unsaved text, which counts instead of the disk's.
         self._overlays = overlays
-        self._imports: dict[tuple[str, int, str], str | None] = {}
-        self._words: dict[str, str] = {}
+        self._imports: dict[Import, str | None] = {}
+        self._stamps: dict[str, Stamp] = {}
 
     @cached_property
     def scripts(self) -> dict[str, None]:
-        """The files that can be imported, or can call into one another."""
+        """The scripts and notebooks that can be imported, or can call into one another."""
+        paths = self.listed()
+        if len(paths) >= MAX_PROJECT_FILES:
+            log.warning("Only %d files of %s are searched for callers", len(paths), self.root)
+        return dict.fromkeys(paths)
+
+    @property
+    def is_listed(self) -> bool:
+        return "scripts" in self.__dict__
+
+    @property
+    def is_indexed(self) -> bool:
+        return "_index" in self.__dict__
+
+    def listed(self, only: str | None = None) -> list[str]:
+        """What is on the disk now."""
+
+        def walked(settings: SettingsFinder) -> list[str]:
+            paths = (path for top in filter(None, (self.annex, self.root)) for path in walk(top, settings, only))
+            return list(islice(filter(is_source, paths), MAX_PROJECT_FILES))
+
         try:
-            paths = list(islice(walk(self.root, self._settings), MAX_PROJECT_FILES))
+            return walked(self._settings)
         except SettingsError:
             # A broken config elsewhere in the tree is reported when a file under it is checked.
-            paths = list(islice(walk(self.root, SettingsFinder(Settings())), MAX_PROJECT_FILES))
-        return dict.fromkeys(path for path in paths if path.endswith(".py"))
+            return walked(SettingsFinder(Settings()))
+
+    def has_scripts_under(self, folder: str) -> bool:
+        return folder in self._folders
 
     def document(self, path: str) -> Document | None:
+        if path in self._overlays:
+            return self._overlays[path]
+        self._stamps[path] = stamp(path)
         try:
-            return self._overlays.get(path) or decode(path, read_bytes(path)).document
+            return decode(path, read_bytes(path)).document
         except InputError:
             return None
 
+    def changed_on_disk(self) -> list[str]:
+        """Of the files that have been read."""
+        return [path for path, known in self._stamps.items() if path not in self._overlays and stamp(path) != known]
+
     def find_module(self, dotted: str, level: int, importer: str) -> str | None:
-        key = dotted, level, importer
+        key = Import(dotted, level, importer)
         if key not in self._imports:
-            self._imports[key] = self._search(dotted.split(".") if dotted else [], level, importer)
+            self._imports[key] = self._search(key)
         return self._imports[key]
 
     def mentioning(self, word: str) -> Sequence[str]:
-        return self._index.get(word, ())
+        return self._index.mentioning(word)
 
     def reindex(self, path: str) -> set[str]:
         """Takes a file's current text, and returns the words that it gained or lost."""
-        if "_index" not in self.__dict__ or path not in self.scripts:
+        self._stamps.pop(path, None)
+        if not self.is_indexed:
             return set()
-        old, new = set(self._words[path].split("\n")), self._read_words(path)
-        for word in old - new:
-            self._index[word].remove(path)
-            if not self._index[word]:
-                del self._index[word]
-        for word in new - old:
-            insort(self._index.setdefault(word, []), path)
-        return old ^ new
+        return self._index.update(path, self.document(path) if path in self.scripts else None)
+
+    def relist(self, added: Collection[str], removed: Collection[str]) -> list[Import]:
+        """Takes files that have come and gone, and returns the imports that now lead elsewhere."""
+        self.scripts = dict.fromkeys([*(path for path in self.scripts if path not in removed), *added])
+        self.__dict__.pop("_folders", None)
+        names = {part.partition(".")[0] for path in (*added, *removed) for part in Path(path).parts}
+        # A package changes the order in which folders are searched, and relative imports need not name theirs.
+        suspects = (
+            each
+            for each in self._imports
+            if "__init__" in names or not each.dotted or not names.isdisjoint(each.dotted.split("."))
+        )
+        moved = {each: found for each in suspects if (found := self._search(each)) != self._imports[each]}
+        self._imports |= moved
+        return list(moved)
 
     @cached_property
-    def _index(self) -> dict[str, list[str]]:
-        index: dict[str, list[str]] = {}
+    def _index(self) -> WordIndex:
+        index = WordIndex()
         for path in sorted(self.scripts):
-            for word in self._read_words(path):
-                index.setdefault(word, []).append(path)
+            index.update(path, self.document(path))
         return index
-
-    def _read_words(self, path: str) -> set[str]:
-        document = self.document(path)
-        words = (
-            index_words(document.cells[0]) if document and len(document.cells[0]) <= MAX_SOURCE_CHARACTERS else set()
-        )
-        words.add("")
-        self._words[path] = "\n".join(words)
-        return words
 
     @cached_property
     def _folders(self) -> set[str]:
-        homes = {Path(os.path.dirname(path)) for path in self.scripts}
-        return {str(folder) for home in homes for folder in (home, *home.parents)}
+        found: set[str] = set()
+        for folder in map(os.path.dirname, self.scripts):
+            while folder not in found:
+                found.add(folder)
+                folder = os.path.dirname(folder)
+        return found
 
-    def _search(self, parts: list[str], level: int, importer: str) -> str | None:
+    def _search(self, wanted: Import) -> str | None:
+        dotted, level, importer = wanted
+        parts = dotted.split(".") if dotted else []
         if level:
             parents = Path(importer).parents
             return self._at(os.path.join(parents[min(level, len(parents)) - 1], *parts), allow_folder=True)

@@ -14,6 +14,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from torchwise.project.discovery import is_installed
+from torchwise.project.disk import stamp
 from torchwise.project.environment import Environment
 from torchwise.project.store import Store, cache_folder
 
@@ -37,6 +39,8 @@ class InstalledPackages:
         self._on_answer = on_answer
         self._answers: dict[str, str | None] = {}
         self._stores: dict[str, Store | None] = {}
+        #: Packages that are worked on in place, with when they were last edited.
+        self._editable: dict[str, tuple[Path, object]] = {}
         self._process: subprocess.Popen[str] | None = None
         self._background = ThreadPoolExecutor(1)
         self._is_closed = False
@@ -52,6 +56,13 @@ class InstalledPackages:
                     self._resolve(callee, store)
         return self._answers[callee]
 
+    def is_lasting(self, callee: str) -> bool:
+        """The answer holds until a package is installed or removed."""
+        return callee not in self.failed and callee.partition(".")[0] not in self._editable
+
+    def is_stale(self) -> bool:
+        return self.environment.is_stale() or any(_last_edit(home) != when for home, when in self._editable.values())
+
     def close(self) -> None:
         self._is_closed = True
         self._background.shutdown(wait=False, cancel_futures=True)
@@ -62,7 +73,9 @@ class InstalledPackages:
         if package not in self._stores:
             home = None if package in sys.stdlib_module_names else self.environment.locate(package)
             is_relevant = home is not None and _mentions_torch(home)
-            version = f"{os.stat(home).st_mtime_ns} {self.environment.signature}" if home and is_relevant else ""
+            if home and is_relevant and not is_installed(str(home)):
+                self._editable[package] = home, _last_edit(home)
+            version = f"{home and stamp(home)} {self._editable.get(package)} {self.environment.signature}"
             self._stores[package] = Store(f"installed {home}", version) if is_relevant else None
         return self._stores[package]
 
@@ -118,6 +131,10 @@ class InstalledPackages:
             process.kill()
             with suppress(OSError, ValueError), process:
                 pass
+
+
+def _last_edit(home: Path) -> object:
+    return max(filter(None, map(stamp, [home, *home.rglob("*.py")])), default=None)
 
 
 def _mentions_torch(home: Path) -> bool:

@@ -32,7 +32,7 @@ class Kept(NamedTuple):
 class ResultCache:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._projects: dict[str, _ProjectCache] = {}
+        self._projects: dict[ProjectFiles, _ProjectCache] = {}
 
     def get(self, path: str) -> Kept | None:
         return self._project(path).get(path, self._settings(path))
@@ -46,9 +46,9 @@ class ResultCache:
 
     def _project(self, path: str) -> _ProjectCache:
         files = self._workspace.files(path)
-        if files.root not in self._projects:
-            self._projects[files.root] = _ProjectCache(files, self._workspace.installed.environment.signature)
-        return self._projects[files.root]
+        if files not in self._projects:
+            self._projects[files] = _ProjectCache(files, self._workspace.installed.environment.signature)
+        return self._projects[files]
 
     def _settings(self, path: str) -> str:
         names, levels = self._workspace.selection(path)
@@ -58,7 +58,9 @@ class ResultCache:
 class _ProjectCache:
     def __init__(self, files: ProjectFiles, environment: str) -> None:
         self._files = files
-        self._store = Store(f"results {files.root}", repr((_code_version(), environment, list(files.scripts))))
+        self._store = Store(
+            f"results {files.root} {files.annex}", repr((_code_version(), environment, list(files.scripts)))
+        )
         self._digests: dict[str, str] = {}
         self._is_changed = False
 

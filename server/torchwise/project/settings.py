@@ -15,6 +15,7 @@ from pathspec import GitIgnoreSpec
 from torchwise.engine.catalogue import UnknownNameError, entry_named
 from torchwise.engine.diagnostics import Severity
 from torchwise.engine.selection import Choice, Selection, expand, select
+from torchwise.project.disk import Stamp, stamp
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -71,7 +72,7 @@ class SettingsFinder:
         self._fixed = fixed
         self._on_error = on_error
         self._found: dict[str, Settings] = {}
-        self._stamps: dict[Path, int | None] = {}
+        self._stamps: dict[Path, Stamp] = {}
 
     def for_file(self, path: str) -> Settings:
         return self.for_folder(os.path.dirname(path))
@@ -88,10 +89,10 @@ class SettingsFinder:
     def is_stale(self, path: str) -> bool:
         """A settings file above `path` has been created, changed or deleted since it was looked for."""
         files = (folder / name for folder in Path(path).parents for name in CONFIG_NAMES)
-        return any(file in self._stamps and self._stamps[file] != _stamp(file) for file in files)
+        return any(file in self._stamps and self._stamps[file] != stamp(file) for file in files)
 
     def _read(self, file: Path) -> Settings | None:
-        self._stamps[file] = _stamp(file)
+        self._stamps[file] = stamp(file)
         try:
             return read_settings(file) if os.path.isfile(file) else None
         except SettingsError as error:
@@ -99,13 +100,6 @@ class SettingsFinder:
                 raise
             self._on_error(error)
             return Settings()
-
-
-def _stamp(file: Path) -> int | None:
-    try:
-        return file.stat().st_mtime_ns
-    except (OSError, ValueError):
-        return None
 
 
 def read_settings(file: Path) -> Settings | None:

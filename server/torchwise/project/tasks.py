@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from torchwise.engine.checker import spent_budgets
@@ -57,15 +57,11 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
         errors = syntax_diagnostics(module.document, selection.level("syntax-error"))
         diagnostics += apply_suppressions(module, errors, selection._replace(names=frozenset())) if errors else []
     diagnostics.sort(key=lambda each: each.location.span)
-    outcomes = workspace.checker(path).outcomes(module)
-    failures = [failure for outcome in outcomes for failure in outcome.failures]
-    read = workspace.checker(path).reads(module)
-    keys = {key for key in read if type(key) is tuple and len(key) == 2}
-    paths, words, asked = (
-        {name for label, name in keys if label == wanted} for wanted in ("file", "word", "installed")
-    )
-    is_cacheable = not failures and asked.isdisjoint(workspace.installed.failed)
-    reads = Reads(sorted(paths | {path}), sorted(words)) if is_cacheable else None
+    checker = workspace.checker(path)
+    failures = [failure for outcome in checker.outcomes(module) for failure in outcome.failures]
+    read = checker.reads(module)
+    is_cacheable = not failures and all(map(workspace.installed.is_lasting, _labelled(read, "installed")))
+    reads = _reads(path, read) if is_cacheable else None
     return FileResult(path, [record_of(each) for each in diagnostics], reads, failures, limits=spent_budgets(read))
 
 
@@ -78,7 +74,10 @@ def diagnose_file(workspace: Workspace, path: str) -> FileResult:
         if document.is_notebook:
             message = f"Cell {span.cell + 1}, line {document.lines(span.cell).row(span.start) + 1}: {each.message}"
             found[index] = Diagnostic(each.rule, each.severity, message, top)
-    return FileResult(path, [], diagnostics=found)
+    module = workspace.module(path)
+    return FileResult(
+        path, [], _reads(path, workspace.checker(path).reads(module) if module else ()), diagnostics=found
+    )
 
 
 def fix_file(workspace: Workspace, path: str, raw: bytes | None = None, *, allow_unsafe: bool = False) -> FileResult:
@@ -97,6 +96,14 @@ def add_ignores(workspace: Workspace, path: str, raw: bytes | None = None) -> Fi
     workspace.set_text(path, stored.document)
     edits = ignore_edits(stored.document, workspace.check(path))
     return FileResult(path, [], rewrite=Rewrite(stored, stored.document.edited(edits), len(edits)) if edits else None)
+
+
+def _reads(path: str, read: Collection[Hashable]) -> Reads:
+    return Reads(sorted({path, *_labelled(read, "file")}), sorted(_labelled(read, "word")))
+
+
+def _labelled(read: Collection[Hashable], label: str) -> set[str]:
+    return {key[1] for key in read if type(key) is tuple and len(key) == 2 and key[0] == label}
 
 
 def _load(path: str, raw: bytes | None) -> StoredFile | None:

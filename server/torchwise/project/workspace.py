@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from torchwise.engine.checker import Checker
 from torchwise.engine.diagnostics import Diagnostic
 from torchwise.engine.fixing import fix_document
 from torchwise.engine.selection import Choice, Selection
-from torchwise.flow.ir.program import Program
+from torchwise.flow.ir.program import Import, Program
 from torchwise.flow.ir.source_files import Module
-from torchwise.project.discovery import find_root
+from torchwise.project.discovery import find_root, is_installed, is_source
 from torchwise.project.files import ProjectFiles
 from torchwise.project.installed import InstalledPackages
 from torchwise.project.pins import Pins
 from torchwise.project.settings import SettingsFinder
 from torchwise.spec.releases.api_change import ASSUMED_TORCH, TorchVersions
 from torchwise.text.document import Document, Span
+
+
+class Change(NamedTuple):
+    """What findings that are kept elsewhere may have rested on."""
+
+    paths: Set[str] = frozenset()
+    #: Those that a file has gained or lost.
+    words: Set[str] = frozenset()
+    added: Set[str] = frozenset()
+    removed: Set[str] = frozenset()
+    #: Any import may now lead elsewhere.
+    are_imports_affected: bool = False
 
 
 class Workspace:
@@ -33,21 +47,27 @@ class Workspace:
         self._overrides = overrides
         self._folders = sorted(folders, key=len, reverse=True)
         self._overlays: dict[str, Document] = {}
-        self._roots: dict[str, str] = {}
-        self._files: dict[str, ProjectFiles] = {}
-        self._checkers: dict[tuple[str, TorchVersions], Checker] = {}
+        self._homes: dict[str, ProjectFiles] = {}
+        self._files: dict[tuple[str, str | None], ProjectFiles] = {}
+        self._checkers: dict[tuple[ProjectFiles, TorchVersions], Checker] = {}
         self._selections: dict[str, Selection] = {}
 
     def files(self, path: str) -> ProjectFiles:
         """The project that a file belongs to."""
         folder = os.path.dirname(path)
-        if folder not in self._roots:
+        if folder not in self._homes:
             inside = (each for each in self._folders if Path(path).is_relative_to(each))
-            self._roots[folder] = next(inside, None) or find_root(path)
-        root = self._roots[folder]
-        if root not in self._files:
-            self._files[root] = ProjectFiles(root, self.settings, self._overlays)
-        return self._files[root]
+            files = self.files_in(next(inside, None) or find_root(path))
+            # A folder that is ignored, or lies past the limit of files, joins the project for its own files' sake.
+            unlisted = list(takewhile(lambda each: not files.has_scripts_under(str(each)), Path(path).parents))
+            is_apart = unlisted and str(unlisted[-1]).startswith(files.root + os.sep) and not is_installed(path)
+            self._homes[folder] = self.files_in(files.root, str(unlisted[-1])) if is_apart else files
+        return self._homes[folder]
+
+    def files_in(self, root: str, annex: str | None = None) -> ProjectFiles:
+        if (root, annex) not in self._files:
+            self._files[root, annex] = ProjectFiles(root, self.settings, self._overlays, annex)
+        return self._files[root, annex]
 
     def torch_versions(self, path: str) -> TorchVersions:
         """From the setting, else the installed torch, else the project's pins."""
@@ -57,7 +77,7 @@ class Workspace:
 
     def checker(self, path: str) -> Checker:
         files = self.files(path)
-        key = files.root, self.torch_versions(path)
+        key = files, self.torch_versions(path)
         if key not in self._checkers:
             self._checkers[key] = Checker(Program(files, self.installed, key[1]))
         return self._checkers[key]
@@ -73,6 +93,11 @@ class Workspace:
     def check(self, path: str) -> list[Diagnostic]:
         module = self.module(path)
         return self.checker(path).check(module, self.selection(path)) if module else []
+
+    def stages(self, path: str) -> Iterator[list[Diagnostic]]:
+        """The findings as they become known. The last are those of `check`."""
+        yield self.preview(path)
+        yield self.check(path)
 
     def preview(self, path: str, near: Span | None = None) -> list[Diagnostic]:
         module = self.module(path)
@@ -92,15 +117,58 @@ class Workspace:
         finally:
             self.set_text(path, before)
 
-    def set_text(self, path: str, document: Document | None) -> None:
+    def set_text(self, path: str, document: Document | None) -> Change:
         """Takes a file's unsaved text or, for None, what is on the disk now."""
+        before = self._overlays.pop(path, None)
         if document:
             self._overlays[path] = document
-        else:
-            self._overlays.pop(path, None)
-        words = {root: files.reindex(path) for root, files in self._files.items()}
-        for (root, _), checker in self._checkers.items():
-            checker.invalidate([*checker.program.reload(path), *(("word", word) for word in words[root])])
+        return Change() if document and document == before else self._reload([path])
+
+    def refresh(self, paths: Sequence[str]) -> Change:
+        """Takes files or folders that may have come, gone or changed on the disk."""
+        under = tuple(os.path.join(path, "") for path in paths)
+        edited = [path for path in paths if is_source(path) and path not in self._overlays]
+
+        def compare(files: ProjectFiles) -> tuple[set[str], set[str]]:
+            known = {each for each in files.scripts if each.startswith(under)} | (files.scripts.keys() & paths)
+            return known, {each for path in paths for each in files.listed(path)}
+
+        return self._relist(compare, edited)
+
+    def refresh_all(self) -> Change:
+        edited = {path for files in self._files.values() for path in files.changed_on_disk()}
+        return self._relist(lambda files: (set(files.scripts), set(files.listed())), edited)
+
+    def _relist(self, compare: Callable[[ProjectFiles], tuple[set[str], set[str]]], edited: Iterable[str]) -> Change:
+        added, removed, imports = set[str](), set[str](), list[Import]()
+        for files in (each for each in self._files.values() if each.is_listed):
+            known, found = compare(files)
+            if known != found:
+                imports += files.relist(sorted(found - known), known - found)
+                added, removed = added | (found - known), removed | (known - found)
+        if added or removed:
+            self._homes.clear()
+        for checker in self._checkers.values():
+            checker.invalidate(imports)
+        # Files that are not loaded here may import the new ones by their names, or their folders' names.
+        names = {name for path in added for name in (Path(path).stem, Path(path).parent.name)}
+        change = self._reload({*added, *removed, *edited})
+        is_package = any(os.path.basename(path) == "__init__.py" for path in (*added, *removed))
+        importers = {
+            each
+            for files in self._files.values()
+            if files.is_indexed
+            for name in names
+            for each in files.mentioning(name)
+        }
+        return Change(change.paths | importers, change.words, added, removed, is_package)
+
+    def _reload(self, paths: Collection[str]) -> Change:
+        words = {files: {word for path in paths for word in files.reindex(path)} for files in self._files.values()}
+        for (files, _), checker in self._checkers.items():
+            stale = [each for path in paths for each in checker.program.reload(path)]
+            checker.invalidate([*stale, *(("word", word) for word in words[files])])
+        return Change(set(paths), set[str]().union(*words.values()))
 
     def take_answer(self, callee: str) -> None:
         for checker in self._checkers.values():

@@ -16,7 +16,6 @@ from torchwise.text.scanner import logical_line_end, logical_lines, next_code
 _DEFINITION = re.compile(r"(?:(?:async[ \t]+)?(def)|class)[ \t]+(\w+)")
 _CONTINUATION = re.compile(r"(?:else|elif|except|finally)\b")
 
-_CELL_MARKER = re.compile(r"(?:^|(?<=[\r\n]))# ?(?:%%|In\[)")
 _KEY_LENGTH = 60
 _MAX_ALIKE = 16
 
@@ -47,7 +46,7 @@ def outline(document: Document, valid: Iterable[Unit] = ()) -> list[Piece]:
     check_size(document)
     pieces: list[Piece] = []
     for cell, source in enumerate(document.cells):
-        text = mask_magics(source) if document.is_notebook else source
+        text = mask_magics(source) if document.has_magics else source
         lines = list(_lines(text, known) if known else logical_lines(text))
         check_nesting(text, lines)
         # IPython strips an indentation that a whole cell shares.
@@ -107,9 +106,10 @@ def _indent(text: str, line: _Line) -> str:
 
 
 def cell_ends(document: Document, units: Sequence[Unit]) -> set[Unit]:
-    """The last unit of each cell: of a notebook, or of a script that is divided by `# %%` or `# In[1]:`."""
+    """The last unit of each cell: of a notebook, or of a script that was exported from one."""
     if document.is_notebook:
         return set({unit.cell: unit for unit in units}.values())
-    text = document.cells[0]
-    markers = [match.start() for match in _CELL_MARKER.finditer(text)] if "%%" in text or "In[" in text else []
-    return set({bisect(markers, unit.offset): unit for unit in units}.values()) if markers else set()
+    if document.export is None:
+        return set()
+    markers = [match.start() for match in document.export.divider.finditer(document.cells[0])]
+    return set({bisect(markers, unit.offset): unit for unit in units}.values())

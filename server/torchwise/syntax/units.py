@@ -21,6 +21,8 @@ from torchwise.text.words import defining_words, words_in
 _DROPPED_MARGIN = re.compile(r"^[ \t\f\ufeff]*[\f\ufeff]", re.MULTILINE)
 # A project repeats its imports in many files, and trees are immutable.
 _parse_common = lru_cache(maxsize=2048)(cst.parse_module)
+# The server parses an edited unit to see whether it is whole, and then takes it in.
+_parse_recent = lru_cache(maxsize=4)(cst.parse_module)
 
 #: In characters. Writing out a shorter unit takes under a millisecond.
 _LONG = 1000
@@ -124,7 +126,7 @@ class Unit:
             source += f"\n{self.indent} pass"
         try:
             source = f"if 1:\n{source}\n" if self.indent else f"{source}\n"
-            return _parse_common(source) if source.startswith(("import ", "from ")) else cst.parse_module(source)
+            return (_parse_common if source.startswith(("import ", "from ")) else _parse_recent)(source)
         except cst.ParserSyntaxError as error:
             self.error = min(self._offset(error.raw_line, error.raw_column), len(self.text.rstrip())), error.message
         except (cst.CSTValidationError, cst.CSTLogicError, SyntaxError, ValueError, TypeError) as error:

@@ -16,7 +16,7 @@ def syntax_errors(document: Document) -> Iterator[tuple[Span, str]]:
     """The first error of each cell. The document must be within the limits of size and nesting."""
     for cell, source in enumerate(document.cells):
         # Python's own parser is ten times as fast, but libcst also knows the syntax of newer versions.
-        complaint = _complaint(mask_magics(source) if document.is_notebook else source)
+        complaint = _complaint(mask_magics(source) if document.has_magics else source)
         if complaint is None:
             continue
         alone = Document(document.path, (source,), document.is_notebook)

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from torchwise.text.exports import Export, export_of
 from torchwise.text.lines import LineIndex, split_lines
 
 
@@ -42,6 +43,15 @@ class Document:
     is_notebook: bool = False
 
     @cached_property
+    def export(self) -> Export | None:
+        """The tool that wrote this script from a notebook."""
+        return None if self.is_notebook else export_of(self.cells[0])
+
+    @property
+    def has_magics(self) -> bool:
+        return self.is_notebook or self.export is not None
+
+    @cached_property
     def _indexes(self) -> dict[int, LineIndex]:
         return {}
 
@@ -63,8 +73,21 @@ class Document:
     def edits_to(self, other: Document) -> Iterator[Edit]:
         """Replaces only the lines that differ."""
         for cell, texts in enumerate(zip(self.cells, other.cells, strict=True)):
-            old, new = map(split_lines, texts)
-            starts = [0, *accumulate(map(len, old))]
-            for tag, first, last, start, end in SequenceMatcher(None, old, new).get_opcodes() if old != new else ():
-                if tag != "equal":
-                    yield Edit(Span(cell, starts[first], starts[last]), "".join(new[start:end]))
+            if texts[0] != texts[1]:
+                yield from _line_edits(cell, *map(split_lines, texts))
+
+
+def _common_length(old: list[str], new: list[str]) -> int:
+    differing = (index for index, lines in enumerate(zip(old, new, strict=False)) if lines[0] != lines[1])
+    return next(differing, min(len(old), len(new)))
+
+
+def _line_edits(cell: int, old: list[str], new: list[str]) -> Iterator[Edit]:
+    # The matcher is slow on long files, and pairs up lines that merely repeat, so it sees only what lies between.
+    head = _common_length(old, new)
+    tail = _common_length(old[head:][::-1], new[head:][::-1])
+    starts = [0, *accumulate(map(len, old))][head:]
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    for tag, first, last, start, end in SequenceMatcher(None, old, new).get_opcodes():
+        if tag != "equal":
+            yield Edit(Span(cell, starts[first], starts[last]), "".join(new[start:end]))

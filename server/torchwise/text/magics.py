@@ -17,10 +17,16 @@ _HELP_OR_AUTOMAGIC = re.compile(
     r"|(?:pip|conda|cd|ls|cat|mkdir|rm|cp|mv|run|env|matplotlib|load_ext)[ \t]+"
     r"(?!(?:if|in|is|or|and|not)\b)(?:[\w~\"']|[-./]+\w|\.\.)[^\r\n]*)"
 )
+_MAY_HOLD_MAGIC = re.compile(r"[%!?]|\b(?:pip|conda|cd|ls|cat|mkdir|rm|cp|mv|run|env|matplotlib|load_ext)[ \t]")
+_PROMPTED_LINE = re.compile(r"([ \t]*(?:>>>|\.\.\.) ?)([^\r\n]*)|[^\r\n]+")
 
 
 def mask_magics(cell: str) -> str:
     """Python of the same length as `cell`. A magic or shell line becomes an expression that means nothing."""
+    if has_prompts(cell):
+        return _PROMPTED_LINE.sub(lambda line: " " * len(line[1] or line[0]) + (line[2] or ""), cell)
+    if not _MAY_HOLD_MAGIC.search(cell):
+        return cell
     pieces: list[str] = []
     copied = position = 0
     while found := next_code(cell, position):
@@ -38,6 +44,11 @@ def mask_magics(cell: str) -> str:
         else:
             position = logical_line_end(cell, code)
     return "".join(pieces) + cell[copied:]
+
+
+def has_prompts(cell: str) -> bool:
+    """It was pasted from a console. IPython strips the prompts, and what stands between them is output."""
+    return cell.lstrip().startswith(">>> ")
 
 
 def _timed_prefix(cell: str, timed: re.Match[str]) -> str:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torchwise.text.document import InputError
 from torchwise.text.lines import newline_of, split_lines
 
 _DECODER = json.JSONDecoder()
+_OTHER_KERNEL = re.compile(
+    r"(?:ir|r|julia|bash|scala|sparkr?kernel|xcpp\d*|matlab|octave|java|javascript|tslab|rust|gophernotes|itorch)\b"
+)
 _GAP = re.compile(r"[\s,:]*")
 _ESCAPED_LINE = re.compile(r"(?:[^\\]|\\[^n])*\\n|(?:[^\\]|\\[^n])+")
 
@@ -23,7 +27,7 @@ def read_cells(text: str) -> tuple[str, ...]:
     cells = notebook.get("cells") if isinstance(notebook, dict) else None
     if not isinstance(cells, list):
         raise InputError("unreadable-file", "The notebook has no `cells` list: only nbformat 4 is supported")
-    is_python = _language(notebook).startswith(("python", "ipython"))
+    is_python = _is_python(notebook)
     return tuple(_source(cell, number) if is_python else "" for number, cell in enumerate(cells, 1))
 
 
@@ -39,13 +43,14 @@ def write_cells(text: str, cells: Sequence[str]) -> str:
     return "".join(pieces) + text[copied:]
 
 
-def _language(notebook: dict[str, Any]) -> str:
-    for section, key in (("language_info", "name"), ("kernelspec", "language")):
-        try:
-            return str(notebook["metadata"][section][key]).lower() or "python"
-        except (KeyError, TypeError):
-            continue
-    return "python"
+def _is_python(notebook: dict[str, Any]) -> bool:
+    for section, key in (("language_info", "name"), ("kernelspec", "language"), ("kernelspec", "name")):
+        with suppress(KeyError, TypeError):
+            if name := str(notebook["metadata"][section][key]).lower():
+                # A kernel's name is the user's choice, so only those of other languages' kernels tell anything.
+                is_kernel = (section, key) == ("kernelspec", "name")
+                return not _OTHER_KERNEL.match(name) if is_kernel else name.startswith(("python", "ipython", "pyspark"))
+    return True
 
 
 def _source(cell: object, number: int) -> str:

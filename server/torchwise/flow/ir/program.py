@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torchwise.flow.ir.inquiry import note_read
 from torchwise.flow.ir.sharing import SharedAnswers
 from torchwise.flow.ir.source_files import Module
 from torchwise.spec.releases.api_change import TorchVersions
 from torchwise.text.document import Document
+
+
+class Import(NamedTuple):
+    dotted: str
+    #: How many dots lead it.
+    level: int
+    importer: str
 
 
 class Files(Protocol):
@@ -20,7 +27,7 @@ class Files(Protocol):
         """The path of the project's file, or of its package folder, that an import names."""
 
     def mentioning(self, word: str) -> Sequence[str]:
-        """The project's scripts whose text holds `word`, sorted."""
+        """The project's files whose text holds `word`, sorted."""
 
 
 class Resolver(Protocol):
@@ -48,6 +55,7 @@ class Program:
         return self.modules[path]
 
     def find_module(self, dotted: str, level: int, importer: Module) -> str | None:
+        note_read(Import(dotted, level, importer.path))
         return self._files.find_module(dotted, level, importer.path)
 
     def files_mentioning(self, word: str) -> Sequence[str]:

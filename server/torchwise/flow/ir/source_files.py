@@ -12,7 +12,7 @@ from torchwise.flow.ir.inquiry import note_read
 from torchwise.flow.ir.values import Defined, Definition, Imported
 from torchwise.syntax.outline import Piece, cell_ends, outline
 from torchwise.syntax.units import Unit, UnitKind
-from torchwise.text.document import Document, InputError
+from torchwise.text.document import Document, InputError, Span
 
 
 class Module:
@@ -30,6 +30,7 @@ class Module:
         self._mentions: dict[str, list[Function]] = {}
         self._defined: set[str] = set()
         self._renames: dict[str, str] | None = None
+        self._last_outline: tuple[Document | None, list[Piece]] = None, []
         path = PurePath(self.path)
         self.stem = path.parent.name if path.stem == "__init__" else path.stem
         self.is_test = is_test_file(self.path)
@@ -82,7 +83,7 @@ class Module:
         """Takes the file's new text, keeps the units that did not change, and returns what did."""
         self.document, self.error = document, None
         try:
-            pieces = outline(document, (unit for unit in self.units if unit.is_known_valid))
+            pieces = self._outline(document)
         except InputError as error:
             self.error, pieces = error, []
         old_units, old_names = self.units, self._global_signatures() if self.code.is_interpreted else None
@@ -110,6 +111,21 @@ class Module:
                 names = old_names.keys() | new_names.keys()
                 changed |= {(self, "global", name) for name in names if old_names.get(name) != new_names.get(name)}
         return changed
+
+    def newly_broken(self, document: Document) -> list[Span]:
+        """The units that would be new with this text, and do not parse. Raises `InputError` past a limit."""
+        known = {unit.text for unit in self.units}
+        pieces = (each for piece in self._outline(document) for each in (piece, *piece.members))
+        return [
+            Span(each.cell, each.offset, each.offset + len(each.text))
+            for each in pieces
+            if each.text not in known and Unit(self.path, each.kind, each.text, each.indent).statements is None
+        ]
+
+    def _outline(self, document: Document) -> list[Piece]:
+        if self._last_outline[0] != document:
+            self._last_outline = document, outline(document, (unit for unit in self.units if unit.is_known_valid))
+        return self._last_outline[1]
 
     def _mark_cell_ends(self, changed: set[Hashable]) -> None:
         last = cell_ends(self.document, list(self.units))
@@ -192,7 +208,11 @@ class _Rebuild:
     def _unit(self, piece: Piece, key: Hashable) -> Unit:
         unit = self.old_units.get(key)
         document = self.module.document
-        written = document.cells[piece.cell][piece.offset :][: len(piece.text)] if document.is_notebook else piece.text
+        written = (
+            document.cells[piece.cell][piece.offset : piece.offset + len(piece.text)]
+            if document.has_magics
+            else piece.text
+        )
         if unit is None or (unit.written, unit.text, unit.indent) != (written, piece.text, piece.indent):
             unit = Unit(self.module.path, piece.kind, piece.text, piece.indent, written)
         unit.cell, unit.offset = piece.cell, piece.offset

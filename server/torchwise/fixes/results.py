@@ -41,7 +41,7 @@ def can_assign(target: Read, result: Value) -> bool:
             "double",
             "half",
         )
-    if rebinding.may_be_leaf(ref) or rebinding.needs_old_value(target, result):
+    if rebinding.may_be_leaf(ref):
         return False
     if isinstance(target, Name):
         is_effective = rebinding.next_read(target) or not rebinding.is_borrowed(ref) or _is_shared(target)

@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+from torchwise.flow.ir.values import Op
+from torchwise.flow.resolve import sources
+
 from collections.abc import Iterator
 
 from torchwise.fixes.expressions import with_parentheses
@@ -42,11 +45,19 @@ def tensor_copy_construct(call: Call) -> Iterator[Finding]:
     When the value may also be a list or an array. `torch.as_tensor` takes all of these without a warning.
     """
     data = call.argument(0, "data")
-    if data is None or callee_name(call) != "torch.tensor" or kinds.kinds(data) != {Kind.TENSOR}:
+    if data is None or callee_name(call) != "torch.tensor" or not _is_tensor(data):
         return
     if not roles.is_test(call.function) and not is_version_guarded(call):
         message = f"{quote(data)} is a tensor already, and torch warns about this copy; `.detach().clone()` makes it"
         yield Finding(call, message, fixes=[_clone(call, data)], certainty=proven_if(is_surely_tensor(data)))
+
+
+def _is_tensor(data: Value) -> bool:
+    """A total that starts as a number counts, if a loop adds tensors to it."""
+    found = kinds.kinds(data)
+    if found != {Kind.TENSOR, Kind.NUMBER}:
+        return found == {Kind.TENSOR}
+    return any(isinstance(each.value, Op) and each.value.loops() for each in sources.local_sources(data))
 
 
 def _clone(call: Call, data: Value) -> Fix | None:

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from itertools import starmap
+
 from collections.abc import Iterator, Sequence
 
 import libcst as cst
@@ -143,9 +145,11 @@ def _assignment(whole: Value, parts: Sequence[Value]) -> Fix | None:
         targets = targets[:1]
     elif isinstance(whole, Collection) and not (whole.form == "tuple" and whole.is_exact and len(parts) > 1):
         return None
-    if not all(
-        isinstance(part, Read) or results.can_assign(target, part) for part, target in zip(parts, targets, strict=False)
-    ):
+    changed = [(target, part) for target, part in zip(targets, parts, strict=False) if not isinstance(part, Read)]
+    if not all(starmap(results.can_assign, changed)):
+        return None
+    # Tensors that move together may each seem to need the old place of the other.
+    if changed and all(starmap(rebinding.needs_old_value, changed)):
         return None
     title = f"Assign the result{'s' * (len(targets) > 1)} to {', '.join(map(quote, targets))}"
     return unsafe("assign", title, results.assign_result(whole, targets))

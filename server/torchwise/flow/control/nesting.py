@@ -8,8 +8,9 @@ from itertools import pairwise
 from torchwise.flow.ir.allowance import allows, first
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current
-from torchwise.flow.ir.values import Block, Branch, Call, Const, Op, Read, Step, Value
-from torchwise.flow.resolve import callers, calls, sources
+from torchwise.flow.ir.values import Block, Branch, Call, Const, Element, Op, Param, Part, Read, Step, Value
+from torchwise.flow.resolve import callers, calls, constants, sources
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 
 def activations(subject: Value | Ref, is_enough: Callable[[Ref], object]) -> list[Ref]:
@@ -21,6 +22,12 @@ def activations(subject: Value | Ref, is_enough: Callable[[Ref], object]) -> lis
         pending += reversed(wider)
         found += [] if wider else [ref]
     return first(Budget.CHAINS, found)
+
+
+def contexts(subject: Value | Ref) -> list[Ref]:
+    """The value under each whole chain of known callers that can reach it."""
+    found = activations(subject, lambda _: False)
+    return [each for each in found if not (each.frame and any(map(constants.is_dead, sites(each))))]
 
 
 def sites(ref: Ref) -> list[Ref]:
@@ -66,23 +73,55 @@ def period(guard: Ref) -> Ref | None:
 
 
 def ingredients(ref: Ref) -> Iterator[Ref]:
-    """The parts of an expression, and of the expressions that its names and helpers stand for."""
-    pending, seen = [ref], {ref}
+    """The parts of an expression, and of the expressions that its names and helpers stand for, but not a model's."""
+
+    def parts(each: Ref) -> Iterator[Ref]:
+        value = each.value
+        if isinstance(value, Read | Call):
+            yield from (made for made in sources.local_sources(each) if _passes_around(made) <= _passes_around(ref))
+        if not isinstance(value, Read):
+            yield from map(each.at, value.arguments if isinstance(value, Call) else value.children())
+
+    return _closure([ref], parts)
+
+
+def inputs(call: Ref) -> Iterator[Ref]:
+    """All that the result of a call or an operator is computed from, as far back as the elements of loops."""
+
+    def parts(each: Ref) -> Iterator[Ref]:
+        value = each.value
+        if not isinstance(value, Element) or value.children():
+            yield from map(each.at, [value.base] if isinstance(value, Part) else value.children())
+        if isinstance(value, Call):
+            yield from (result for frame in calls.helpers_called(each) for result in calls.returned(frame))
+        elif isinstance(value, Read | Step | Param) and not sources.is_open_parameter(each):
+            yield from sources.upstream(each)
+
+    return _closure([call.at(each) for each in _operands(call.value)], parts)
+
+
+def _operands(value: Value) -> Sequence[Value]:
+    is_method = isinstance(value, Call) and value.name in TENSOR_METHODS
+    return value.arguments if isinstance(value, Call) and not is_method else value.children()
+
+
+def _closure(pending: list[Ref], parts: Callable[[Ref], Iterator[Ref]]) -> Iterator[Ref]:
+    seen = set(pending)
     for each in pending:
         yield each
-        value = each.value
-        parts = [each.at(part) for part in value.children() if not (isinstance(value, Call) and part is value.func)]
-        if isinstance(value, Read | Call):
-            parts = [*sources.local_sources(each), *(parts if isinstance(value, Call) else ())]
-        fresh = [part for part in parts if part not in seen]
+        fresh = [part for part in dict.fromkeys(parts(each)) if part not in seen]
         seen.update(fresh)
-        pending += fresh if len(pending) < 64 else ()
+        pending += fresh
+
+
+def _passes_around(ref: Ref) -> int:
+    return sum(site.value.function.name == "forward" for site in sites(ref))
 
 
 def steps_in(block: Ref) -> Iterator[Ref]:
-    """The steps inside a block, with those of the helpers that it calls."""
-    assert isinstance(block.value, Block)
-    return _with_helpers(block.value.contents(), block.frame, lambda _: True)
+    """The steps inside a block, or a single step, with those of the helpers that it calls."""
+    value = block.value
+    return _with_helpers(value.contents() if isinstance(value, Block) else [value], block.frame, lambda _: True)
 
 
 def steps_of_function(ref: Ref, enters: Callable[[Frame], bool] = lambda _: True) -> Iterator[Ref]:

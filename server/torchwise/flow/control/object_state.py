@@ -125,6 +125,8 @@ class Watch(Generic[S]):
 
     def settings_by(self, step: Ref) -> Sequence[Setting[S]]:
         """What one step does to the object. Empty if nothing, or if only its callee can tell."""
+        if not (isinstance(step.value, Call) or any(self.aspect.changes(step))):
+            return ()
         found: Sequence[Setting[S]] = _settings_by((self.aspect, self.subject, self.companions, step))
         return found
 
@@ -175,11 +177,10 @@ class Watch(Generic[S]):
 @remembered(on_cycle=())
 def _settings_by(question: tuple[Aspect[Any], Ref | None, tuple[Ref, ...], Ref]) -> Sequence[Setting[Any]]:
     aspect, subject, companions, step = question
-    if changes := list(aspect.changes(step)):
-        verdicts = ((each, _concerns(aspect, each, subject)) for each in changes)
-        return [Setting(each.state if verdict else None, step) for each, verdict in verdicts if verdict is not False]
-    if not isinstance(step.value, Call):
-        return ()
+    verdicts = [(each.state, _concerns(aspect, each, subject)) for each in aspect.changes(step)]
+    found = [Setting(state if verdict else None, step) for state, verdict in verdicts if verdict is not False]
+    if found or not isinstance(step.value, Call) or any(state is not None for state, _ in verdicts):
+        return found
     if subject and aspect.initial and any(each.value is step.value for each in objects.objects(subject)):
         return (Setting(aspect.initial(step), step, is_creation=True),)
     watched = [each for each in (subject, *companions) if each]

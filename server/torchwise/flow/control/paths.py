@@ -10,9 +10,14 @@ import libcst as cst
 from torchwise.flow.control import conditions
 from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current
-from torchwise.flow.ir.values import Branch, Loop, Step, Unparsed, Value
-from torchwise.flow.resolve import assumptions, callers, calls, constants
+from torchwise.flow.ir.values import Branch, Call, Loop, Step, Unparsed, Value
+from torchwise.flow.resolve import assumptions, callers, calls, classes, constants, objects
+from torchwise.flow.resolve.names import callee_name
+
+_EXITS = frozenset({"exit", "quit", "sys.exit", "os._exit"})
+_EXIT_NAMES = frozenset(name.rpartition(".")[2] for name in _EXITS)
 
 
 @dataclass
@@ -120,22 +125,24 @@ class _Search:
         assert isinstance(first, Step)
         body = first.function.body
         boundary = body.exit if self.is_forward else body.entry
-        pending, seen, leaves = self._next(first, first), set(), False
+        # Until a path comes round to another turn, the conditions around `origin` hold for it too.
+        pending = [(each, bool(first.guards())) for each in self._next(first, first)]
+        seen, leaves = set(), False
         current().spend()
         while pending:
-            step = pending.pop()
-            if step in seen:
+            step, is_same_turn = state = pending.pop()
+            if state in seen:
                 continue
-            seen.add(step)
+            seen.add(state)
             ref = origin.at(step)
             if step is boundary:
                 leaves = True
             elif self.within and depth == 0 and not self.within.holds(step):
                 self.found.reaches_end = True
-            elif self._passes(ref, first, depth):
+            elif not self._is_impossible(ref, first, is_same_turn) and self._passes(ref, depth):
                 self.found.comes_round |= step is self.start.value and self.start.frame in (None, ref.frame)
-                if step is not first:
-                    pending += self._next(step, first)
+                onward = self._next(step, first) if step is not first else ()
+                pending += [(each, is_same_turn and not _turns(step, each, first)) for each in onward]
         return leaves
 
     def _next(self, step: Step, origin: Step) -> list[Step]:
@@ -143,25 +150,25 @@ class _Search:
             return [each for each in step.before if each.order < step.order]
         return list(step.after if self.is_forward else step.before)
 
-    def _passes(self, ref: Ref, origin: Step, depth: int) -> bool:
+    def _passes(self, ref: Ref, depth: int) -> bool:
         step = ref.value
         if isinstance(step, Unparsed):
             self.found.reaches_unseen = True
             self.found.unparsed.append(ref)
-            return False
-        if self.is_forward and isinstance(step, Branch) and self._is_impossible(ref, step, origin):
-            return False
-        if not self.is_forward and any(self._is_impossible(ref, each, origin) for each in _branches(step)):
             return False
         if self.is_hit(ref):
             self.found.hits.append(ref)
             if run := current().run:
                 assumptions.rules_out(run, ref)  # notes the conditions that the hit hangs on
             return False
+        if isinstance(step, Call) and step.name in _EXIT_NAMES and callee_name(step) in _EXITS:
+            self.found.reaches_end |= self.is_forward
+            return False
         # A call that the search came out of is entered again: the next turn runs the rest of the callee too.
         if step is self.start.value or (self.enters and not self.enters(ref)):
             return True
-        verdicts = [self._passes_through(frame, depth + 1) for frame in calls.helpers_called(ref)]
+        frames = (each for each in calls.helpers_called(ref) if not _is_for_sibling(each, self.start.value.function))
+        verdicts = [self._passes_through(frame, depth + 1) for frame in frames]
         return any(verdicts) or not verdicts
 
     def _passes_through(self, frame: Frame, depth: int) -> bool:
@@ -172,10 +179,31 @@ class _Search:
             self.passable[frame] = self._walk(Ref(start, frame), depth) or not has_end
         return self.passable[frame]
 
-    def _is_impossible(self, ref: Ref, branch: Branch, origin: Step) -> bool:
-        if (ref.frame or current().run) and constants.truth(ref.at(branch.test)) is (not branch.taken):
-            return True
-        return bool(origin.guards()) and conditions.never_takes(ref.at(branch), ref.at(origin))
+    def _is_impossible(self, ref: Ref, origin: Step, is_same_turn: bool) -> bool:
+        step, given = ref.value, ref.at(origin)
+        for branch in ([step] if isinstance(step, Branch) else []) if self.is_forward else _branches(step):
+            if (ref.frame or current().run) and constants.truth(ref.at(branch.test)) is (not branch.taken):
+                return True
+            if is_same_turn and conditions.takes(ref.at(branch), given) is False:
+                return True
+            if not is_same_turn and origin.guards() and conditions.never_takes(ref.at(branch), given):
+                return True
+        return False
+
+
+def _turns(step: Step, following: Step, origin: Step) -> bool:
+    """The path goes on into another turn of a loop around `origin`."""
+    return isinstance(step, Loop) and step.holds(origin) and step.holds(following)
+
+
+def _is_for_sibling(frame: Frame, start: Function) -> bool:
+    """A base class calls a hook on `self`, and this is the override of another subclass than the one we came from."""
+    owner, receiver = frame.function.owner, frame.call and frame.call.receiver
+    if not (owner and start.owner and receiver and objects.is_self(receiver)):
+        return False
+    ours, theirs = classes.lineage(start.owner), classes.lineage(owner)
+    is_apart = owner not in ours and start.owner not in theirs
+    return is_apart and receiver.function.owner in ours and receiver.function.owner is not owner
 
 
 def _branches(step: Value) -> list[Branch]:

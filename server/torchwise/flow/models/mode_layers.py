@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from torchwise.flow.control import conditions, nesting
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.derived import element_of
 from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
@@ -14,8 +17,6 @@ from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.spec.pytorch import modes as spec
 
 _HOLDERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "TransformerEncoder", "TransformerDecoder"})
-_KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
-_MAX_OPTIONS = 4
 _ADDERS = frozenset({"add_module", "append", "extend", "insert"})
 
 
@@ -29,7 +30,12 @@ class ModeLayer(NamedTuple):
 @fact(on_cycle=None)
 def mode_layer(ref: Ref) -> ModeLayer | None:
     """One layer that makes a Module depend on its mode, in any of the objects that the value may be."""
-    return _first(map(_in_object, objects.prototypes(ref)))
+    made = objects.prototypes(ref)
+    if len(made) > 1:
+        made = [
+            each for each in made if not any(conditions.never_takes(one, ref) for one in nesting.guards_around(each))
+        ]
+    return _any(map(_in_object, made))
 
 
 def possible_mode_layer(ref: Ref) -> ModeLayer | None:
@@ -37,11 +43,11 @@ def possible_mode_layer(ref: Ref) -> ModeLayer | None:
     if found := mode_layer(ref):
         return found
     made = objects.prototypes(ref)
-    is_unseen = all(not (objects.class_of(each) or callee_name(each).startswith(_KNOWN_LIBRARIES)) for each in made)
+    is_unseen = all(not (objects.class_of(each) or callee_name(each).startswith(spec.KNOWN_LIBRARIES)) for each in made)
     return ModeLayer(spec.EITHER, None) if made and is_unseen else None
 
 
-def _first(options: Iterable[ModeLayer | None]) -> ModeLayer | None:
+def _any(options: Iterable[ModeLayer | None]) -> ModeLayer | None:
     return next(filter(None, options), None)
 
 
@@ -52,10 +58,10 @@ def _in_object(source: Ref) -> ModeLayer | None:
     call = source.value
     if not isinstance(call, Call):
         return None
-    if options := objects.registered_classes(source)[:_MAX_OPTIONS]:
-        return _first(_in_instance(source, each) for each in options if classes.is_module_class(each))
+    if options := first(Budget.ALTERNATIVES, objects.registered_classes(source)):
+        return _any(_in_instance(source, each) for each in options if classes.is_module_class(each))
     if callee_name(call).removeprefix("torch.nn.") in _HOLDERS:
-        return _first(map(mode_layer, _held(source, call)))
+        return _any(map(mode_layer, _held(source, call)))
     return _in_library_call(source, call)
 
 
@@ -87,7 +93,7 @@ def _in_library_call(ref: Ref, call: Call) -> ModeLayer | None:
         if literal is None:
             return ModeLayer(spec.EITHER, call)  # the user chooses the architecture, and most have one
         return ModeLayer(spec.BATCH_NORM, call) if spec.names_model_with_batch_norm(str(literal.value)) else None
-    if is_picked_from_torchvision(call):
+    if is_picked_from_zoo(call):
         return ModeLayer(spec.EITHER, call)
     what = spec.mode_dependent_layers(name)
     return ModeLayer(what, call) if what and "norm_layer" not in call.keywords else None
@@ -101,13 +107,13 @@ def _is_single_recurrent_layer(ref: Ref, call: Call, name: str) -> bool:
     return depth is None or getattr(constants.constant(ref.at(depth)), "value", None) == 1
 
 
-def is_picked_from_torchvision(call: Call) -> bool:
+def is_picked_from_zoo(call: Call) -> bool:
     """`models.__dict__[name]()` or `getattr(models, name)()`."""
     func = call.func
     if isinstance(func, Item):
-        return qualified_name(func.base) == "torchvision.models.__dict__"
+        return qualified_name(func.base) == f"{spec.MODEL_ZOO}.__dict__"
     is_lookup = isinstance(func, Call) and callee_name(func) == "getattr" and bool(func.args)
-    return is_lookup and isinstance(func, Call) and qualified_name(func.args[0]) == "torchvision.models"
+    return is_lookup and isinstance(func, Call) and qualified_name(func.args[0]) == spec.MODEL_ZOO
 
 
 def _name_behind(ref: Ref, call: Call) -> str:
@@ -129,9 +135,9 @@ def _in_instance(instance: Ref, cls: Class) -> ModeLayer | None:
         frames = [calls.enter(constructor, None, None, instance)]
     given = instance.value.arguments if isinstance(instance.value, Call) else ()
     return (
-        _first(map(_built_in, frames))
-        or _first(_applied_in(function, instance) for function in roles.forward_path(cls))
-        or _first(mode_layer(instance.at(each)) for each in given if isinstance(each, Name | Attr | Call))
+        _any(map(_built_in, frames))
+        or _any(_applied_in(function, instance) for function in roles.forward_path(cls))
+        or _any(mode_layer(instance.at(each)) for each in given if isinstance(each, Name | Attr | Call))
     )
 
 
@@ -162,7 +168,7 @@ def _built_by(ref: Ref) -> ModeLayer | None:
         return _in_object(ref)
     is_helper = call.name == "__init__" or isinstance(resolve(call.func), Function)
     if is_helper or (call.receiver and objects.is_self(call.receiver)):
-        return _first(map(_built_in, calls.callees(ref))) or _in_library_call(ref, call)
+        return _any(map(_built_in, calls.callees(ref))) or _in_library_call(ref, call)
     return _in_library_call(ref, call)
 
 

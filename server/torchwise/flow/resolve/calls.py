@@ -10,7 +10,7 @@ from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Defined, Element, Name, Param, Value
-from torchwise.flow.resolve import classes, kinds, objects, sources
+from torchwise.flow.resolve import classes, containers, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
 from torchwise.spec.tables.operations import TENSOR_METHODS
@@ -85,20 +85,46 @@ def argument_for(param: Param, frame: Frame) -> Ref | None:
     call = frame.call
     if call is None or param.star:
         return None
-    position = None if param.index is None else param.index - (frame.receiver is not None)
-    if position == -1:
-        return frame.receiver
-    if argument := call.argument(position, param.name):
-        return Ref(argument, frame.caller)
-    return Ref(param.default, frame) if param.default and not call.has_unpacking else None
+    if written := _written_argument(param, frame, call):
+        return written
+    if call.has_unpacking:
+        return _unpacked(Ref(call, frame.caller), param.name)
+    return Ref(param.default, frame) if param.default else None
 
 
 def parameter_for(argument: Value, frame: Frame) -> Param | None:
     """The parameter that receives one of the frame's arguments. None for `*args` and `**kwargs`."""
-    if isinstance(argument, Element):
+    if isinstance(argument, Element) or frame.call is None:
         return None
-    passed = Ref(argument, frame.caller)
-    return next((param for param in frame.function.body.params if argument_for(param, frame) == passed), None)
+    passed, params = Ref(argument, frame.caller), frame.function.body.params
+    return next(
+        (each for each in params if not each.star and _written_argument(each, frame, frame.call) == passed), None
+    )
+
+
+def _written_argument(param: Param, frame: Frame, call: Call) -> Ref | None:
+    position = None if param.index is None else param.index - (frame.receiver is not None)
+    if position == -1:
+        return frame.receiver
+    argument = call.argument(position, param.name)
+    return Ref(argument, frame.caller) if argument else None
+
+
+def _unpacked(ref: Ref, name: str) -> Ref | None:
+    """What a call's `**options` holds under a name, if that is put in at the start and never changed."""
+    options = getattr(ref.value, "keywords", {}).get("**")
+    made = sources.local_sources(ref.at(options.base)) if isinstance(options, Element) else ()
+    if len(made) != 1:
+        return None
+    value, frame = made[0]
+    if isinstance(value, Param) and value.star == "**" and frame and frame.call:
+        if len(value.function.body.reads_of(value.name)) > 1:
+            return None
+        given = frame.call.keywords.get(name)
+        return Ref(given, frame.caller) if given else _unpacked(Ref(frame.call, frame.caller), name)
+    entries = containers.entries(made[0]) if containers.is_mapping(made[0]) else ()
+    held = [each for each in entries if each.key in (name, containers.ANY_KEY)]
+    return held[0].value if len(held) == 1 and held[0].key == name and held[0].where is value else None
 
 
 def is_super_call(call: Call) -> bool:

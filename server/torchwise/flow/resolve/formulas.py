@@ -16,10 +16,12 @@ from torchwise.flow.ir.values import (
     Collection,
     Const,
     Definition,
+    Element,
     Item,
     Name,
     Op,
     Param,
+    Part,
     Store,
     Value,
 )
@@ -101,7 +103,7 @@ def _subject(start: Ref) -> _Subject:
     options = () if sources.is_open_parameter(ref) else [each for each in sources.upstream(ref) if each != ref]
     if options and not isinstance(value, Choice | Call):
         is_steady = not any(_is_repeated(each) or _is_assigned_later(each.value) for each in options)
-        return _Subject(frozenset(options), is_steady)
+        return _Subject(frozenset(options), is_steady and not _is_picked_anew(ref))
     if isinstance(value, Attr):
         holder = _subject(ref.at(value.base)) if value.name in TENSOR_MEMBERS else _holder(ref.at(value.base))
         may_change = value.name in CHANGING_ATTRIBUTES and _is_repeated(ref)
@@ -118,9 +120,9 @@ def _subject(start: Ref) -> _Subject:
         asked = [value.receiver] if value.receiver and not name else []
         found = _built(name or value.name, map(ref.at, (*asked, *value.arguments)))
         return found._replace(is_steady=False) if value.name in STATE_QUERIES and _is_repeated(ref) else found
-    return _Subject(
-        _identity(value) if isinstance(value, Name) else ref, not (_is_repeated(ref) or isinstance(value, Collection))
-    )
+    if isinstance(value, Name):
+        return _Subject(_identity(value), not (any(value.definitions) and _is_repeated(ref)))
+    return _Subject(ref, not (_is_repeated(ref) or isinstance(value, Collection)))
 
 
 def _built(label: str, parts: Iterable[Ref]) -> _Subject:
@@ -149,6 +151,16 @@ def _is_repeated(ref: Ref) -> bool:
     if isinstance(ref.value, Const) and not isinstance(ref.value.parent, Definition):
         return False
     return bool(ref.value.loops() or (frame and frame.call and _is_repeated(Ref(frame.call, frame.caller))))
+
+
+def _is_picked_anew(ref: Ref) -> bool:
+    """Each turn of a loop may take another item of a container, however fixed the items are."""
+    value = ref.value
+    if isinstance(value, Item) and not _subject(ref.at(value.index)).is_steady:
+        return True
+    if isinstance(value, Item | Part):
+        return _is_picked_anew(_origin(ref.at(value.base)))
+    return isinstance(value, Element)
 
 
 def _is_assigned_later(step: Value) -> bool:

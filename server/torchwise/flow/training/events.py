@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import enum
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref, as_ref, fact, remembered
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Attr, Call, Choice, Const, Delete, Loop, Name, Op, Part, Read, Store, Value
-from torchwise.flow.resolve import calls, constants, evidence, kinds, objects
+from torchwise.flow.ir.values import Attr, Call, Choice, Const, Delete, Name, Op, Param, Part, Read, Store, Value
+from torchwise.flow.resolve import callers, calls, constants, evidence, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.spec.kinds import Kind
-from torchwise.spec.pytorch.training import CLIPPING_FUNCTIONS, CLIPPING_METHODS, CLIPPING_NAMES, is_scheduler_maker
+from torchwise.spec.pytorch.training import (
+    CLIPPING_FUNCTIONS,
+    CLIPPING_METHODS,
+    CLIPPING_NAMES,
+    STEPPING_FUNCTIONS,
+    is_scheduler_maker,
+)
+from torchwise.spec.words import Topic, suggests
 
 
 class Action(enum.Enum):
@@ -37,7 +43,7 @@ class Event(NamedTuple):
     subject: Ref | None = None
     #: The gradient scaler that takes part.
     scaler: Ref | None = None
-    #: The Accelerator, Fabric, LightningModule or engine that does it for the user.
+    #: The object of a framework that does it for the user.
     agent: Ref | None = None
 
 
@@ -46,7 +52,6 @@ _NAMES = frozenset(
     {"zero_grad", "backward", "manual_backward", "unscale_", "step", "optimizer_step", "update"}
     | {*CLIPPING_NAMES, *_OVERWRITING_METHODS}
 )
-_OPTIMIZER_WORD = re.compile(r"optim|(?:^|_)opt(?:$|_|[A-Z\d])")
 
 
 def event(subject: Value | Ref) -> Event | None:
@@ -84,10 +89,20 @@ def events_beside(subject: Value | Ref, *actions: Action) -> list[Event]:
     return [each for each in found if each and each.action in actions]
 
 
-def trains(loop: Loop | Ref) -> bool:
-    """A backward pass or an optimizer step runs inside the loop."""
-    steps = nesting.steps_in(as_ref(loop))
-    return any(action(step) in (Action.BACKWARD, Action.STEP) and not constants.is_dead(step) for step in steps)
+def occurrences(call: Call, *companions: Action) -> Iterator[Event]:
+    """A call's event for each chain of callers. A chain ends at the first function that holds one of `companions`."""
+    if event(call) and not roles.is_test(call.function):
+        found = nesting.activations(call, lambda each: events_beside(nesting.sites(each)[-1], *companions))
+        yield from filter(None, map(event, found))
+
+
+def is_training(step: Ref) -> bool:
+    return action(step) in (Action.BACKWARD, Action.STEP)
+
+
+def trains(subject: Value | Ref) -> bool:
+    """A backward pass or an optimizer step runs inside a loop, or is made by a call."""
+    return any(is_training(step) and not constants.is_dead(step) for step in nesting.steps_in(as_ref(subject)))
 
 
 def closure_of(step: Event) -> Ref | None:
@@ -160,7 +175,7 @@ def _library_event(ref: Ref, call: Call, name: str, first: Ref | None) -> Event 
         return Event(Action.CLIP, ref, ref.at(parameters) if parameters else None)
     if name == "torch.autograd.backward":
         return Event(Action.BACKWARD, ref, first, _scaler_of(first) if first else None)
-    return Event(Action.STEP, ref, first) if name.startswith("torch_xla.") and call.name == "optimizer_step" else None
+    return Event(Action.STEP, ref, first) if name in STEPPING_FUNCTIONS else None
 
 
 def _backward(ref: Ref, call: Call, receiver: Ref) -> Event:
@@ -246,12 +261,15 @@ def _kind_by_role(receiver: Ref, call: Call) -> Kind:
     if any(
         each.args and each.receiver and ownership.is_same(receiver.at(each.receiver), receiver) for each in backwards
     ):
-        return Kind.UNKNOWN  # an engine, such as DeepSpeed's
+        return Kind.UNKNOWN  # a framework's engine
     others = [each for each in body.calls if each.name == "step" and each is not call]
-    if "sched" in name.lower():
-        return Kind.SCHEDULER if others or call.loops() else Kind.UNKNOWN
+    if any(_is_given_as_optimizer(each) for each in evidence.family(receiver)):
+        return Kind.OPTIMIZER
+    if suggests(name, Topic.SCHEDULER):
+        is_possible = (others or call.loops()) and all(map(_may_be_scheduler, objects.objects(receiver)))
+        return Kind.SCHEDULER if is_possible else Kind.UNKNOWN
     start = max((each.order for each in backwards if each.order < call.order), default=None)
-    if _OPTIMIZER_WORD.search(name):
+    if suggests(name, Topic.OPTIMIZER):
         return Kind.OPTIMIZER
     if start is None:
         return Kind.UNKNOWN
@@ -259,3 +277,23 @@ def _kind_by_role(receiver: Ref, call: Call) -> Kind:
     is_alone = not any(start < each.order < end for each in others)
     is_foreign = any(isinstance(each.value, Call) and callee_name(each) for each in objects.objects(receiver))
     return Kind.OPTIMIZER if is_alone and not is_foreign else Kind.UNKNOWN
+
+
+def _is_given_as_optimizer(read: Ref) -> bool:
+    call = read.value.parent
+    if not isinstance(call, Call) or call.argument(0, "optimizer") is not read.value:
+        return False
+    if name := callee_name(call):
+        return name.startswith("torch.optim.lr_scheduler.") or is_scheduler_maker(name)
+    return call.name in ("step", "unscale_") and call.receiver is not None and _is_scaler(read.at(call.receiver))
+
+
+def _may_be_scheduler(made: Ref) -> bool:
+    """It is built from an optimizer, or no code says what it is. What an existing caller hides may be anything."""
+    value = made.value
+    if isinstance(value, Call):
+        return any(kinds.kind(made.at(each)) is Kind.OPTIMIZER for each in value.arguments)
+    if isinstance(value, Param):
+        known = callers.callers(value.function)
+        return not (known.frames or known.escapes)
+    return isinstance(value, Name | Attr)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from torchwise.flow.control import conditions, nesting, timeline
-from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Ref, remembered
+from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
 from torchwise.flow.resolve import attributes, callers, classes, objects, roles, sources
 from torchwise.flow.resolve.containers import ITERATION_WRAPPERS
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside
-from torchwise.flow.training.watch import Watch, holding_class
+from torchwise.flow.training.watch import Gradients
 
 _RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
 _VIEWS = frozenset({"range", "len", "enumerate", "zip", "values", "items", "parameters", "named_parameters"})
@@ -29,15 +30,15 @@ class Repeat(NamedTuple):
     is_presumed: bool = False
 
 
-def turns(step: Value | Ref) -> Iterator[tuple[Event, Watch]]:
-    """An event in each of its activations, watched within the nearest loop that repeats it for the same object."""
-    for ref in nesting.activations(step, _repeating_loop):
+def turns(step: Value | Ref, reset: Action) -> Iterator[tuple[Event, Gradients]]:
+    """A step in each of its activations, watched within the nearest loop that repeats it for what `reset` acts on."""
+    repeating_loop = partial(_repeating_loop, reset)
+    for ref in nesting.activations(step, repeating_loop):
         if found := event(ref):
-            optimizer = found.subject if found.action is Action.STEP else None
-            yield found, Watch(optimizer, _repeating_loop(ref), found.scaler)
+            yield found, Gradients(found.subject, repeating_loop(ref), found.scaler)
 
 
-def repeat_without(reset: Action, step: Event, start: Ref, watch: Watch) -> Repeat | None:
+def repeat_without(reset: Action, step: Event, start: Ref, watch: Gradients) -> Repeat | None:
     """The earlier step from which `start` is reached with no `reset`, if that is certain to happen."""
     word, resets = _RESETS[reset]
     reached = watch.last(start, Action.STEP, *resets, first_turn=watch.loop is None)
@@ -87,11 +88,26 @@ def _makes_variety(ref: Ref, loop: Ref) -> bool:
     return False
 
 
-def _repeating_loop(ref: Ref) -> Ref | None:
-    found = event(ref)
-    held = [each for each in (found.subject, found.scaler) if each] if found else []
-    loops = nesting.loops_around(ref)
-    return next((loop for loop in loops if all(_mostly_lasts(each, loop) for each in held)), None)
+def _repeating_loop(reset: Action, ref: Ref) -> Ref | None:
+    step = event(ref)
+    if step is None or step.subject is None:
+        return None
+    held = [each for each in (step.subject, step.scaler) if each]
+    for loop in nesting.loops_around(ref):
+        # Gradients live on the weights, so they outlast an optimizer that is built anew.
+        if all(_mostly_lasts(each, loop) for each in held) or (
+            reset is Action.CLEAR and keeps_weights(step.subject, loop)
+        ):
+            return loop
+    return None
+
+
+def keeps_weights(optimizer: Ref, loop: Ref) -> bool:
+    """On each turn of the loop it is built over the same weights."""
+    if not all(isinstance(each.value, Call) and nesting.is_inside(each, loop) for each in objects.objects(optimizer)):
+        return False
+    weights = ownership.weights_of(optimizer)
+    return weights.is_complete and bool(weights.holders) and not any(varies(each, loop) for each in weights.holders)
 
 
 def _mostly_lasts(ref: Ref, loop: Ref) -> bool:
@@ -155,10 +171,10 @@ def _is_called_repeatedly(step: Ref, holder: Ref) -> bool:
     if outermost.is_module_level or roles.is_test(outermost):
         return False
     if roles.is_framework_method(outermost):
-        # With manual optimisation, Lightning leaves the clearing to the user.
+        # With manual optimisation, the framework leaves the clearing to the user.
         return outermost.name == "training_step" and any(each.mentions("manual_backward") for each in functions)
     known = callers.callers(outermost)
-    owner = holding_class(holder)
+    owner = _holding_class(holder)
     # Callers are left only where the chain of calls grew too long to follow.
     if (known.frames and not owner) or known.has_broken_caller or outermost.name == "__init__":
         return False
@@ -166,6 +182,14 @@ def _is_called_repeatedly(step: Ref, holder: Ref) -> bool:
         return False
     made = objects.objects(holder)
     return bool(made or owner) and all(_outlives(each.value, functions, bool(known.possible)) for each in made)
+
+
+@fact(on_cycle=None)
+def _holding_class(ref: Ref) -> Class | None:
+    """For something like `self.optimizer` or `self.policy.optimizers[0]`, or a name for one: the class of `self`."""
+    reads = (each.value for each in sources.trail(ref, into_callers=False) if isinstance(each.value, Attr))
+    held = next((read for read in reads if any(map(objects.is_self, read.walk()))), None)
+    return attributes.enclosing_class(held.function) if held else None
 
 
 def _may_drive_training(base: str) -> bool:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchwise.flow.control import conditions, nesting
-from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Item, Loop, Name, Op, Param, Read
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Item, Name, Op, Param, Read, Value
 from torchwise.flow.resolve import classes, constants, kinds, objects, sources
-from torchwise.flow.resolve.containers import ITERATION_WRAPPERS
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import ownership
+from torchwise.flow.training import loaders, ownership
 from torchwise.spec.kinds import Kind
-from torchwise.spec.pytorch.training import SCHEDULE_LENGTHS, WARMUP_SCHEDULE_LENGTH, is_scheduler_maker
-
-_COUNTERS = frozenset({"range", "tqdm.trange", "tqdm.tnrange"})
+from torchwise.spec.pytorch.training import schedule_length
 
 
 def optimizer_of(scheduler: Ref) -> Ref | None:
@@ -47,17 +44,14 @@ def is_unconditional(call: Ref, scheduler: Ref, beside: Ref | None = None) -> bo
 
 def length_of(made: Ref) -> Ref | None:
     """The argument that says how many steps a schedule, or one phase of it, takes."""
-    name = callee_name(made)
-    if name == "transformers.get_scheduler" or name.startswith("diffusers."):
-        return _argument(made, None, "num_training_steps")
-    where = SCHEDULE_LENGTHS.get(name) or (WARMUP_SCHEDULE_LENGTH if is_scheduler_maker(name) else None)
+    where = schedule_length(callee_name(made))
     return (_argument(made, None, "steps_per_epoch") or _argument(made, *where)) if where else None
 
 
 def counts_batches(length: Ref, batch_loop: Ref) -> bool:
     """It is a multiple of `len(loader)`."""
-    batches = iterated(batch_loop)
-    found = [list(_factors(each)) for each in sources.sources(length)]
+    batches = loaders.iterated(batch_loop)
+    found = [_factors(each) for each in sources.sources(length)]
     return bool(found) and all(any(_is_batch_count(each, batches) for each in factors) for factors in found)
 
 
@@ -87,39 +81,6 @@ def literal_number(ref: Ref) -> float | None:
     return value.value if isinstance(value, Const) and isinstance(value.value, int | float) else None
 
 
-def iterated(loop: Ref) -> Ref | None:
-    """What a `for` runs over, without `enumerate`, `tqdm` and the like."""
-    assert isinstance(loop.value, Loop)
-    found = loop.at(loop.value.iterable) if loop.value.iterable else None
-    while found:
-        made = sources.local_sources(found)
-        is_wrapped = len(made) == 1 and callee_name(made[0]) in {"enumerate", *ITERATION_WRAPPERS} - {"list"}
-        inner = _argument(made[0], 0, "iterable") if is_wrapped else None
-        if inner is None or inner == found:
-            break
-        found = inner
-    return found
-
-
-def counter(loop: Ref) -> Ref | None:
-    """The `range(...)` that a loop runs over."""
-    over = iterated(loop)
-    made = sources.local_sources(over) if over else ()
-    return made[0] if len(made) == 1 and callee_name(made[0]) in _COUNTERS else None
-
-
-def runs_over_batches(loop: Ref) -> bool:
-    """As opposed to counting epochs or runs."""
-    counted = counter(loop)
-    if counted is None:
-        return iterated(loop) is not None
-    assert isinstance(counted.value, Call)
-    is_sized = (
-        callee_name(each) == "len" for arg in counted.value.args for each in nesting.ingredients(counted.at(arg))
-    )
-    return len(counted.value.args) == 3 or any(is_sized)
-
-
 def _argument(made: Ref, position: int | None, keyword: str) -> Ref | None:
     given = made.value.argument(position, keyword) if isinstance(made.value, Call) else None
     return made.at(given) if given else None
@@ -133,7 +94,7 @@ def _asks_presence(test: Ref, scheduler: Ref) -> bool:
 
 
 def _bounds(loop: Ref) -> Iterator[Ref]:
-    counted = counter(loop)
+    counted = loaders.counter(loop)
     if counted and isinstance(call := counted.value, Call) and len(call.args) in (1, 2):
         stop = call.args[-1]
         terms = stop.operands if isinstance(stop, Op) and stop.operator == "+" else [stop]
@@ -166,19 +127,18 @@ def _whole_of(ref: Ref) -> Ref | None:
     return shares[0] if shares and value.operator == "*" else None
 
 
-def _factors(source: Ref, depth: int = 0) -> Iterator[Ref]:
-    yield source
+@fact(on_cycle=())
+def _factors(source: Ref) -> Sequence[Ref]:
     value = source.value
-    parts = []
+    parts: Sequence[Value] = ()
     if isinstance(value, Op):
-        parts = list(value.operands if value.operator in ("*", "+") else value.operands[:1])
+        parts = value.operands if value.operator in ("*", "+") else value.operands[:1]
     elif isinstance(value, Call) and callee_name(value) in ("int", "round", "math.ceil", "math.floor"):
-        parts = list(value.args[:1])
+        parts = value.args[:1]
     elif isinstance(value, Collection):
-        parts = list(value.items[-1:])
-    for part in parts if depth < 6 else ():
-        for each in sources.sources(source.at(part)):
-            yield from _factors(each, depth + 1)
+        parts = value.items[-1:]
+    made = (each for part in parts for each in sources.sources(source.at(part)))
+    return list(dict.fromkeys([source, *(factor for each in made for factor in _factors(each))]))
 
 
 def _is_batch_count(ref: Ref, batches: Ref | None) -> bool:

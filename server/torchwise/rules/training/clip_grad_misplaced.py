@@ -1,15 +1,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow.control import nesting, timeline
 from torchwise.flow.ir.values import Call
-from torchwise.flow.resolve import roles
 from torchwise.flow.training import clipping, ownership
-from torchwise.flow.training.events import Action, Event, action, event, events_beside
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.events import Action, Event, action, events_beside, occurrences
+from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.training import CLIPPING_NAMES
 
@@ -47,18 +47,13 @@ def clip_grad_misplaced(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the call is only there to measure the norm.
     """
-    if not event(call) or not clipping.limits(call) or roles.is_test(call.function):
-        return
-    for ref in nesting.activations(call, lambda each: events_beside(each, Action.STEP) or len(nesting.sites(each)) > 1):
-        clip = event(ref)
-        if clip and (finding := _judge(clip)):
-            yield finding
-            return
+    if clipping.limits(call):
+        yield from islice(filter(None, map(_judge, occurrences(call, Action.STEP))), 1)
 
 
 def _judge(clip: Event) -> Finding | None:
     loops = nesting.loops_around(clip.at)
-    watch = Watch(None, loops[-1] if loops else None, accepts=lambda each: _may_concern(each, clip))
+    watch = Gradients(None, loops[-1] if loops else None, accepts=lambda each: _may_concern(each, clip))
     after = watch.next(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE)
     if after.of(Action.STEP, Action.OVERWRITE):
         return None
@@ -100,7 +95,7 @@ def _move(clip: Event, step: Event) -> Changes:
     moved = training.whole_statement(call)
     if moved is None or nesting.site_beside(step.at, clip.at) != step.at:
         return None
-    if step.scaler and not Watch(step.subject).last(step.at, Action.UNSCALE, Action.BACKWARD).only(Action.UNSCALE):
+    if step.scaler and not Gradients(step.subject).last(step.at, Action.UNSCALE, Action.BACKWARD).only(Action.UNSCALE):
         return None
     others = events_beside(step.at, Action.STEP)
     is_clear = len(others) == 1 or ownership.updates(step.subject, clip.subject)

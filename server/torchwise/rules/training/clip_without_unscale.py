@@ -1,17 +1,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.control import conditions, nesting
-from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
-from torchwise.flow.resolve import roles
 from torchwise.flow.training import clipping, ownership
-from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.events import Action, Event, events_beside, is_enabled, occurrences
+from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.training import CLIPPING_NAMES
 
@@ -50,23 +49,13 @@ def clip_without_unscale(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the scaler is always disabled.
     """
-    found = event(call)
-    if found is None or found.agent or not clipping.limits(call) or roles.is_test(call.function):
-        return
-    for ref in nesting.activations(call, _is_decided):
-        clip = event(ref)
-        if clip and (finding := _judge(clip)):
-            yield finding
-            return
-
-
-def _is_decided(ref: Ref) -> bool:
-    found = nesting.sites(ref)
-    return len(found) > 2 or bool(events_beside(found[-1], Action.BACKWARD, Action.UNSCALE))
+    if clipping.limits(call):
+        clips = (each for each in occurrences(call, Action.BACKWARD, Action.UNSCALE) if not each.agent)
+        yield from islice(filter(None, map(_judge, clips)), 1)
 
 
 def _judge(clip: Event) -> Finding | None:
-    watch = Watch(None, accepts=lambda each: _may_concern(each, clip))
+    watch = Gradients(accepts=lambda each: _may_concern(each, clip))
     nearest = watch.last(clip.at, Action.BACKWARD, first_turn=True).of(Action.BACKWARD)
     scaled = next((each for each in nearest if each.scaler and is_enabled(each.scaler) is not False), None)
     if scaled is None or clipping.minds_scale(clip.at):
@@ -129,4 +118,4 @@ def _fix(clip: Event, scaled: Event, following: list[Event]) -> Fix | None:
 
 
 def _share_backward(step: Event, backward: Event) -> bool:
-    return backward in Watch(None).last(step.at, Action.BACKWARD, first_turn=True).events
+    return backward in Gradients().last(step.at, Action.BACKWARD, first_turn=True).events

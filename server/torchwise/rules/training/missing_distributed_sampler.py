@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import libcst as cst
@@ -8,15 +7,14 @@ import libcst as cst
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Loop, Op
-from torchwise.flow.models import modes
 from torchwise.flow.resolve import classes, constants, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.training import events, loaders, model_runs
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.pytorch.training import is_whole_dataset
+from torchwise.spec.words import Topic, suggests
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
-_WHOLE_DATASET = re.compile(r"torchvision\.datasets\.\w+$|torch\.utils\.data\.TensorDataset$")
-_SHARDING = re.compile(r"rank|shard|world|replica|partition|chunk", re.IGNORECASE)
 
 
 @rule(Severity.WARNING, needs={"for"})
@@ -55,13 +53,13 @@ def missing_distributed_sampler(loop: Loop) -> Iterator[Finding]:
         return
     if not any(callee_name(each) == loaders.DATA_LOADER for each in loaders.makers(loop.iterable)):
         return
-    for context in modes.contexts(Ref(loop)):
+    for context in nesting.contexts(loop):
         made = loaders.makers(context.at(loop.iterable))
         if made and all(map(_reads_everything, made)) and events.trains(context) and (wrapper := _wrapper(context)):
-            if not _is_seeded_per_rank(wrapper):
+            if _starts_ranks(context, wrapper) and not _is_seeded_per_rank(wrapper):
                 yield Finding(
                     loop.iterable,
-                    f"Every rank reads the whole of {quote(loaders.iterated(loop) or loop.iterable)}, "
+                    f"Every rank reads the whole of {quote(loaders.as_written(loop))}, "
                     "since `DistributedDataParallel` does not split the data; give it a `DistributedSampler`",
                     related=[
                         Related(made[0], "The loader has no sampler"),
@@ -89,33 +87,31 @@ def _has_plain_options(maker: Ref, call: Call) -> bool:
 
 
 def _is_whole(dataset: Ref) -> bool:
-    """It is indexed, and nothing that it is built from speaks of ranks."""
-    call = dataset.value
-    if not isinstance(call, Call):
-        return False
+    """It is indexed, and built from nothing that differs between ranks."""
     if cls := objects.class_of(dataset):
         lineage = classes.lineage(cls)
         is_indexed = classes.method(lineage, "__getitem__") and not classes.method(lineage, "__iter__")
-        methods = (method for each in lineage for method in each.methods)
-        if not is_indexed or any(
-            _SHARDING.search(each.unit.text) or each.mentions("random") for each in methods if each.body
-        ):
+        methods = [method for each in lineage for method in each.methods]
+        inside = (Ref(value) for method in methods for value in method.body.values)
+        if not is_indexed or any(each.mentions("random") for each in methods) or any(map(_differs_by_rank, inside)):
             return False
-    elif not _WHOLE_DATASET.match(callee_name(call)):
+    elif not is_whole_dataset(callee_name(dataset)):
         return False
-    parts = model_runs.inputs(dataset)
-    return not any(_speaks_of_ranks(each) or _is_random(each) for each in parts)
+    return isinstance(dataset.value, Call) and not any(map(_differs_by_rank, nesting.inputs(dataset)))
 
 
-def _speaks_of_ranks(part: Ref) -> bool:
-    return _SHARDING.search(getattr(part.value, "name", None) or "") is not None
+def _differs_by_rank(part: Ref) -> bool:
+    """It speaks of ranks, or is drawn at random with no common seed."""
+    is_drawn = callee_name(part).startswith(("torch.rand", "numpy.random."))
+    is_own = is_drawn and not part.value.function.module.mentioning("manual_seed")
+    return is_own or suggests(getattr(part.value, "name", None) or "", Topic.SHARDING)
 
 
-def _is_random(part: Ref) -> bool:
-    """Each rank draws its own synthetic data."""
-    return callee_name(part).startswith(("torch.rand", "numpy.random.")) and not part.value.function.module.mentioning(
-        "manual_seed"
-    )
+def _starts_ranks(loop: Ref, wrapper: Ref) -> bool:
+    """Shared code may wrap a model on request. That counts for a program that itself deals in ranks."""
+    files = [site.value.function.module for site in nesting.sites(loop)]
+    is_named = any(file.mentioning(word) for file in files for word in ("distributed", "init_process_group"))
+    return is_named or wrapper.value.function.module in files or not nesting.guards_around(wrapper)
 
 
 def _wrapper(loop: Ref) -> Ref | None:
@@ -139,7 +135,5 @@ def _is_seeded_per_rank(wrapper: Ref) -> bool:
         if call.name == "manual_seed" and call.args
     )
     return any(
-        isinstance(each.value, Op) or _speaks_of_ranks(each)
-        for call in seedings
-        for each in model_runs.inputs(Ref(call))
+        isinstance(each.value, Op) or _differs_by_rank(each) for call in seedings for each in nesting.inputs(Ref(call))
     )

@@ -9,8 +9,7 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Binding, Call, Const, Element, Loop, Param, Read, Return, Value
-from torchwise.flow.models import modes
+from torchwise.flow.ir.values import Binding, Call, Const, Element, Loop, Param, Read, Return
 from torchwise.flow.resolve import constants, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.training import events, loaders, model_runs
@@ -49,33 +48,24 @@ def missing_set_epoch(loop: Loop) -> Iterator[Finding]:
     """
     if not (isinstance(loop.node, cst.For) and loop.iterable and is_mentioned("DistributedSampler")):
         return
-    if (
-        callee_name(loop.iterable) == "range"
-        or roles.is_test(loop.function)
-        or roles.is_framework_method(loop.function)
-    ):
+    is_managed = roles.is_test(loop.function) or roles.is_framework_method(loop.function)
+    if is_managed or not any(_shuffling_samplers(Ref(loop.iterable))):
         return
-    if not any(_shuffling_samplers(Ref(loop.iterable))):
-        return
-    for context in modes.contexts(Ref(loop)):
+    for context in nesting.contexts(loop):
         epochs = nesting.loops_around(context)
         sampler = next(_shuffling_samplers(context.at(loop.iterable)), None)
         if sampler and epochs and _needs_new_order(context, sampler) and not _is_told(sampler, context):
             yield Finding(
                 loop.iterable,
-                f"{quote(loaders.iterated(loop) or loop.iterable)} gives the same order on every epoch: "
+                f"{quote(loaders.as_written(loop))} gives the same order on every epoch: "
                 "`set_epoch` is never called on its `DistributedSampler`",
                 related=[
                     Related(sampler, "The sampler is made here"),
-                    Related(_header(epochs[0].value), "The loop over epochs"),
+                    Related(getattr(epochs[0].value, "iterable", None), "The loop over epochs"),
                 ],
                 fixes=[_fix(context, epochs[0], sampler)],
             )
             return
-
-
-def _header(loop: Value) -> Value | None:
-    return loop.iterable if isinstance(loop, Loop) else None
 
 
 def _shuffling_samplers(iterable: Ref) -> Iterator[Ref]:
@@ -126,7 +116,7 @@ def _may_tell(step: Ref, call: Call, sampler: Ref) -> bool:
 def _fix(context: Ref, epochs: Ref, sampler: Ref) -> Fix | None:
     loop = context.value
     assert isinstance(loop, Loop)
-    loader, epoch = loaders.iterated(loop), _epoch_name(context, epochs)
+    loader, epoch = loaders.as_written(loop), _epoch_name(context, epochs)
     if not (isinstance(loader, Read) and loader.path and epoch):
         return None
     made = [each.value for each in loaders.makers(Ref(loader))]
@@ -159,12 +149,7 @@ def _epoch_name(context: Ref, epochs: Ref) -> str | None:
     outer = epochs.value
     if not (isinstance(outer, Loop) and outer.iterable and outer.element):
         return None
-    counted = loaders.iterated(outer)
-    if (
-        counted is None
-        or callee_name(counted) not in ("range", "tqdm.trange")
-        or callee_name(outer.iterable) == "enumerate"
-    ):
+    if loaders.counter(epochs) is None or callee_name(outer.iterable) in ("enumerate", "zip"):
         return None
     for binding in context.value.function.body.values:
         is_counter = isinstance(binding, Binding) and isinstance(binding.value, Param | Element) and binding.name != "_"

@@ -1,22 +1,22 @@
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torchwise.flow.control import conditions, nesting
+from torchwise.flow.control.object_state import Aspect, Change, Watch
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Name, Store
-from torchwise.flow.resolve import calls, constants, objects, roles
+from torchwise.flow.resolve import constants, objects, roles
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import ownership, repetition, schedules
-from torchwise.flow.training.events import Action, event
+from torchwise.flow.training import loaders, ownership, repetition
+from torchwise.flow.training.events import Action, events_in
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.pytorch.training import STATEFUL_OPTIMIZERS
+from torchwise.spec.pytorch.training import COUNTERS, OPTIMIZER_PACKAGES, STATEFUL_OPTIMIZERS
 
 #: After one of these, the weights or the choice of weights may be new, or the optimizer's state is restored.
 _STARTS_AFRESH = frozenset(
-    {"load_state_dict", "apply", "requires_grad_", "copy_", "add_module", "vector_to_parameters"}
+    {"load_state_dict", "apply", "requires_grad_", "copy_", "add_module", "vector_to_parameters", "reset_parameters"}
 )
-_FRESH_WORDS = ("reset", "init", "freeze", "prune")
 
 
 @rule(Severity.WARNING, on={"SGD", *STATEFUL_OPTIMIZERS})
@@ -54,7 +54,7 @@ def optimizer_recreated_in_loop(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When each turn is meant to start afresh, as with warm restarts or a round of federated learning.
     """
-    if not callee_name(call).startswith(("torch.optim.", "transformers.")) or roles.is_test(call.function):
+    if not callee_name(call).startswith(OPTIMIZER_PACKAGES) or roles.is_test(call.function):
         return
     for ref in nesting.activations(call, lambda each: nesting.loops_around(each) or _makes_own_weights(each)):
         loops = nesting.loops_around(ref)
@@ -89,17 +89,13 @@ def _keeps_state(ref: Ref, call: Call) -> bool:
 
 
 def _is_needless(made: Ref, loop: Ref) -> bool:
-    if conditions.extra_guards(made, loop):
+    if conditions.extra_guards(made, loop) or not repetition.keeps_weights(made, loop):
         return False
-    weights = ownership.weights_of(made)
-    if not (weights.is_complete and weights.holders) or any(repetition.varies(each, loop) for each in weights.holders):
-        return False
-    inside = list(nesting.steps_in(loop))
-    found = (each for ref in inside if (each := event(ref)) and each.action is Action.STEP)
-    steps = [each for each in found if each.subject and objects.may_be_same(each.subject, made)]
+    steps = [each for each in events_in(loop, Action.STEP) if each.subject and objects.may_be_same(each.subject, made)]
     if not steps or not all(_is_one_pass(each.at, loop) for each in steps):
         return False
-    return not any(_starts_afresh(each, weights.holders) for each in inside)
+    holders = ownership.weights_of(made).holders
+    return not any(Watch(_WEIGHTS, each).settings_by(step) for step in nesting.steps_in(loop) for each in holders)
 
 
 def _is_one_pass(step: Ref, loop: Ref) -> bool:
@@ -107,16 +103,16 @@ def _is_one_pass(step: Ref, loop: Ref) -> bool:
     inner = [each for each in nesting.loops_around(step) if nesting.is_inside(each, loop)]
     if not inner:
         return True
-    is_counted = schedules.counter(loop) is not None or schedules.iterated(loop) is None
-    if len(inner) > 1 or not is_counted or not schedules.runs_over_batches(inner[0]):
+    is_counted = loaders.counter(loop) is not None or loaders.iterated(loop) is None
+    if len(inner) > 1 or not is_counted or not loaders.runs_over_batches(inner[0]):
         return False
-    batches = schedules.iterated(inner[0])
+    batches = loaders.iterated(inner[0])
     assert batches is not None
     return not any(_picks_data(each, loop) for each in nesting.ingredients(batches))
 
 
 def _picks_data(ref: Ref, loop: Ref) -> bool:
-    is_plain = callee_name(ref) in ("torch.utils.data.DataLoader", "range", "len", "tqdm.trange")
+    is_plain = callee_name(ref) in (loaders.DATA_LOADER, "len", *COUNTERS)
     if isinstance(ref.value, Call):
         return not is_plain and repetition.varies(ref, loop)
     return ref.value is getattr(loop.value, "element", None) or (
@@ -124,24 +120,17 @@ def _picks_data(ref: Ref, loop: Ref) -> bool:
     )
 
 
-def _starts_afresh(ref: Ref, holders: Sequence[Ref]) -> bool:
-    value = ref.value
+def _renewals(step: Ref) -> Iterator[Change[bool]]:
+    value = step.value
     if isinstance(value, Store) and isinstance(target := value.target, Attr):
-        is_member = not objects.is_self(target.base) and any(
-            objects.is_part_of(ref.at(target.base), each) for each in holders
-        )
-        is_replaced = any(getattr(each.value, "name", "") == target.name for each in holders)
-        return target.name in ("requires_grad", "data", "state") or is_member or is_replaced
-    if not isinstance(value, Call):
-        return False
-    name = callee_name(value)
-    if value.name in _STARTS_AFRESH or name.startswith("torch.nn.init."):
-        return True
-    if value.name != "__init__" and any(word in value.name for word in _FRESH_WORDS) and "hidden" not in value.name:
-        return True
-    if not value.is_discarded or name.startswith("torch.") or name == "print" or calls.helpers_called(ref):
-        return False
-    given = [each for each in value.arguments if isinstance(each, Name | Attr)]
-    if value.receiver and value.name not in ("train", "eval", "to", "cuda", "zero_grad", "backward", "step"):
-        given += [value.receiver] if isinstance(value.receiver, Name | Attr) else []
-    return any(ownership.overlap(ref.at(each), holder) for each in given for holder in holders)
+        if target.name in ("requires_grad", "data", "state"):
+            yield Change(True)
+        else:
+            yield Change(True, step.at(target if objects.is_self(target.base) else target.base))
+    elif isinstance(value, Call) and (value.name in _STARTS_AFRESH or callee_name(value).startswith("torch.nn.init.")):
+        yield Change(True)
+
+
+_WEIGHTS = Aspect(
+    _renewals, _STARTS_AFRESH, kept_by=frozenset({"zero_grad", "backward", "step"}), is_open_to_methods=True
+)

@@ -1,16 +1,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from torchwise.fixes import expressions, statements, training
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.control import conditions, nesting
-from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
-from torchwise.flow.resolve import classes, roles
+from torchwise.flow.resolve import classes
 from torchwise.flow.training import clipping, ownership
-from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.events import Action, Event, action, events_beside, is_enabled, occurrences
+from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -46,27 +46,15 @@ def scaler_bypassed(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When you unscale the gradients and check them for overflow yourself.
     """
+    owner = call.function.owner
+    is_own_scaler = owner and classes.method(classes.lineage(owner), "scale")
     may_scale = any(map(call.function.module.mentioning, ("scale", "scaler", "GradScaler")))
-    if call.arguments or not may_scale or roles.is_test(call.function):
-        return
-    if (owner := call.function.owner) and classes.method(classes.lineage(owner), "scale"):
-        return  # the project's own scaler
-    found = event(call)
-    if found is None or found.action is not Action.STEP:
-        return
-    for ref in nesting.activations(call, _is_decided):
-        step = event(ref)
-        if step and (finding := _judge(step)):
-            yield finding
-            return
-
-
-def _is_decided(ref: Ref) -> bool:
-    return len(nesting.sites(ref)) > 1 or bool(events_beside(ref, Action.BACKWARD))
+    if may_scale and not (call.arguments or is_own_scaler) and action(call) is Action.STEP:
+        yield from islice(filter(None, map(_judge, occurrences(call, Action.BACKWARD))), 1)
 
 
 def _judge(step: Event) -> Finding | None:
-    watch = Watch(step.subject)
+    watch = Gradients(step.subject)
     backwards = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE, first_turn=True).only(Action.BACKWARD)
     scaled = next((each for each in backwards if each.scaler and is_enabled(each.scaler) is not False), None)
     if scaled is None or clipping.minds_scale(step.at):

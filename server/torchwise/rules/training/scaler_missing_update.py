@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from torchwise.fixes import statements
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Changes, unsafe
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.certainty import proven_if
-from torchwise.flow.ir.values import Call, Try
+from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import roles
 from torchwise.flow.training import ownership, repetition
 from torchwise.flow.training.events import Action, Event, event, events_beside, is_enabled
@@ -51,20 +52,26 @@ def scaler_missing_update(call: Call) -> Iterator[Finding]:
     found = event(call) if call.arguments else None
     if not (found and found.scaler) or roles.is_test(call.function) or roles.expects_failure(call):
         return
-    for step, watch in repetition.turns(call):
+    for step, watch in repetition.turns(call, Action.UPDATE):
         assert step.scaler is not None
-        watch = watch._replace(accepts=lambda each, own=step: each.action is not Action.STEP or _is_rival(each, own))  # type: ignore[misc]
-        repeat = repetition.repeat_without(Action.UPDATE, step, step.at, watch)
+        repeat = repetition.repeat_without(
+            Action.UPDATE, step, step.at, watch._replace(accepts=partial(_is_rival, step))
+        )
         if repeat is None or is_enabled(step.scaler) is False or _has_later_step(step, repeat.earlier):
             continue
-        is_caught = any(isinstance(block, Try) for block in call.blocks())
-        is_certain = is_enabled(step.scaler) and not (repeat.is_presumed or repeat.skipped or is_caught)
+        is_certain = is_enabled(step.scaler) and not (
+            repeat.is_presumed or repeat.skipped or conditions.may_be_caught(call)
+        )
         yield Finding(
             call,
             f"{quote(call)} runs again before any `update()`, so an enabled scaler raises RuntimeError",
             related=[
                 Related(repeat.earlier.at, "The optimizer has stepped here already"),
-                Related(repeat.skipped.at if repeat.skipped else None, "This update is skipped on some turns"),
+                Related(
+                    repeat.skipped.at if repeat.skipped else None,
+                    "This update is skipped on some turns",
+                    is_witness=False,
+                ),
             ],
             fixes=[unsafe("insert", "Update the scaler", None if repeat.skipped else _insert(step, repeat.earlier))],
             certainty=proven_if(is_certain),

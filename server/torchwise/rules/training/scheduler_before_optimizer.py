@@ -10,7 +10,7 @@ from torchwise.flow.ir.values import Call, Return
 from torchwise.flow.resolve import objects, roles
 from torchwise.flow.training import repetition, schedules
 from torchwise.flow.training.events import Action, Event, action, event, events_beside
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -54,9 +54,8 @@ def scheduler_before_optimizer(call: Call) -> Iterator[Finding]:
         return
     if roles.is_framework_method(call.function) and not call.loops():
         return
-    found = [(each, _later_step(each)) for ref in nesting.activations(call, _is_decided) if (each := event(ref))]
-    for schedule, step in found:
-        if step:
+    for schedule in filter(None, map(event, nesting.activations(call, _is_decided))):
+        if step := _later_step(schedule):
             yield Finding(
                 call,
                 f"{quote(call)} runs before the optimizer's first step, so the first learning rate is skipped",
@@ -82,7 +81,7 @@ def _is_decided(ref: Ref) -> bool:
 
 def _later_step(schedule: Event) -> Event | None:
     assert schedule.subject is not None
-    watch = Watch(schedules.optimizer_of(schedule.subject))
+    watch = Gradients(schedules.optimizer_of(schedule.subject))
     before = watch.last(schedule.at, Action.STEP, first_turn=True)
     made = objects.objects(schedule.subject)
     if any(map(schedules.is_resumed, made)) or not all(_precedes(each, made) for each in before.events):

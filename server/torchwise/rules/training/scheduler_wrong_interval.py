@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import ownership, repetition, schedules
+from torchwise.flow.training import loaders, ownership, repetition, schedules
 from torchwise.flow.training.events import Action, Event, action, event, events_in
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
@@ -52,11 +53,8 @@ def scheduler_wrong_interval(call: Call) -> Iterator[Finding]:
     """
     if call.arguments or action(call) is not Action.SCHEDULE or roles.is_test(call.function):
         return
-    for ref in nesting.activations(call, lambda each: len(nesting.loops_around(each)) > 1):
-        schedule = event(ref)
-        if schedule and (finding := _judge(schedule)):
-            yield finding
-            return
+    found = nesting.activations(call, lambda each: len(nesting.loops_around(each)) > 1)
+    yield from islice(filter(None, map(_judge, filter(None, map(event, found)))), 1)
 
 
 def _judge(schedule: Event) -> Finding | None:
@@ -81,7 +79,7 @@ def _judge(schedule: Event) -> Finding | None:
             return None
         message = f"{quote(schedule.subject)} is sized in batches but stepped once an epoch, so it barely advances"
         return Finding(schedule.at, message, related)
-    if len(loops) < 2 or loops[0] not in inner or not schedules.runs_over_batches(loops[0]):
+    if len(loops) < 2 or loops[0] not in inner or not loaders.runs_over_batches(loops[0]):
         return None
     if all(_is_sized_in_epochs(*pair, loops[0], loops[1]) for pair in zip(made, lengths, strict=True)):
         message = f"{quote(schedule.subject)} is sized in epochs but stepped on every batch, so it ends far too early"
@@ -111,6 +109,6 @@ def _is_sized_in_epochs(made: Ref, length: Ref, batch_loop: Ref, epoch_loop: Ref
     gamma = made.value.argument(2, "gamma")
     decay = schedules.literal_number(made.at(gamma)) if gamma else 0.1
     is_steep = name in _DECAYS_IN_STAGES and decay is not None and decay <= _GENTLE_DECAY
-    batches = schedules.iterated(batch_loop)
+    batches = loaders.iterated(batch_loop)
     is_loader = batches is not None and kinds.kind(batches) is Kind.LOADER
     return is_steep and is_loader and stage is not None and epochs is not None and stage < epochs

@@ -9,7 +9,7 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Const, Op
 from torchwise.flow.resolve import constants
 from torchwise.flow.training.events import Action, Event, event
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
@@ -53,7 +53,7 @@ def undivided_accumulation(call: Call) -> Iterator[Finding]:
         return
     guard, period = counted
     literal = constants.constant(period)
-    backwards = Watch(step.subject).last(step.at, Action.BACKWARD, first_turn=True).only(Action.BACKWARD)
+    backwards = Gradients(step.subject).last(step.at, Action.BACKWARD, first_turn=True).only(Action.BACKWARD)
     if not backwards or (literal and literal.value == 1) or not all(_is_plain_sum(each, guard) for each in backwards):
         return
     if _follows_another_step(step, guard):
@@ -82,7 +82,7 @@ def _is_plain_sum(backward: Event, guard: Ref) -> bool:
 
 def _follows_another_step(step: Event, guard: Ref) -> bool:
     """Then that one gets the finding."""
-    earlier = Watch(None).last(step.at, Action.BACKWARD, Action.STEP, first_turn=True).of(Action.STEP)
+    earlier = Gradients().last(step.at, Action.BACKWARD, Action.STEP, first_turn=True).of(Action.STEP)
     return any(guard in nesting.guards_around(each.at) for each in earlier)
 
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
@@ -11,7 +12,7 @@ from torchwise.flow.resolve import constants, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, closure_of, event, events_beside
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 
@@ -47,31 +48,25 @@ def zero_grad_discards_gradients(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the step is meant to change nothing, as when it only creates the optimizer's state.
     """
-    if not event(call) or roles.is_test(call.function) or any(isinstance(each, Handler) for each in call.blocks()):
-        return
-    for ref in nesting.activations(call, _is_decided):
-        clearing = event(ref)
-        if clearing and (finding := _judge(clearing)):
-            yield finding
-            return
-
-
-def _is_decided(ref: Ref) -> bool:
-    """Without a loop, the caller may be the one that accumulates."""
-    return bool(ref.value.loops()) or len(nesting.sites(ref)) > 1
+    if (
+        event(call)
+        and not roles.is_test(call.function)
+        and not any(isinstance(each, Handler) for each in call.blocks())
+    ):
+        # Without a loop, a caller may be the one that accumulates.
+        clearings = filter(None, map(event, nesting.activations(call, nesting.loops_around)))
+        yield from islice(filter(None, map(_judge, clearings)), 1)
 
 
 def _judge(clearing: Event) -> Finding | None:
     loops = nesting.loops_around(clearing.at)
-    everything = Watch(None, loops[-1] if loops else None)
+    everything = Gradients(None, loops[-1] if loops else None)
     pending = everything.last(clearing.at, Action.BACKWARD, Action.STEP).of(Action.BACKWARD)
     ahead = everything.next(clearing.at, Action.BACKWARD)
     if not pending and ahead.only(Action.BACKWARD) and not ahead.is_open:
         return None
-    candidates = everything._replace(accepts=lambda each: _is_cleared_for(clearing, each)).next(
-        clearing.at, Action.STEP
-    )
-    for step in candidates.of(Action.STEP)[:1]:
+    concerned = everything._replace(accepts=lambda each: _is_cleared_for(clearing, each))
+    if step := next(iter(concerned.next(clearing.at, Action.STEP).of(Action.STEP)), None):
         watch = everything._replace(optimizer=step.subject)
         if backward := _emptied(clearing, step, watch):
             message = f"{quote(clearing.at)} clears the gradients before {quote(step.at)} has applied them"
@@ -94,39 +89,29 @@ def _is_cleared_for(clearing: Event, step: Event) -> bool:
     return is_sole and is_unknown and kinds.kind(clearing.subject) is Kind.MODULE
 
 
-def _emptied(clearing: Event, step: Event, watch: Watch) -> Event | None:
+def _emptied(clearing: Event, step: Event, watch: Gradients) -> Event | None:
     """The backward pass whose gradients never reach the step."""
     before = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE, Action.CLEAR, first_turn=True)
     if before.only(Action.CLEAR) != [clearing] or conditions.extra_guards(clearing.at, step.at):
         return None
     if closure_of(step):
         return None  # the closure runs a backward pass of its own
-    if watch.next(clearing.at, Action.BACKWARD, Action.STEP).of(Action.BACKWARD) and not _is_guarded_apart(
-        clearing, step
-    ):
+    is_refilled = watch.next(clearing.at, Action.BACKWARD, Action.STEP).of(Action.BACKWARD)
+    if is_refilled and not conditions.extra_guards(step.at, clearing.at):
         return None
     lost = watch.last(clearing.at, Action.BACKWARD, Action.STEP, first_turn=True).only(Action.BACKWARD)
     return lost[0] if lost else None
 
 
-def _is_guarded_apart(clearing: Event, step: Event) -> bool:
-    return bool(conditions.extra_guards(step.at, clearing.at))
-
-
-def _cut_short(clearing: Event, step: Event, watch: Watch, pending: list[Event]) -> Event | None:
+def _cut_short(clearing: Event, step: Event, watch: Gradients, pending: list[Event]) -> Event | None:
     """A backward pass that is cleared away to make room for the next, with no step of any optimizer between."""
     last = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE, Action.CLEAR, first_turn=True).only(Action.BACKWARD)
     if not (pending and last) or any(_uses_gradients(each.at) for each in (*pending, *last, step)):
         return None
-    if (
-        any(each.agent for each in pending)
-        and roles.uses_framework(step.at.value.function)
-        and not _periodic(step, last[0])
-    ):
-        return None
-    if conditions.extra_guards(clearing.at, last[0].at) or watch.last(clearing.at, Action.BACKWARD, Action.STEP).of(
-        Action.UNSEEN
-    ):
+    if any(each.agent for each in pending) and not _periodic(step, last[0]):
+        return None  # a framework decides when the clearing takes effect
+    is_unseen = watch.last(clearing.at, Action.BACKWARD, Action.STEP).of(Action.UNSEEN)
+    if is_unseen or conditions.extra_guards(clearing.at, last[0].at):
         return None
     repeated = next((each for each in pending if each in last), None)
     if repeated:

@@ -54,8 +54,12 @@ _NAMED_WITH_BATCH_NORM = re.compile(
 _BUILDS_BY_NAME = re.compile(r"timm\.(?:models\.)?create_model$|torchvision\.models\.get_model$")
 _STARTS_IN_EVAL = re.compile(r"(?:transformers|diffusers)\.[\w.]+\.from_pretrained$")
 
-#: Packages whose functions leave the mode of a Module that they are given as it was.
-KEEP_THE_MODE = frozenset({"torch", "copy", "logging", "wandb", "torchinfo", "itertools", "functools", "tqdm"})
+#: Besides the bystanders of every kind of state.
+KEEP_THE_MODE = frozenset({"prepare", "setup", "setup_module", "initialize", "backward", "update", "update_parameters"})
+#: We know the layers of the models that these make.
+KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
+#: A package whose models are commonly looked up by name.
+MODEL_ZOO = "torchvision.models"
 
 
 def dropout_rate(dotted: str) -> Rate | None:

@@ -11,15 +11,16 @@ CLIPPING_FUNCTIONS = frozenset(
 CLIPPING_METHODS = frozenset({"clip_grad_norm_", "clip_grad_value_", "clip_gradients"})
 CLIPPING_NAMES = CLIPPING_METHODS | {"clip_grad_norm"}
 
-#: Calls of these methods, and into these packages, neither clear gradients nor step an optimizer that they are given.
-BYSTANDER_METHODS = frozenset(
-    {"state_dict", "load_state_dict", "add_param_group", "scale", "scale_loss", "master_params"}
-    | {"get_scale", "is_enabled", "get_last_lr", "get_lr", "prepare", "setup", "setup_optimizers", "save", "append"}
-    | {"unscale_gradients", "initialize", "accumulate"}
+#: Besides the bystanders of every kind of state, these neither clear gradients nor step an optimizer.
+KEEP_THE_GRADIENTS = frozenset(
+    {"add_param_group", "scale", "get_scale", "is_enabled", "get_last_lr", "get_lr", "requires_grad_", "retain_grad"}
+    | {"prepare", "setup", "setup_optimizers", "initialize"}
 )
-#: These do not either, but only when they are given no optimizer: `trainer.train(optimizer)` is another matter.
-MODE_METHODS = frozenset({"train", "eval", "to", "cuda"})
-BYSTANDER_PACKAGES = frozenset({"torch", "torchvision", "numpy", "wandb", "mlflow", "tqdm", "transformers"})
+#: Functions that step the optimizer which they are given.
+STEPPING_FUNCTIONS = frozenset({"torch_xla.core.xla_model.optimizer_step"})
+OPTIMIZER_PACKAGES = ("torch.optim.", "transformers.")
+#: Iterating over these counts turns.
+COUNTERS = frozenset({"range", "tqdm.trange", "tqdm.tnrange"})
 
 #: These keep running averages or a history between steps. SGD does so only with momentum.
 STATEFUL_OPTIMIZERS = frozenset(
@@ -28,7 +29,7 @@ STATEFUL_OPTIMIZERS = frozenset(
 )
 
 #: The argument, by position and keyword, that counts a scheduler's steps.
-SCHEDULE_LENGTHS = {
+_SCHEDULE_LENGTHS = {
     "torch.optim.lr_scheduler.CosineAnnealingLR": (1, "T_max"),
     "torch.optim.lr_scheduler.CosineAnnealingWarmRestarts": (1, "T_0"),
     "torch.optim.lr_scheduler.CyclicLR": (3, "step_size_up"),
@@ -38,9 +39,21 @@ SCHEDULE_LENGTHS = {
     "torch.optim.lr_scheduler.PolynomialLR": (1, "total_iters"),
     "torch.optim.lr_scheduler.StepLR": (1, "step_size"),
 }
-WARMUP_SCHEDULE_LENGTH = (2, "num_training_steps")
 
 _SCHEDULER_MAKER = re.compile(r"(?:\w*transformers|diffusers)\.(?:\w+\.)*(?:get_\w*schedule\w*|\w+Schedule)$")
+
+
+def schedule_length(dotted: str) -> tuple[int | None, str] | None:
+    """Where a scheduler's maker takes the number of its steps."""
+    if not is_scheduler_maker(dotted):
+        return _SCHEDULE_LENGTHS.get(dotted)
+    is_by_keyword = dotted == "transformers.get_scheduler" or dotted.startswith("diffusers.")
+    return None if is_by_keyword else 2, "num_training_steps"
+
+
+def is_whole_dataset(dotted: str) -> bool:
+    """It gives every process the same samples."""
+    return dotted.startswith("torchvision.datasets.") or dotted == "torch.utils.data.TensorDataset"
 
 
 def is_scheduler_maker(dotted: str) -> bool:

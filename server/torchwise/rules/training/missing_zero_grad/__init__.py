@@ -14,7 +14,7 @@ from torchwise.flow.resolve import kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership, repetition
 from torchwise.flow.training.events import Action, Event, action, closure_of, event, events_beside
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.training.missing_zero_grad import by_hand
 
@@ -24,8 +24,8 @@ def missing_zero_grad(call: Call) -> Iterator[Finding]:
     """Backward and step repeat, and nothing clears the optimizer's gradients in between.
 
     ## Why it matters
-    `backward()` adds to `.grad`, and `step()` leaves it as it is. Without a clearing, each step applies the sum of the
-    gradients of all batches so far. Nothing raises; the model trains badly or diverges.
+    `backward()` adds to `.grad`, and `step()` leaves it as it is. So does building a new optimizer. Without a clearing,
+    each step applies the sum of the gradients of all batches so far. Nothing raises; the model trains badly.
 
     ## Example
     ```python
@@ -62,7 +62,7 @@ def missing_zero_grad(call: Call) -> Iterator[Finding]:
 
 
 def _at_step(start: Ref, subject: Call) -> Iterator[Finding]:
-    for step, watch in repetition.turns(start):
+    for step, watch in repetition.turns(start, Action.CLEAR):
         closure = closure_of(step)
         if finding := _in_closure(step, closure) if closure else _between_steps(step, watch, subject):
             yield finding
@@ -70,7 +70,7 @@ def _at_step(start: Ref, subject: Call) -> Iterator[Finding]:
 
 def _at_backward(call: Call) -> Iterator[Finding]:
     """The step is taken by a helper in another file, or by hand."""
-    for step in Watch(None).next(Ref(call), Action.BACKWARD, Action.STEP).of(Action.STEP):
+    for step in Gradients().next(Ref(call), Action.BACKWARD, Action.STEP).of(Action.STEP):
         if step.at.value.function.module is not call.function.module and not closure_of(step):
             yield from islice(_at_step(step.at, call), 1)
             return
@@ -78,7 +78,7 @@ def _at_backward(call: Call) -> Iterator[Finding]:
         yield from islice(_by_hand(call), 1)
 
 
-def _between_steps(step: Event, watch: Watch, subject: Call) -> Finding | None:
+def _between_steps(step: Event, watch: Gradients, subject: Call) -> Finding | None:
     backwards = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE).only(Action.BACKWARD)
     if step.subject is None or any(_is_engine(each, step.subject) for each in backwards):
         return None
@@ -95,7 +95,7 @@ def _between_steps(step: Event, watch: Watch, subject: Call) -> Finding | None:
     return None
 
 
-def _parts(optimizer: Ref, watch: Watch) -> Iterator[tuple[Ref, Watch]]:
+def _parts(optimizer: Ref, watch: Gradients) -> Iterator[tuple[Ref, Gradients]]:
     """The optimizer, then each of its Modules where those are cleared one by one."""
     yield optimizer, watch
     cleared = [each.subject for each in events_beside(optimizer, Action.CLEAR)]
@@ -124,7 +124,11 @@ def _finding(place: Value, part: Ref, step: Event, backward: Event, repeat: repe
         related=[
             Related(step.at, "The step leaves the gradients as they are"),
             Related(backward.at, "This adds to the old gradients"),
-            Related(repeat.skipped.at if repeat.skipped else None, "This clearing is skipped on some turns"),
+            Related(
+                repeat.skipped.at if repeat.skipped else None,
+                "This clearing is skipped on some turns",
+                is_witness=False,
+            ),
         ],
         fixes=[unsafe("insert", "Clear the gradients", training.insert_clearing(step, backward))],
     )
@@ -134,7 +138,7 @@ def _by_hand(backward: Call) -> Iterator[Finding]:
     earlier = (each.at.value for each in events_beside(backward, Action.BACKWARD))
     if any(each.order < backward.order and each.loops() == backward.loops() for each in earlier):
         return
-    for ref in nesting.activations(backward, lambda each: nesting.loops_around(each) or len(nesting.sites(each)) > 2):
+    for ref in nesting.activations(backward, nesting.loops_around):
         loops = nesting.loops_around(ref)
         if descents := by_hand.uncleared_descents(ref, loops[0]) if loops else []:
             names = " and ".join(dict.fromkeys(quote(each.weight) for each in descents))
@@ -151,7 +155,7 @@ def _is_engine(backward: Event, optimizer: Ref) -> bool:
     return backward.agent is not None and ownership.is_same(backward.agent, optimizer)
 
 
-def _is_cleared_late(step: Event, watch: Watch) -> bool:
+def _is_cleared_late(step: Event, watch: Gradients) -> bool:
     clearings = watch.last(step.at, Action.BACKWARD, Action.CLEAR).of(Action.CLEAR)
     return any(
         timeline.is_before(each.at, step.at) and not conditions.extra_guards(each.at, step.at) for each in clearings
@@ -167,7 +171,7 @@ def _in_closure(step: Event, closure: Ref) -> Finding | None:
         or function.module is not closure.value.function.module
     ):
         return None
-    watch, end = Watch(step.subject), Ref(function.body.exit)
+    watch, end = Gradients(step.subject), Ref(function.body.exit)
     backwards = watch.last(end, Action.BACKWARD).only(Action.BACKWARD)
     if not backwards or watch.last(end, Action.CLEAR, Action.OVERWRITE).events:
         return None

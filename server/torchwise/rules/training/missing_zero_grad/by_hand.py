@@ -10,7 +10,7 @@ from torchwise.flow.ir.values import Attr, Call, Definition, Element, Name, Op, 
 from torchwise.flow.resolve import sources
 from torchwise.flow.training import repetition
 from torchwise.flow.training.events import Action, Event
-from torchwise.flow.training.watch import Watch
+from torchwise.flow.training.watch import Gradients
 
 
 class Descent(NamedTuple):
@@ -46,7 +46,7 @@ def _lasts(weight: Ref, loop: Ref) -> bool:
 
 
 def _may_be_cleared(descent: Descent, backward: Ref, loop: Ref) -> bool:
-    watch = Watch(None, loop, accepts=lambda each: not _is_for_another(each, descent.weight.value))
+    watch = Gradients(None, loop, accepts=lambda each: not _is_for_another(each, descent.weight.value))
     return bool(watch.last(backward, Action.CLEAR, Action.OVERWRITE).events)
 
 

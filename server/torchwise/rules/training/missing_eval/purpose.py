@@ -1,0 +1,90 @@
+"""Whether a pass is there to judge or use the model, or serves something that train mode suits."""
+
+from __future__ import annotations
+
+from torchwise.flow.autograd.fate import fate
+from torchwise.flow.autograd.grad_mode import local_grad_mode
+from torchwise.flow.control import conditions, nesting, timeline
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call, Const, Read
+from torchwise.flow.resolve import kinds, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.training import events, loaders, model_runs
+from torchwise.flow.training.events import Action
+from torchwise.flow.training.model_runs import Run
+from torchwise.flow.training.watch import Gradients
+from torchwise.spec.kinds import Kind
+
+_NOISE = frozenset({"torch.randn", "torch.randn_like", "torch.normal", "numpy.random.normal", "numpy.random.randn"})
+_SHOW_IMAGES = ("save_image", "make_grid", "imshow")
+_SUMMARISE_REPEATS = ("stack", "std", "var", "time", "perf_counter", "Event")
+
+
+def evaluates(run: Run) -> bool:
+    return _is_in_other_phase(run.site) or model_runs.is_evaluation(run.forward)
+
+
+def is_plainly_training(call: Ref) -> bool:
+    """Its own function backpropagates the result, which spares the search for callers."""
+    is_possible = call.value.function.mentions("backward") and not local_grad_mode(call)
+    backward = fate(call).backward if is_possible else None
+    return backward is not None and backward.value.function is call.value.function
+
+
+def suits_train_mode(run: Run) -> bool:
+    is_sampled = run.forward == run.site and _is_sampled_repeatedly(run.site)
+    return is_sampled or _shows_generated_images(run.site) or _is_part_of_training_step(run.site)
+
+
+def _is_in_other_phase(site: Ref) -> bool:
+    """One loop serves training and validation, and turns autograd off for the latter."""
+    switch = local_grad_mode(site)
+    origin = switch.origin if switch else None
+    if not (isinstance(origin, Call) and callee_name(origin) == "torch.set_grad_enabled" and origin.args):
+        return False
+    compared = [each for each in origin.args[0].children() if isinstance(each, Read)]
+    phases = [each.value for read in compared for each in sources.local_sources(site.at(read))]
+    return len(phases) > 1 and all(isinstance(each, Const) for each in phases) and bool(site.value.loops())
+
+
+def _is_part_of_training_step(site: Ref) -> bool:
+    """It runs with every training batch, or looks at that batch, or stands between the parts of a step."""
+    loop = next(iter(nesting.loops_around(site)), None)
+    if loop is None or _is_in_other_phase(site):
+        return False
+    if loaders.runs_over_batches(loop) and events.trains(loop):
+        if loaders.takes_batch(site, loop):
+            return True
+        batches = loaders.iterated(loop)
+        if batches and kinds.kind(batches) is Kind.LOADER and not conditions.extra_guards(site, loop):
+            return True
+    gradients = Gradients()
+    opening = gradients.last(site, Action.CLEAR, Action.BACKWARD, Action.STEP, first_turn=True)
+    steps = gradients.next(site, Action.CLEAR, Action.STEP).of(Action.STEP)
+    is_open = any(nesting.loops_around(each.at)[:1] == [loop] for each in opening.only(Action.CLEAR, Action.BACKWARD))
+    return is_open and any(timeline.is_before(site, each.at) for each in steps)
+
+
+def _is_sampled_repeatedly(site: Ref) -> bool:
+    """The same input is run again and again, to sample its dropout or to time it."""
+    call, loops = site.value, site.value.loops()
+    if (
+        not loops
+        or loaders.runs_over_batches(site.at(loops[0]))
+        or not any(map(call.function.mentions, _SUMMARISE_REPEATS))
+    ):
+        return False
+    reads = [each for each in call.walk() if isinstance(each, Read)]
+    varies = any(each and loops[0].holds(each) for read in reads for each in (*read.definitions, *read.carried))
+    return not varies and not events.trains(site.at(loops[0]))
+
+
+def _shows_generated_images(site: Ref) -> bool:
+    """A GAN's samples are commonly drawn in train mode, in which its generator has always run."""
+    module = site.value.function.module
+    if not any(map(module.mentioning, _SHOW_IMAGES)):
+        return False
+    clears = (call for root in module.mentioning("zero_grad") for call in root.body.calls if call.name == "zero_grad")
+    is_adversarial = len({getattr(call.receiver, "path", None) for call in clears}) > 1
+    is_saved = is_adversarial and site.value.function.mentions("save_image")
+    return is_saved or any(callee_name(each) in _NOISE for each in nesting.inputs(site))

@@ -50,6 +50,11 @@ def never_takes(guard: Ref, given: Ref) -> bool:
     return bool(literals) and evaluate(formulas.of_branch(guard), literals) is False
 
 
+def never_runs(subject: Ref, given: Ref) -> bool:
+    """In a run that computes `given`, it runs on no turn."""
+    return any(never_takes(each, given) for each in nesting.guards_around(subject))
+
+
 def extra_guards(subject: Value | Ref, other: Value | Ref) -> list[Ref]:
     """The branches that `subject` needs and that may be passed by when `other` runs."""
     given = as_ref(other)

@@ -157,6 +157,9 @@ class _Search:
             self.found.unparsed.append(ref)
             return False
         if self.is_hit(ref):
+            # The same helper may be entered again, on an earlier turn, under the conditions that hold at the start.
+            if ref.frame and self.start.value.guards() and conditions.never_runs(ref, self.start):
+                return False
             self.found.hits.append(ref)
             if run := current().run:
                 assumptions.rules_out(run, ref)  # notes the conditions that the hit hangs on

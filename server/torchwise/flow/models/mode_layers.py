@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchwise.flow.control import conditions, nesting
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.allowance import first
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
@@ -31,11 +31,7 @@ class ModeLayer(NamedTuple):
 def mode_layer(ref: Ref) -> ModeLayer | None:
     """One layer that makes a Module depend on its mode, in any of the objects that the value may be."""
     made = objects.prototypes(ref)
-    if len(made) > 1:
-        made = [
-            each for each in made if not any(conditions.never_takes(one, ref) for one in nesting.guards_around(each))
-        ]
-    return _any(map(_in_object, made))
+    return _any(_in_object(each) for each in made if len(made) == 1 or not conditions.never_runs(each, ref))
 
 
 def possible_mode_layer(ref: Ref) -> ModeLayer | None:

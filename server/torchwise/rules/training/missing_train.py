@@ -12,7 +12,7 @@ from torchwise.flow.ir.values import Call, Read, Value
 from torchwise.flow.models import modes
 from torchwise.flow.models.modes import Mode
 from torchwise.flow.training import events, model_runs, ownership
-from torchwise.flow.training.events import Action
+from torchwise.flow.training.events import Action, Event
 from torchwise.flow.training.model_runs import Run
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
@@ -113,22 +113,24 @@ def _records(run: Run) -> bool:
 def _is_trained(run: Run) -> bool:
     """A backward pass reaches it, and an optimizer then updates it. An attack or a frozen teacher lacks the latter."""
 
-    def updates(step: Ref) -> bool:
-        event = events.event(step)
-        if event is None or event.action is not Action.STEP or event.subject is None:
+    def is_for_model(event: Event) -> bool:
+        if event.subject is None:
             return False
-        # If we cannot see what the optimizer holds, it counts that the program puts this model into train mode.
-        is_presumed = not ownership.weights_of(event.subject).is_complete and modes.last_settings(run.module).of(
-            Mode.TRAIN
+        # If we cannot see what an optimizer holds, it counts that the program puts this model into train mode.
+        is_open = event.action is Action.STEP and not ownership.weights_of(event.subject).is_complete
+        return ownership.owns(event.subject, run.module) or (
+            is_open and bool(modes.last_settings(run.module).of(Mode.TRAIN))
         )
-        return ownership.owns(event.subject, run.module) or bool(is_presumed)
+
+    def ends(step: Ref) -> bool:
+        event = events.event(step)
+        return bool(event and event.action in (Action.STEP, Action.CLEAR) and is_for_model(event))
 
     backward = fate(run.forward).backward
     if backward is None or events.action(backward) is not Action.BACKWARD:
         return False
-    return any(
-        map(updates, paths.look_ahead(backward, lambda step: updates(step) or step.value is run.forward.value).hits)
-    )
+    found = paths.look_ahead(backward, lambda step: step.value is run.forward.value or ends(step))
+    return Action.STEP in map(events.action, found.hits)
 
 
 def _is_left_over(switch: Ref, run: Run) -> bool:

@@ -123,14 +123,25 @@ def _picks_data(ref: Ref, loop: Ref) -> bool:
 def _renewals(step: Ref) -> Iterator[Change[bool]]:
     value = step.value
     if isinstance(value, Store) and isinstance(target := value.target, Attr):
-        if target.name in ("requires_grad", "data", "state"):
-            yield Change(True)
-        else:
-            yield Change(True, step.at(target if objects.is_self(target.base) else target.base))
+        yield Change(True, None if target.name in ("requires_grad", "data", "state") else step.at(target))
     elif isinstance(value, Call) and (value.name in _STARTS_AFRESH or callee_name(value).startswith("torch.nn.init.")):
         yield Change(True)
 
 
+def _replaces(change: Change[bool], holder: Ref) -> bool:
+    """An attribute is assigned that holds the Module, or one of its parts."""
+    assert change.target is not None
+    attribute = change.target.value
+    assert isinstance(attribute, Attr)
+    if objects.is_self(attribute.base):
+        return any(getattr(each, "name", "") == attribute.name for each in holder.value.walk())
+    return objects.is_part_of(change.target.at(attribute.base), holder)
+
+
 _WEIGHTS = Aspect(
-    _renewals, _STARTS_AFRESH, kept_by=frozenset({"zero_grad", "backward", "step"}), is_open_to_methods=True
+    _renewals,
+    _STARTS_AFRESH,
+    concerns=_replaces,
+    kept_by=frozenset({"zero_grad", "backward", "step"}),
+    is_open_to_methods=True,
 )

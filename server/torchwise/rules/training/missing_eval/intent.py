@@ -22,7 +22,7 @@ _LOSS_ENDINGS = ("_loss", "cross_entropy", "_with_logits")
 
 def is_oversight(run: Run, setting: Setting[Mode]) -> bool:
     """Nobody asked for train mode since the model last learned. A new network's output means nothing in any mode."""
-    is_slip = not setting.is_creation and (_only_restores(setting.at, run) or _is_validation(run))
+    is_slip = not setting.is_creation and (_only_restores(setting.at, run) or _is_validation(setting.at, run))
     return (is_slip or _has_learned(run, setting)) and not purpose.suits_train_mode(run)
 
 
@@ -75,8 +75,10 @@ def _only_restores(switch: Ref, run: Run) -> bool:
     return bool(earlier) and all(each.at.value.function is switch.value.function for each in earlier)
 
 
-def _is_validation(run: Run) -> bool:
+def _is_validation(switch: Ref, run: Run) -> bool:
     """Its result is scored, and it is not repeated as sampling the dropout would take."""
+    if switch.value.guards() and switch.value.function.mentions("eval"):
+        return False  # the caller chooses the mode
     is_final = grad_mode.grad_mode(run.forward).mode is grad_mode.Mode.OFF or fate(run.forward).is_never_differentiated
     if not is_final or not all(
         loaders.runs_over_batches(each) or events.trains(each) for each in nesting.loops_around(run.site)
@@ -89,14 +91,16 @@ def _is_validation(run: Run) -> bool:
         for frame in calls.helpers_called(each)
         for value in frame.function.body.values
     ]
-    return any(run.site in nesting.inputs(each) for each in (*later, *helpers) if _is_score(each))
+    return any(run.site in nesting.inputs(each) for each in (*later, *helpers) if _is_score(each, run))
 
 
-def _is_score(ref: Ref) -> bool:
+def _is_score(ref: Ref, run: Run) -> bool:
+    """A loss may be wanted in train mode, to compare with the training loss. It counts if we see the layers."""
     value = ref.value
     if isinstance(value, Call):
         layer = layers.called_layer(ref)
-        return value.name == "eq" or bool(layer and layer.is_loss) or callee_name(value).endswith(_LOSS_ENDINGS)
+        is_loss = (layer and layer.is_loss) or callee_name(value).endswith(_LOSS_ENDINGS)
+        return value.name == "eq" or bool(is_loss and run.layer.origin)
     return (
         isinstance(value, Op) and value.operator == "==" and not any(isinstance(each, Const) for each in value.operands)
     )

@@ -7,13 +7,12 @@ from torchwise.flow.autograd.grad_mode import local_grad_mode
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Const, Read
-from torchwise.flow.resolve import kinds, sources
+from torchwise.flow.resolve import sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events, loaders, model_runs
 from torchwise.flow.training.events import Action
 from torchwise.flow.training.model_runs import Run
 from torchwise.flow.training.watch import Gradients
-from torchwise.spec.kinds import Kind
 
 _NOISE = frozenset({"torch.randn", "torch.randn_like", "torch.normal", "numpy.random.normal", "numpy.random.randn"})
 _SHOW_IMAGES = ("save_image", "make_grid", "imshow")
@@ -52,17 +51,21 @@ def _is_part_of_training_step(site: Ref) -> bool:
     loop = next(iter(nesting.loops_around(site)), None)
     if loop is None or _is_in_other_phase(site):
         return False
-    if loaders.runs_over_batches(loop) and events.trains(loop):
-        if loaders.takes_batch(site, loop):
-            return True
-        batches = loaders.iterated(loop)
-        if batches and kinds.kind(batches) is Kind.LOADER and not conditions.extra_guards(site, loop):
-            return True
+    is_on_batches = loaders.runs_over_batches(loop) and events.trains(loop)
+    if is_on_batches and (loaders.takes_batch(site, loop) or _runs_with_each_batch(site, loop)):
+        return True
     gradients = Gradients()
     opening = gradients.last(site, Action.CLEAR, Action.BACKWARD, Action.STEP, first_turn=True)
     steps = gradients.next(site, Action.CLEAR, Action.STEP).of(Action.STEP)
     is_open = any(nesting.loops_around(each.at)[:1] == [loop] for each in opening.only(Action.CLEAR, Action.BACKWARD))
     return is_open and any(timeline.is_before(site, each.at) for each in steps)
+
+
+def _runs_with_each_batch(site: Ref, loop: Ref) -> bool:
+    if any(nesting.is_inside(site, each) or nesting.is_periodic(each) for each in conditions.extra_guards(site, loop)):
+        return False
+    backwards = (each.at for each in events.events_in(loop, Action.BACKWARD))
+    return any(nesting.loops_around(each)[0] == loop and loaders.takes_batch(each, loop) for each in backwards)
 
 
 def _is_sampled_repeatedly(site: Ref) -> bool:

@@ -8,10 +8,11 @@ from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Const, With
 from torchwise.flow.resolve import activations, constants, sources
 from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.pytorch.library_results import PROGRESS_BARS
 
 _GENERAL = frozenset({"torch.autocast", "torch.amp.autocast"})
 _CUDA = "torch.cuda.amp.autocast"
-_HARMLESS_CONTEXTS = ("torch.", "contextlib.nullcontext", "open", "tqdm.")
+_HARMLESS_CONTEXTS = ("torch.", "contextlib.nullcontext", "open", *PROGRESS_BARS)
 
 
 class Autocast(NamedTuple):

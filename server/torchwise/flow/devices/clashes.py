@@ -6,13 +6,14 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchwise.flow.control import conditions
 from torchwise.flow.devices import device_tests, meetings, placement, presumption, targets
-from torchwise.flow.devices.device import Device, Devices, Where, off_cpu
+from torchwise.flow.devices.device import Device, Devices, Where, has_cpu, off_cpu
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Element, Handler, Item, Op, Param, Part, Try, Value
-from torchwise.flow.resolve import calls, constants, evidence, kinds, layers, roles, uses
-from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.ir.values import Attr, Call, Element, Handler, Item, Op, Param, Part, Value
+from torchwise.flow.resolve import calls, evidence, kinds, layers, roles, uses
+from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.devices import CPU_CONSTRUCTORS, FACTORIES
 
@@ -52,7 +53,7 @@ def blame(clash: Clash) -> Cause:
 
 
 def clashes_among(meeting: Meeting, found: Sequence[Devices]) -> Iterator[Clash]:
-    if any(each.moves_inputs for each in found[0]):
+    if any(each.moves_inputs for each in found[0]) or not any(map(has_cpu, found)) or _joins_containers(meeting):
         return
     for behind, left in zip(meeting.operands, found, strict=True):
         stuck = [each for each in left if each.is_cpu and not (each.may_be_scalar and meeting.takes_scalars)]
@@ -64,13 +65,13 @@ def clashes_among(meeting: Meeting, found: Sequence[Devices]) -> Iterator[Clash]
 
 @fact(on_cycle=())
 def meetings_of(ref: Ref) -> Sequence[Meeting]:
-    """The meeting at a value, or those that it leads to in the project's own code. Empty where the device is tested."""
+    """The meeting at a value, or those that it leads to in the project's own code."""
     value = ref.value
     if own := meetings.meeting_at(ref):
-        return [own] if _may_clash(own) and not is_excused(ref) else []
+        return [own] if _may_clash(own) else []
     if not (isinstance(value, Call) and value.arguments and calls.callees(ref) and _may_differ(ref, value)):
         return []
-    return [] if is_excused(ref) else list(meetings.meetings_in_callees(ref))
+    return list(meetings.meetings_in_callees(ref))
 
 
 def _may_clash(meeting: Meeting) -> bool:
@@ -89,22 +90,17 @@ def _may_differ(ref: Ref, call: Call) -> bool:
 
 
 def is_excused(ref: Ref) -> bool:
-    """It may run only on the CPU, or not at all, or its failure is expected."""
-    sites = list(device_tests.call_sites(ref))
-    if any(device_tests.may_be_cpu_branch(each) or roles.expects_failure(each) for each in sites):
+    """It may run only on the CPU, or only after a failure, or its own failure is expected."""
+    is_fallback = any(isinstance(each, Handler) for each in ref.value.blocks())
+    if is_fallback or conditions.is_failure_expected(ref) or roles.is_test(ref.value.function):
         return True
-    function = ref.value.function
-    is_test = roles.is_test(function) or (function.name.startswith("test_") and function.mentions("assert"))
-    return is_test or constants.is_dead(ref) or _has_fallback(ref.value) or _is_for_other_type(ref.value)
+    return device_tests.may_be_host_only(ref)
 
 
-def _is_for_other_type(value: Value) -> bool:
-    """It runs only where torch has refused the value, or a test has shown that it is no Module, or not torch's."""
-    if roles.is_fallback_for_torch(value) or roles.is_for_other_framework(value):
-        return True
-    failed = (test for test, outcome in constants.conditions(value) if not outcome)
-    tested = (each for test in failed if callee_name(test) == "isinstance" for each in test.walk())
-    return any(qualified_name(each) == "torch.nn.Module" for each in tested)
+def _joins_containers(meeting: Meeting) -> bool:
+    """`+`, `*`, `|` and `==` also work on lists, tuples and dicts, whose tensors then do not meet."""
+    is_operator = isinstance(meeting.at.value, Op)
+    return is_operator and any(Kind.CONTAINER in kinds.kinds(each) for each in meeting.operands)
 
 
 def clashes_of_made(maker: Value) -> Iterator[Clash]:
@@ -123,7 +119,8 @@ def clashes_of_made(maker: Value) -> Iterator[Clash]:
     for use in () if any(map(_draws_others, followed)) else followed:
         for meeting in meetings_of(result) if (result := result_of(use)) else ():
             found = clashes_among(meeting, [presumption.devices_or_presumed(each) for each in meeting.operands])
-            yield from (each for each in found if _is_from(each.cpu, maker) and not _is_worked_out_on_host(each))
+            for clash in (each for each in found if _is_from(each.cpu, maker)):
+                yield from () if _is_worked_out_on_host(clash) or is_excused(result or meeting.at) else (clash,)
 
 
 def _is_loss_built_on(use: uses.Use) -> bool:
@@ -186,18 +183,12 @@ def _has_device(operand: Ref, found: Devices, meeting: Meeting) -> bool:
     if isinstance(call, Call) and operand.value is call.receiver and evidence.is_tensor_call(call):
         return True
     if isinstance(call, Call) and not meeting.takes_scalars:
-        is_input = operand is meeting.operands[0] or operand.value in call.args[:2] or len(call.args) < 2
+        is_input = (
+            operand is meeting.operands[0]
+            or operand.value in (call.argument(0), call.argument(1))
+            or len(call.args) < 2
+        )
         if is_input and (layers.called_objects(meeting.at) or kinds.kind(operand) in (Kind.UNKNOWN, Kind.TENSOR)):
             return True
     is_product = isinstance(call, Op) and call.operator == "@" and kinds.kind(operand) is Kind.UNKNOWN
     return is_product or meetings.is_tensor_on(operand, found) or kinds.is_module(operand)
-
-
-def _has_fallback(value: Value) -> bool:
-    """It stands in a `try` whose handler moves something."""
-    for block in value.blocks():
-        if isinstance(block, Try):
-            handlers = (each for each in block.statement.values if isinstance(each, Handler))
-            if any(isinstance(each, Call) and targets.is_move(each) for own in handlers for each in own.contents()):
-                return True
-    return False

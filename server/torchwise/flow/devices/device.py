@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
+from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.inquiry import Ref
-
-_MAX_ALTERNATIVES = 8
 
 
 class Where(enum.Enum):
@@ -33,8 +34,7 @@ class Device(NamedTuple):
     gpu: Gpu = Gpu.UNKNOWN
     #: On the CPU only because nothing has asked for another device.
     is_default: bool = False
-    #: It rests on how the value is used, not on where it comes from.
-    is_presumed: bool = False
+    certainty: Certainty = Certainty.PROVEN
     #: It may have no dimensions, and such a CPU tensor mixes with any device.
     may_be_scalar: bool = False
     #: The assignment that keeps it in a plain attribute of a Module, where `.to()` does not reach.
@@ -70,9 +70,19 @@ def following(subject: Ref) -> Devices:
     return (Device(Where.FOLLOWS, subject, subject),)
 
 
+def presumed(found: Iterable[Device]) -> Devices:
+    return tuple(each._replace(certainty=Certainty.PRESUMED) for each in found)
+
+
 def union(parts: Iterable[Devices]) -> Devices:
+    """Of many alternatives that agree a few stand for all, so that one that differs is never lost."""
     found = tuple(dict.fromkeys(each for part in parts for each in part))
-    return found if len(found) <= _MAX_ALTERNATIVES else (*found[:_MAX_ALTERNATIVES], *UNKNOWN)
+    if len(found) <= Budget.ALTERNATIVES.limit:
+        return found
+    alike: dict[Hashable, list[Device]] = {}
+    for each in found:
+        alike.setdefault(each._replace(origin=None, subject=None, held_by=None), []).append(each)
+    return tuple(each for group in alike.values() for each in first(Budget.ALTERNATIVES, group))
 
 
 def has_cpu(found: Devices) -> bool:

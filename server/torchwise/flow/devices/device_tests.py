@@ -1,124 +1,103 @@
-"""Conditions and settings that choose between devices. Names count here, since they only ever silence a rule."""
+"""Tests that ask about devices, known by what they read.
+
+Two tests of one flag need nothing here: the gate pairs them, whatever the flag is called.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 
-from torchwise.flow.ir.definitions import Class, Function
-from torchwise.flow.ir.inquiry import Ref, current, remembered
-from torchwise.flow.ir.source_files import Module, is_test_file
-from torchwise.flow.ir.values import Attr, Call, Const, Name, Read, Value, With
-from torchwise.flow.resolve import constants
-from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.control import conditions
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Choice, Collection, Const, Name, Op, Read, Value
+from torchwise.flow.resolve import constants, kinds, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch import devices as table
+from torchwise.spec.words import Topic, suggests
 
-_DEVICE_WORD = re.compile(
-    r"cuda|gpu|cpu|device|accel|proxy|onnx|tracing|(?<![a-z])(?:mps|xla|tpu|dev)(?![a-z])", re.IGNORECASE
-)
-_TYPE_WORD = re.compile(r"isinstance|tensor|array|numpy|^torch$|^pt$|^np$", re.IGNORECASE)
-_GPU_FLAG = re.compile(r"(?!no|not|disable)\w*(?:cuda|gpu)\w*$|is_available$", re.IGNORECASE)
-_DEFAULT_SETTERS = ("set_default_device", "set_default_tensor_type")
-_GPU_WORDS = ("cuda", "device", "mps", "gpu", "Trainer", "Accelerator", "Fabric", "DataParallel")
-_MAX_SETTER_FILES = 6
+_NEGATIONS = ("!=", "not in", "is not")
 
 
-def is_device_test(test: Value) -> bool:
-    return any(_DEVICE_WORD.search(word) for word in _words(test))
+@fact(on_cycle=False, in_any_run=True)
+def reads_device(test: Ref) -> bool:
+    """Its outcome hangs on where something lies, or on which devices there are."""
+    value = test.value
+    if isinstance(value, Const):
+        return isinstance(value.value, str) and table.names_device(value.value)
+    if _own_outcome(value) is not None or getattr(value, "name", "") in table.DEVICE_MEMBERS:
+        return True
+    if isinstance(value, Op | Choice | Collection) or getattr(value, "name", "") in table.INSPECTORS:
+        return any(reads_device(test.at(each)) for each in value.children())
+    if not isinstance(value, Read | Call):
+        return False
+    if isinstance(value, Name | Attr) and suggests(value.name, Topic.DEVICE):
+        return kinds.kind(test) not in (Kind.TENSOR, Kind.MODULE)
+    is_variable = isinstance(value, Read) or not callee_name(value)
+    return is_variable and any(each != test and reads_device(each) for each in sources.local_sources(test))
 
 
-def is_under_device_test(value: Value) -> bool:
-    return any(is_device_test(guard.test) for guard in value.guards())
+@fact(on_cycle=None, in_any_run=True)
+def outcome_on_gpu(test: Ref) -> bool | None:
+    """What a test of the device comes to where the GPU is used."""
+    value = test.value
+    if isinstance(value, Op):
+        return _comparison(test, value)
+    if isinstance(value, Choice):
+        decisive = value.operator == "and"
+        return decisive if decisive in (outcome_on_gpu(test.at(each)) for each in value.options) else None
+    if (own := _own_outcome(value)) is not None:
+        return own
+    found = {outcome_on_gpu(each) for each in sources.local_sources(test) if each != test} - {None}
+    return found.pop() if len(found) == 1 else _outcome_for_move(value)
+
+
+def may_be_host_only(ref: Ref) -> bool:
+    """A test of the device, here or on the way here, may keep GPU tensors away."""
+    return _admit_only_host(conditions.known_at(ref))
+
+
+def is_in_host_branch(ref: Ref) -> bool:
+    """The same, by the branches of its own function alone."""
+    return _admit_only_host((ref.at(test), outcome) for test, outcome in constants.conditions(ref.value))
+
+
+def is_under_device_test(ref: Ref) -> bool:
+    return any(reads_device(ref.at(guard.test)) for guard in ref.value.guards())
 
 
 def is_under_type_test(value: Value) -> bool:
     """It stands in a branch for tensors, or in one for arrays."""
-    return any(_TYPE_WORD.search(word) for guard in value.guards() for word in _words(guard.test))
+    parts = (each for test, _ in constants.conditions(value) for each in test.walk())
+    return any(isinstance(each, Call) and each.name in table.TYPE_TESTS for each in parts)
 
 
-def may_be_cpu_branch(value: Value) -> bool:
-    """It stands under a test of the device, other than a plain `if use_cuda:`."""
-    return any(
-        is_device_test(test)
-        and not (outcome and isinstance(test, Read | Call) and _GPU_FLAG.match(getattr(test, "name", "")))
-        for test, outcome in constants.conditions(value)
-    )
+def _admit_only_host(known: Iterable[tuple[Ref, bool]]) -> bool:
+    asked = [(outcome_on_gpu(test), outcome) for test, outcome in known if reads_device(test)]
+    verdicts = [on_gpu is outcome for on_gpu, outcome in asked if on_gpu is not None]
+    return not all(verdicts) if verdicts else bool(asked)
 
 
-def default_may_differ(maker: Ref) -> bool:
-    """`set_default_device` or `with torch.device(..)` may decide where a new tensor or layer goes."""
-    for site in call_sites(maker):
-        contexts = (block.context for block in site.blocks() if isinstance(block, With))
-        if any(_sets_default(context) for context in contexts):
-            return True
-    return _project_sets_default(current().home)
+def _own_outcome(value: Value) -> bool | None:
+    return table.ANSWERS_ON_GPU.get(value.name if isinstance(value, Attr) else callee_name(value))
 
 
-def is_cpu_program(cls: Class) -> bool:
-    """The class's file never speaks of a device, and it trains a model, or runs this one and is not imported."""
-    module = cls.module
-    if _spells(module, "to") or any(map(module.mentioning, _GPU_WORDS)):
-        return False
-    if _spells(module, "backward"):
-        return True
-    is_run = any(
-        root.is_module_level or root.name == "main" for root in module.mentioning(cls.name) if _builds(root, cls)
-    )
-    naming = current().program.files_mentioning
-    return is_run and set(naming(cls.name)) & set(naming(module.stem)) <= {module.path}
+def _comparison(ref: Ref, op: Op) -> bool | None:
+    first, *others = op.operands
+    if op.operator == "not":
+        inner = outcome_on_gpu(ref.at(first))
+        return None if inner is None else not inner
+    literals = [each.value for part in op.operands for each in part.walk() if isinstance(each, Const)]
+    named = {table.names_gpu(each) for each in literals if isinstance(each, str) and table.names_device(each)}
+    if len(named) == 1:
+        return named.pop() is not (op.operator in _NEGATIONS)
+    if op.operator in ("is", "is not") and literals == [None]:
+        return op.operator == "is not"
+    return outcome_on_gpu(ref.at(first)) if others and op.operator in (">", ">=") else None
 
 
-def may_use_gpu(function: Function) -> bool:
-    """A cheap test: its file speaks of a device."""
-    module = function.module
-    return bool(module.mentioning("cuda") or module.mentioning("device")) or _spells(module, "to")
-
-
-def call_sites(ref: Ref) -> Iterator[Value]:
-    """The value, then the calls that led to it."""
-    yield ref.value
-    frame = ref.frame
-    while frame and frame.call:
-        yield frame.call
-        frame = frame.caller
-
-
-def _words(test: Value) -> Iterator[str]:
-    for value in test.walk():
-        if isinstance(value, Name | Attr):
-            yield value.name
-        elif isinstance(value, Const) and isinstance(value.value, str):
-            yield value.value
-
-
-def _sets_default(context: Value) -> bool:
-    if isinstance(context, Call):
-        return callee_name(context) == "torch.device" or context.name in ("init_module", "init_tensor")
-    return is_device_test(context)
-
-
-@remembered(on_cycle=False)
-def _project_sets_default(home: Module) -> bool:
-    program = current().program
-    for word in _DEFAULT_SETTERS:
-        paths = [path for path in program.files_mentioning(word) if not is_test_file(path)]
-        for module in (home, *filter(None, map(program.module, paths[:_MAX_SETTER_FILES]))):
-            functions = (inner for root in module.mentioning(word) for inner in root.with_nested())
-            if any(call.name == word and not _asks_for_cpu(call) for each in functions for call in each.body.calls):
-                return True
-    return False
-
-
-def _asks_for_cpu(call: Call) -> bool:
-    argument = next(iter(call.arguments), None)
-    name = argument.value if isinstance(argument, Const) else qualified_name(argument) if argument else None
-    return isinstance(name, str) and (name == "cpu" or (name.startswith("torch.") and "cuda" not in name))
-
-
-def _spells(module: Module, method: str) -> bool:
-    """Unlike a mention, this is not satisfied by prose."""
-    roots = module.mentioning(method)
-    return any(root.mentions(method) and f".{method}(" in unit.text for root in roots for unit in root.units)
-
-
-def _builds(function: Function, cls: Class) -> bool:
-    return any(call.name == cls.name for call in function.body.calls)
+def _outcome_for_move(flag: Value) -> bool | None:
+    """A setting that we cannot see means the GPU with the outcome under which its function calls `.cuda()`."""
+    moves = (call for call in flag.function.body.calls if call.name == "cuda")
+    tests = (each for move in moves for each in constants.conditions(move))
+    return next((outcome for test, outcome in tests if constants.is_same_expression(test, flag)), None)

@@ -2,93 +2,136 @@
 
 from __future__ import annotations
 
-from torchwise.flow.devices import device_tests
-from torchwise.flow.devices.clashes import Clash
-from torchwise.flow.devices.device import Device, Devices, Gpu, Where
-from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.ir.definitions import Class, Function
-from torchwise.flow.ir.values import Attr, Binding, Call, Const, Op, Param, Value
-from torchwise.flow.resolve import attributes, callers, classes, kinds, roles
+from collections.abc import Iterator
 
-_SETUP_WORDS = ("init", "reset", "build", "load", "setup", "state_dict", "export", "onnx")
+from torchwise.flow.devices import placement, programs, targets
+from torchwise.flow.devices.clashes import Clash
+from torchwise.flow.devices.device import Device, Devices, Gpu, Where, all_cpu
+from torchwise.flow.devices.resolution import resolved
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Frame, Ref, remembered
+from torchwise.flow.ir.values import Attr, Binding, Call, Const, Op, Param, Read, Value
+from torchwise.flow.resolve import activations, attributes, callers, calls, classes, kinds, roles
+from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.pytorch import devices as table
+from torchwise.spec.words import Topic, suggests
 
 
 def exposed_in(clash: Clash) -> Device | None:
     """Like `exposed`, unless the other operand shows signs of being on the CPU too."""
     found, maker = clash.elsewhere, clash.cpu.origin
-    is_alike = any(
-        each.is_cpu and each.origin and maker and each.origin.value is maker.value for each in resolved(found)
-    )
-    is_wrapped = clash.calls_other and any(each.moves_inputs for each in resolved(found))
-    return None if is_alike or is_wrapped or any(map(_is_read_as_array, found)) else exposed(found)
+    passed = resolved(found)
+    is_alike = any(each.is_cpu and each.origin and maker and each.origin.value is maker.value for each in passed)
+    is_wrapped = clash.calls_other and any(each.moves_inputs for each in passed)
+    is_read_on_host = any(_is_needed_on_host(read) for each in found for read in _reads_of_argument(each))
+    return None if is_alike or is_wrapped or is_read_on_host else exposed(found)
 
 
 def exposed(found: Devices) -> Device | None:
     """A device that one of `found` resolves to, if it is a named one or that of a Module at work."""
     passed = resolved(found)
-    reached = [each for each in passed if each.where is Where.NAMED or is_module_bound(each)]
+    reached = [each for each in passed if each.where is Where.NAMED or _is_module_bound(each)]
     if not reached and all(each.gpu is not Gpu.NO for each in passed):
         reached = [each for each in found if _is_generic_helper(each)]
     return max(reached, key=lambda each: each.gpu, default=None)
 
 
-def is_module_bound(device: Device) -> bool:
+def is_data_code(function: Function) -> bool:
+    """It prepares samples, which is done on the CPU."""
+    cls = attributes.enclosing_class(function)
+    if cls is None:
+        return False
+    if classes.is_module_class(cls):
+        return not roles.is_on_forward_path(function) and any(each.mentions("collate_fn") for each in cls.methods)
+    is_dataset = any(map(table.is_data_base, classes.library_bases(cls)))
+    return is_dataset or classes.method(classes.lineage(cls), "__getitem__") is not None
+
+
+def _is_module_bound(device: Device) -> bool:
     """It is the device of a Module, or of what that is called with, and the Module may be moved anywhere."""
     if device.where is not Where.FOLLOWS or device.subject is None:
         return False
     function = device.subject.value.function
     cls = roles.module_class(function)
-    if cls is None or device_tests.is_cpu_program(cls):
+    if cls is None or programs.is_cpu_program(cls):
         return False
     if roles.is_on_forward_path(function):
+        return not _is_kept_on_host(device.subject.value)
+    has_forward = classes.method(classes.lineage(cls), "forward") is not None
+    is_transform = not has_forward and any(map(table.is_transform_base, classes.library_bases(cls)))
+    return not (is_transform or is_data_code(function) or _sets_up(function))
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _sets_up(function: Function) -> bool:
+    """It builds, fills, loads or exports its Module, which is commonly done before the Module is moved."""
+    if function.name in table.SETUP_METHODS or suggests(function.name, Topic.LOADING) or function.mentions("onnx"):
         return True
-    if not classes.method(classes.lineage(cls), "forward") and _is_graph_transform(cls):
+    sites = [frame.call.function for frame in callers.callers(function).frames if frame.call]
+    if sites:
+        return all(roles.module_class(each) and _sets_up(each) for each in sites)
+    return not (any(each.value for each in function.body.returns) or function.mentions("backward"))
+
+
+def _is_kept_on_host(param: Value) -> bool:
+    """Every call that we know gives it a CPU tensor, and not just for a demonstration."""
+    frames = activations.activations(param.function) if isinstance(param, Param) else ()
+    return isinstance(param, Param) and bool(frames) and all(_gives_host_tensor(param, each) for each in frames)
+
+
+def _gives_host_tensor(param: Param, frame: Frame) -> bool:
+    if frame.call is None:
         return False
-    builds_batches = any(method.mentions("collate_fn") for method in cls.methods)
-    return not builds_batches and not any(word in function.name for word in _SETUP_WORDS)
-
-
-def _is_graph_transform(cls: Class) -> bool:
-    """With no `forward`, it only borrows the message passing, to prepare samples."""
-    return any(base.endswith("MessagePassing") for base in classes.library_bases(cls))
-
-
-def is_data_code(function: Function) -> bool:
-    """It prepares samples, which is done on the CPU."""
-    cls = attributes.enclosing_class(function)
-    if cls is None or classes.is_module_class(cls):
-        return False
-    is_dataset = any("Dataset" in base or "DataModule" in base for base in classes.library_bases(cls))
-    return is_dataset or classes.method(classes.lineage(cls), "__getitem__") is not None
+    if is_data_code(frame.call.function):
+        return True
+    given = resolved(placement.devices(Ref(param, frame))) if calls.argument_for(param, frame) else ()
+    others = (each for other in param.function.body.params for each in resolved(placement.devices(Ref(other, frame))))
+    is_meant = not all(each.is_default for each in given) or any(each.where is Where.NAMED for each in others)
+    return all_cpu(given) and is_meant
 
 
 def _is_generic_helper(device: Device) -> bool:
     """We cannot see what it is given, but its file is written for more than the CPU."""
-    if device.subject is None or device.where is not Where.FOLLOWS:
+    subject = device.subject.value if device.subject and device.where is Where.FOLLOWS else None
+    if subject is None or isinstance(subject, Attr):
         return False
-    function = device.subject.value.function
-    if isinstance(binding := device.subject.value.parent, Binding) and kinds.is_module(binding):
+    function = subject.function
+    if isinstance(binding := subject.parent, Binding) and kinds.is_module(binding):
         return False  # a dummy input is often sent through a Module before it is moved
     if isinstance(binding, Binding) and all(map(_is_used_as_number, binding.reads)):
         return False
-    if function.mentions("numpy") or not function.module.mentioning("device"):
+    if function.mentions("numpy") or not function.module.mentioning("device") or function.name == "<lambda>":
         return False
-    if not function.mentions("device") and (function.body.is_generator or function.mentions("backward")):
-        return False  # it makes batches or trains, and would speak of a device if it used one
-    if function.owner and (roles.module_class(function) or is_data_code(function) or not function.mentions("device")):
+    if not function.mentions("device") and (
+        function.owner or function.body.is_generator or function.mentions("backward")
+    ):
+        return False  # it keeps state, makes batches or trains, and would speak of a device if it used one
+    if roles.module_class(function) or is_data_code(function):
         return False
-    return not any(each.call and is_data_code(each.call.function) for each in callers.callers(function).frames)
+    known = callers.callers(function)
+    is_handed_on = known.escapes and not function.body.decorators  # its arguments are picked by other code
+    return not is_handed_on and not any(each.call and is_data_code(each.call.function) for each in known.frames)
 
 
 def _is_used_as_number(read: Value) -> bool:
     return isinstance(read.parent, Op) and any(isinstance(each, Const) for each in read.parent.operands)
 
 
-def _is_read_as_array(device: Device) -> bool:
-    """Its function calls `.numpy()` on the argument, so it expects CPU tensors."""
+def _reads_of_argument(device: Device) -> Iterator[Read]:
     param = device.subject.value if device.subject else None
-    reads = getattr(param.parent, "reads", ()) if isinstance(param, Param) else ()
-    return any(
-        isinstance(read.parent, Attr) and read.parent.name == "numpy" and isinstance(read.parent.parent, Call)
-        for read in reads
-    )
+    if isinstance(param, Param) and not param.is_receiver and isinstance(param.parent, Binding):
+        yield from param.parent.reads
+
+
+def _is_needed_on_host(read: Read) -> bool:
+    """It goes where only a CPU tensor can, or its function fetches it to the device of another."""
+    use = read.parent
+    if isinstance(use, Call):
+        position = table.HOST_LENGTHS.get(callee_name(use))
+        return position is not None and read is use.argument(position, "lengths")
+    call = use.parent if isinstance(use, Attr) else None
+    if not isinstance(call, Call) or call.func is not use:
+        return False
+    moved = targets.destination(call) if targets.is_move(call) else None
+    followed = (each.subject.value for each in moved or () if each.where is Where.FOLLOWS and each.subject)
+    return call.name == "numpy" or any(each.parent not in read.definitions for each in followed)

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from torchwise.flow.devices import device_tests, placement, targets
 from torchwise.flow.devices.device import Devices, Where, all_cpu
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.values import (
     Attr,
     Binding,
+    Branch,
     Call,
     Collection,
     Const,
@@ -55,8 +57,8 @@ class Meeting(NamedTuple):
     operands: Sequence[Ref]
     #: A 0-dim CPU tensor is welcome here, and so is a Python number.
     takes_scalars: bool = False
-    #: False for a Module whose code we cannot see: it may move its input.
-    is_certain: bool = True
+    #: Presumed for a Module whose code we cannot follow, and for a meeting that a callee may pass by.
+    certainty: Certainty = Certainty.PROVEN
 
 
 class Tie(NamedTuple):
@@ -121,10 +123,11 @@ def operands_of(ref: Ref, call: Call) -> list[Ref]:
 
 def is_tensor_on(operand: Ref, found: Devices) -> bool:
     """An argument may as well be a number, so following one does not show that a value has a device."""
-    is_moved = any(each.where is Where.NAMED and not each.is_presumed for each in found)
+    proven = [each for each in found if each.certainty is Certainty.PROVEN]
+    is_moved = any(each.where is Where.NAMED for each in proven)
     if is_moved or (kind := kinds.kind(operand)) is Kind.TENSOR:
         return True
-    subjects = (each.subject.value for each in found if each.subject and not each.is_presumed)
+    subjects = (each.subject.value for each in proven if each.subject)
     return kind is Kind.UNKNOWN and any(map(is_tensor_input, subjects))
 
 
@@ -153,22 +156,30 @@ def has_weights(module: Ref) -> bool:
     if objects.class_of(module) is None:
         return makes_module(name)
     forward = _forward(module)
-    return forward is not None and any(tie.first.is_receiver and tie.second.index == 1 for tie in ties(forward))
+    return forward is not None and _takes_input(forward)
+
+
+def _takes_input(forward: Function) -> bool:
+    return any(tie.first.is_receiver and tie.second.index == 1 for tie in ties(forward))
 
 
 @shared(on_cycle=(), searches=True)
 def ties(function: Function) -> Sequence[Tie]:
     found: dict[tuple[Param, Param], Meeting] = {}
     for value in function.body.values:
-        if not isinstance(value, Call | Op) or device_tests.is_under_device_test(value):
+        if not isinstance(value, Call | Op):
             continue
         own = meeting_at(value)
         for meeting in [own] if own else meetings_in_callees(Ref(value)) if isinstance(value, Call) else ():
             followed = dict.fromkeys(filter(None, (_followed(each, meeting) for each in meeting.operands)))
             for first, second in combinations(sorted(followed, key=lambda each: each.order), 2):
                 known = found.get((first, second))
-                if known is None or (known.takes_scalars and not meeting.takes_scalars):
-                    found[first, second] = meeting
+                is_better = known is None or (known.takes_scalars and not meeting.takes_scalars)
+                if is_better and not device_tests.is_under_device_test(Ref(value)):
+                    is_optional = any(isinstance(each, Branch) for each in value.blocks())
+                    found[first, second] = meeting._replace(
+                        certainty=min(meeting.certainty, proven_if(not is_optional))
+                    )
         if found and len(function.body.params) == 2:
             break
     return [Tie(first, second, meeting) for (first, second), meeting in found.items()]
@@ -186,9 +197,9 @@ def _presumed_forward(ref: Ref, frames: Sequence[Frame]) -> Meeting | None:
     is_moved = is_moved and trainable.weights(module) >= trainable.Weights.LIKELY
     if not (is_moved or all(frame.receiver and _builds_weights(frame.receiver) for frame in frames)):
         return None
-    if any(_may_move_input(frame.function) for frame in frames):
+    if any(_takes_input(frame.function) or _may_move_input(frame.function) for frame in frames):
         return None
-    return Meeting(ref, [module, ref.at(call.args[0])], is_certain=False)
+    return Meeting(ref, [module, ref.at(call.args[0])], certainty=Certainty.PRESUMED)
 
 
 def _builds_weights(instance: Ref) -> bool:
@@ -196,13 +207,15 @@ def _builds_weights(instance: Ref) -> bool:
     return any((layer := layers.layer_of(Ref(call))) and layer.has_weights and not call.guards() for call in made)
 
 
-@remembered(on_cycle=False)
+@remembered(on_cycle=False, in_any_run=True)
 def _may_move_input(function: Function) -> bool:
     for call in (call for inner in function.with_nested() for call in inner.body.calls):
         if call.receiver and (targets.is_move(call) or call.name == "type_as"):
             if targets.destination(call) is not None and not all_cpu(placement.devices(call.receiver)):
                 return True
-        elif "parallel" in call.name or any(_may_move_input(frame.function) for frame in calls.callees(call)):
+        elif callee_name(call).startswith("torch.nn.parallel.") or any(
+            _may_move_input(frame.function) for frame in calls.callees(call)
+        ):
             return True
     return False
 
@@ -233,11 +246,10 @@ def _tied_arguments(frame: Frame) -> Iterator[tuple[tuple[Ref, ...], Meeting]]:
         return
     for tie in ties(frame.function):
         passed = tuple(filter(None, (_argument(param, frame, call) for param in (tie.first, tie.second))))
-        is_live = tie.meeting.at.value.function is not frame.function or not constants.is_dead(
-            Ref(tie.meeting.at.value, frame)
-        )
-        if len(passed) == 2 and is_live:
-            yield passed, tie.meeting
+        at = tie.meeting.at.value
+        place = Ref(at, frame if at.function is frame.function else None)
+        if len(passed) == 2 and not (place.frame and constants.is_dead(place)):
+            yield passed, tie.meeting._replace(at=place)
 
 
 def _argument(param: Param, frame: Frame, call: Call) -> Ref | None:
@@ -277,15 +289,7 @@ def _joined(sequence: Ref) -> list[Ref]:
     if len(found) != 1 or not isinstance(found[0].value, Collection):
         return []
     entries = containers.entries(found[0])
-    if any(isinstance(each.where, Store) or _has_alternative(each, entries) for each in entries):
-        return []
-    return [each.value for each in entries]
-
-
-def _has_alternative(entry: containers.Entry, entries: Sequence[containers.Entry]) -> bool:
-    """Another entry is added in the other branch of an `if`, so the list may never hold both."""
-    ours = entry.where.guards()
-    return any(a.test is b.test and a is not b for other in entries for a in other.where.guards() for b in ours)
+    return [] if any(isinstance(each.where, Store) for each in entries) else [each.value for each in entries]
 
 
 def _module_call(ref: Ref, call: Call) -> Meeting | None:
@@ -302,18 +306,21 @@ def _module_call(ref: Ref, call: Call) -> Meeting | None:
             return None
         is_pointwise = any(row and row.name.endswith(("MSELoss", "L1Loss", "HuberLoss")) for row in rows)
         return Meeting(ref, [*inputs, *_loss_weights(module, called)], takes_scalars=is_pointwise)
+    if device_tests.is_under_type_test(call) and not kinds.is_module(module):
+        return None
     if all(map(has_weights, called)):
         spread = [each for operand in inputs for each in _spread(operand)]
         return Meeting(ref, [module, *spread])
-    if not any(rows) and call.name != "generate" and kinds.is_module(module) and not any(map(_is_any_child, called)):
-        return Meeting(ref, [module, *inputs[:1]], is_certain=False)
+    if not any(rows) and call.name != "generate" and kinds.is_module(module) and not any(map(_may_take_any, called)):
+        return Meeting(ref, [module, *inputs[:1]], certainty=Certainty.PRESUMED)
     return None
 
 
-def _is_any_child(module: Ref) -> bool:
-    """A loop over `children()` may meet only transforms, which have no weights."""
+def _may_take_any(module: Ref) -> bool:
+    """Another library's model may move its input, and a loop over `children()` may meet only transforms."""
     listing = module.value.base if isinstance(module.value, Element) else None
-    return isinstance(listing, Call) and listing.name in ("children", "modules")
+    is_foreign = callee_name(module).partition(".")[0] not in ("", "torch")
+    return is_foreign or (isinstance(listing, Call) and listing.name in ("children", "modules"))
 
 
 def _spread(operand: Ref) -> list[Ref]:

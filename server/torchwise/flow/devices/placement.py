@@ -14,6 +14,7 @@ from torchwise.flow.devices.device import (
     following,
     has_cpu,
     off_cpu,
+    presumed,
     union,
     without_cpu,
 )
@@ -37,11 +38,10 @@ from torchwise.flow.ir.values import (
 from torchwise.flow.resolve import constants, containers, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.names import LAYER_TENSORS, TENSOR_ATTRIBUTES
+from torchwise.spec.pytorch.devices import OUTPUT_FIELDS
 
 _NO_DEVICE = frozenset({"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "training"})
-_SAME_DEVICE = (
-    TENSOR_ATTRIBUTES | LAYER_TENSORS | {"values", "indices", "logits", "loss", "last_hidden_state", "module"}
-)
+_SAME_DEVICE = TENSOR_ATTRIBUTES | LAYER_TENSORS | OUTPUT_FIELDS | {"module"}
 
 
 @fact(on_cycle=())
@@ -53,7 +53,8 @@ def devices(ref: Ref) -> Devices:
     if isinstance(value, Param):
         return _parameter(ref, value)
     if isinstance(value, Read):
-        return module_moves.at_read(ref, value)
+        found = module_moves.at_read(ref, value)
+        return UNKNOWN if has_cpu(found) and loader_batches.may_be_refilled(ref, value) else found
     if isinstance(value, Call):
         return results.of_call(ref, value)
     if isinstance(value, Op):
@@ -84,11 +85,12 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
     found = union(option[1] for option in options)
     if isinstance(ref.value, Item | Element) and has_cpu(found) and not all_cpu(found):
         return UNKNOWN  # we cannot tell which entry is read
-    if _is_brought_back(options):
+    if not has_cpu(found) or _is_brought_back(ref, options):
         return found
-    if has_cpu(found) and any(_supersedes(each, ref) for each, held in options if held and not has_cpu(held)):
-        return without_cpu(found)
-    return found
+    moved = [each for each, held in options if held and not has_cpu(held)]
+    if any(isinstance(each.value, Store) and each.value.function is not ref.value.function for each in moved):
+        return union([without_cpu(found), UNKNOWN])  # we cannot tell which method ran last
+    return without_cpu(found) if any(_supersedes(each, ref) for each in moved) else found
 
 
 def is_open(ref: Ref) -> bool:
@@ -96,22 +98,20 @@ def is_open(ref: Ref) -> bool:
     return isinstance(ref.value, Param) and (ref.frame is None or ref.frame.call is None)
 
 
-def _is_brought_back(options: Sequence[tuple[Ref, Devices]]) -> bool:
-    """The last assignment is `if use_gpu: x = x.cpu()`, which undoes an earlier move under such a test."""
-    last, held = max(options, key=lambda option: option[0].value.order, default=(None, ()))
-    if last is None or not isinstance(last.value, Definition) or not all_cpu(held):
-        return False
-    return not any(each.is_default for each in held) and device_tests.is_under_device_test(last.value)
+def _is_brought_back(joined: Ref, options: Sequence[tuple[Ref, Devices]]) -> bool:
+    """The last word is `if ..: x = x.cpu()`, which may undo an earlier move."""
+    ordered = sorted(options, key=lambda option: option[0].value.order)
+    last = ordered if isinstance(joined.value, Choice) else ordered[-1:]
+    fetched = (option for option, held in last if all_cpu(held) and not any(each.is_default for each in held))
+    return any(each.value.guards() for each in fetched)
 
 
 def _supersedes(option: Ref, joined: Ref) -> bool:
     """This alternative is the one that a machine with a GPU takes, or it replaces the others by moved copies."""
-    value, read = option.value, joined.value
-    if isinstance(read, Choice) and read.test and device_tests.is_device_test(read.test):
-        return isinstance(value, Call) or not any(getattr(each, "name", "") == "cpu" for each in read.options)
-    if device_tests.is_under_device_test(value) or (isinstance(value, Store) and value.function is not read.function):
+    value = option.value
+    if device_tests.is_under_device_test(option):
         return True
-    if isinstance(read, Read) and value in read.carried:
+    if isinstance(joined.value, Read) and value in joined.value.carried:
         return False
     source = value.value if isinstance(value, Definition) else value
     parts = list((source.base if isinstance(source, Part) else source).walk())
@@ -166,7 +166,7 @@ def _of_unseen_attribute(ref: Ref, read: Attr) -> Devices:
     if all(each.where is Where.UNKNOWN for each in found):
         return UNKNOWN
     if kinds.is_module(base):
-        return tuple(each._replace(is_presumed=True) for each in off_cpu(module_moves.of_output(base))) or UNKNOWN
+        return presumed(off_cpu(module_moves.of_output(base))) or UNKNOWN
     is_field = isinstance(read.base, Name) and not _is_called(read) and not kinds.is_tensor(base)
     return loader_batches.of_field(found) if is_field else UNKNOWN
 
@@ -185,8 +185,7 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Devices:
         return found
     if _is_argument(base):
         return results.of_selection(ref, devices(base)) if kinds.is_tensor(base) else following(ref)
-    upstream: Sequence[Ref] = sources.upstream(ref)
-    if ref not in upstream:
+    if ref not in sources.upstream(ref):
         return from_upstream(ref)
     return from_upstream(ref, results.of_selection(ref, devices(base)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torchwise.flow.devices import meetings, placement
-from torchwise.flow.devices.device import Devices, Where, has_cpu
+from torchwise.flow.devices.device import Devices, Where, has_cpu, presumed
 from torchwise.flow.ir.inquiry import Ref, current
 from torchwise.flow.ir.values import Attr, Call, Definition, Element, Part, Read, Value
 from torchwise.flow.resolve import kinds, objects, roles
@@ -23,7 +23,7 @@ def devices_or_presumed(ref: Ref) -> Devices:
         is_lost and roles.is_on_forward_path(ref.value.function) and kinds.kind(ref) in (Kind.TENSOR, Kind.UNKNOWN)
     ):
         return found
-    return tuple(each._replace(is_presumed=True) for each in _of_ingredients(ref)) or found
+    return presumed(_of_ingredients(ref)) or found
 
 
 def _of_ingredients(ref: Ref) -> Devices:

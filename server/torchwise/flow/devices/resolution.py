@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchwise.flow.devices import device_tests, placement
-from torchwise.flow.devices.device import UNKNOWN, Device, Devices, Gpu, Where, following, union
+from torchwise.flow.devices.device import UNKNOWN, Device, Devices, Gpu, Where, all_cpu, following, union
 from torchwise.flow.ir.inquiry import Ref, as_ref, fact
 from torchwise.flow.ir.values import Attr, Element, Item, Param, Part, Value
 from torchwise.flow.resolve import callers, sources
@@ -44,9 +44,9 @@ def _from_callers(subject: Ref) -> Devices:
 
 
 def _of_argument(argument: Ref) -> Devices:
-    if device_tests.may_be_cpu_branch(argument.value):
-        return (Device(Where.UNKNOWN, gpu=Gpu.NO),)
-    return resolved(placement.devices(argument))
+    found = resolved(placement.devices(argument))
+    is_kept_away = not all_cpu(found) and device_tests.is_in_host_branch(argument)
+    return (Device(Where.UNKNOWN, gpu=Gpu.NO),) if is_kept_away else found
 
 
 def _unseen(subject: Ref) -> Devices:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow.devices import device_tests, loader_batches, meetings, module_moves, placement, targets
-from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, union
+from torchwise.flow.devices import device_tests, loader_batches, meetings, module_moves, placement, programs, targets
+from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, presumed, union
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Const, Item, Name, Op, Part, Store, Value
 from torchwise.flow.resolve import containers, kinds, layers, objects, roles, sources
@@ -95,7 +95,7 @@ def _library_call(ref: Ref, call: Call, name: str) -> Devices:
     if name.startswith("torch.cuda.") and name.endswith("Tensor"):
         return targets.legacy_type(ref.at(call.func), ref)
     if name in ("torch.nn.Parameter", "torch.nn.Buffer") and roles.module_class(call.function):
-        return UNKNOWN  # it goes where its Module goes, which `moves.of_member` says where it is read
+        return UNKNOWN  # it goes where its Module goes, which `module_moves.of_member` says where it is read
     if kind_made_by(name) is Kind.MODULE:
         return module_moves.of_new_module(ref)
     first = next(iter(call.arguments), None)
@@ -120,10 +120,10 @@ def _factory(ref: Ref, call: Call, name: str) -> Devices:
         return UNKNOWN
     if name in table.CONVERTERS and call.arguments:
         # `torch.normal(0, spread)` follows its second argument.
-        data = ref.at(next((each for each in call.args[:2] if not isinstance(each, Const)), call.arguments[0]))
+        data = ref.at(next((each for each in call.args if not isinstance(each, Const)), call.arguments[0]))
         if not isinstance(data.value, Collection) and (kind := kinds.kind(data)) not in (*_NOT_TENSORS, Kind.CONTAINER):
             return placement.devices(data) if kind is Kind.TENSOR else _converted(ref, call, data)
-    if name != "torch.from_numpy" and device_tests.default_may_differ(ref):
+    if name != "torch.from_numpy" and programs.default_may_differ(ref):
         return UNKNOWN
     return on_cpu(ref, is_default=True, may_be_scalar=_may_make_scalar(ref, call, name))
 
@@ -146,13 +146,13 @@ def _is_placeholder(call: Call, name: str) -> bool:
 
 def _converted(ref: Ref, call: Call, data: Ref) -> Devices:
     """`torch.tensor` is for data that is no tensor yet. `as_tensor` is for data that may be one."""
-    if call.name != "tensor" or device_tests.default_may_differ(ref):
+    if call.name != "tensor" or programs.default_may_differ(ref):
         return UNKNOWN
     given = {each.where for each in placement.devices(data)}
     is_input = Where.FOLLOWS in given and call.function.name != "__init__" and roles.module_class(call.function)
     if Where.NAMED in given or (is_input and not device_tests.is_under_type_test(call)):
         return UNKNOWN
-    return (on_cpu(ref, is_default=True, may_be_scalar=True)[0]._replace(is_presumed=True),)
+    return presumed(on_cpu(ref, is_default=True, may_be_scalar=True))
 
 
 def _may_make_scalar(ref: Ref, call: Call, name: str) -> bool:
@@ -230,10 +230,11 @@ def _unseen_output(ref: Ref, call: Call) -> Devices:
         return on_cpu(ref, is_default=True)
     if not kinds.is_module(func):
         return UNKNOWN
-    for each in (func, *map(ref.at, call.args[:1])):
-        if found := off_cpu(module_moves.of_output(each)):
-            return found
-    return UNKNOWN
+    given = call.argument(0)
+    beside_input = off_cpu(module_moves.of_output(ref.at(given))) if given else ()
+    found = off_cpu(module_moves.of_output(func)) or beside_input
+    is_known = all(map(meetings.has_weights, objects.prototypes(func)))
+    return (found if is_known else presumed(found)) or UNKNOWN
 
 
 def _with_scalar(found: Devices, *, may_be_scalar: bool) -> Devices:

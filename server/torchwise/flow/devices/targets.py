@@ -8,12 +8,17 @@ import libcst as cst
 
 from torchwise.flow.devices import placement
 from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, named, off_cpu, on_cpu
-from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Const, Entered, Op, Param, Value
-from torchwise.flow.resolve import constants, kinds, objects, roles, sources
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref, fact, remembered
+from torchwise.flow.ir.values import Attr, Call, Const, Entered, Imported, Item, Op, Param, Value
+from torchwise.flow.resolve import calls, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind, is_dtype
+from torchwise.spec.names import PARALLEL_WRAPPERS
 from torchwise.spec.pytorch.devices import CPU_CONSTRUCTORS, MOVES, names_gpu
+from torchwise.spec.words import Topic, suggests
+
+_DEVICE_KEYS = ("device", "map_location")
 
 
 def is_move(call: Call) -> bool:
@@ -43,7 +48,68 @@ def destination(ref: Ref) -> Devices | None:
         return legacy_type(argument, ref) or UNKNOWN
     if call.name == "type_as" or (not _owner_of_device(argument) and kinds.is_tensor(argument)):
         return _beside(argument, ref)
-    return UNKNOWN if "type" in getattr(argument.value, "name", "").lower() else target(argument, ref)
+    is_device = len(call.args) > 1 or "dtype" in call.keywords or is_device_expression(argument)
+    return target(argument, ref) if is_device else UNKNOWN
+
+
+@fact(on_cycle=False, in_any_run=True)
+def is_device_expression(argument: Ref) -> bool:
+    """`.to()` also takes a dtype. A device shows itself by where it comes from, by its other uses or by its name."""
+    if not kinds.kinds(argument).isdisjoint((Kind.DEVICE, Kind.STRING, Kind.NUMBER)):
+        return True
+    trail = [each.value for each in sources.trail(argument)]
+    if any(suggests(_label(each), Topic.DEVICE) or suggests(_label(each), Topic.SHARDING) for each in trail):
+        return True
+    given = (
+        call.keywords[key]
+        for call in argument.value.function.body.calls
+        for key in call.keywords
+        if key in _DEVICE_KEYS
+    )
+    is_none = all(isinstance(each.value, Const) for each in sources.local_sources(argument))
+    return (
+        is_none
+        or any(constants.is_same_expression(each, argument.value) for each in given)
+        or gpu_chance(argument) is not Gpu.UNKNOWN
+    )
+
+
+def places(value: Value) -> bool:
+    """The expression moves something, or makes it on a device."""
+    return any(map(_is_placing, value.walk()))
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def may_place(function: Function) -> bool:
+    """It or one of its callees may put something on another device than the CPU."""
+    for call in (call for inner in function.with_nested() for call in inner.body.calls):
+        if is_move(call) and ((found := destination(call)) is None or all_cpu(found)):
+            continue
+        is_restored = callee_name(call) == "torch.load" and len(call.arguments) < 2
+        if (
+            _is_placing(call)
+            or is_restored
+            or any(may_place(each.function) for each in calls.helpers_called(Ref(call)))
+        ):
+            return True
+    return False
+
+
+def _is_placing(call: Value) -> bool:
+    if not isinstance(call, Call):
+        return False
+    name = callee_name(call)
+    return (
+        call.name in MOVES or "device" in call.keywords or name in PARALLEL_WRAPPERS or name.startswith("torch.cuda.")
+    )
+
+
+def _label(value: Value) -> str:
+    return (
+        str(value.index.value)
+        if isinstance(value, Item) and isinstance(value.index, Const)
+        else getattr(value, "name", "")
+    )
 
 
 def target(expression: Ref, origin: Ref) -> Devices | None:
@@ -56,7 +122,11 @@ def target(expression: Ref, origin: Ref) -> Devices | None:
     if any(isinstance(each.value, Entered) for each in found) or _is_looked_up(found):
         return UNKNOWN
     gpu = gpu_chance(expression)
-    return on_cpu(origin) if gpu is Gpu.NO else named(origin, expression, gpu)
+    if gpu is not Gpu.NO:
+        return named(origin, expression, gpu)
+    # Other code may assign another device to an attribute, or to a global of another file.
+    is_open = any(isinstance(each.value, Attr | Item | Imported) for each in sources.trail(expression))
+    return UNKNOWN if is_open else on_cpu(origin)
 
 
 def legacy_type(expression: Ref, origin: Ref) -> Devices:

@@ -25,6 +25,7 @@ from torchwise.flow.ir.values import (
 )
 from torchwise.flow.resolve import attributes, calls, classes, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.pytorch.library_results import PROGRESS_BARS
 
 #: Keys of `select`: an element met by iterating, and one under an index that we do not know.
 ITERATED: Hashable = ("iterated",)
@@ -35,8 +36,7 @@ _DICTS = {"dict", "collections.OrderedDict", "collections.defaultdict", "torch.n
 
 #: Yield the elements of their first argument.
 ITERATION_WRAPPERS = frozenset(
-    {"iter", "sorted", "reversed", "itertools.cycle", "itertools.islice", "tqdm.tqdm", "tqdm.tqdm_notebook"}
-    | {"rich.progress.track", "tqdm.tqdm.tqdm", *_LISTS}
+    {"iter", "sorted", "reversed", "itertools.cycle", "itertools.islice", *PROGRESS_BARS, *_LISTS}
 )
 
 

@@ -216,7 +216,7 @@ def _is_passed_as_tensor(ref: Ref) -> bool:
         return bool(takes_tensor) and (position == 0 or (is_loss and position == 1))
     if layer := layers.called_layer(ref.at(call)):
         return not layer.returns_several and position is not None and (position == 0 or layer.is_loss)
-    for frame in calls.callees(ref.at(call))[:2]:
+    for frame in calls.callees(ref.at(call)):
         param = calls.parameter_for(value, frame)
         binding = param.parent if param else None
         if isinstance(binding, Binding) and shown_by_uses(Ref(binding, frame)) is Kind.TENSOR:

@@ -34,6 +34,7 @@ from torchwise.spec.names import (
     TENSOR_ATTRIBUTES,
     returns_one_tensor,
 )
+from torchwise.spec.pytorch import library_results
 from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS, Operation, Result
 
 Kinds = frozenset[Kind]
@@ -206,8 +207,8 @@ def _library_result(ref: Ref, call: Call, name: str) -> Kind:
         summed = kind(element_of(ref.at(call.args[0])))
         return summed if summed in (Kind.TENSOR, Kind.NUMBER) else Kind.UNKNOWN
     made = kind_made_by(name)
-    if made is Kind.UNKNOWN and name.startswith("einops.") and call.args and name.split(".")[1] != "layers":
-        return Kind.TENSOR if is_tensor(ref.at(call.args[0])) and call.name != "pack" else made
+    if made is Kind.UNKNOWN and call.args and library_results.keeps_tensor(name):
+        return Kind.TENSOR if is_tensor(ref.at(call.args[0])) else made
     if made is Kind.UNKNOWN and "." in name and not name.startswith("torch."):
         return _INSTALLED.get(current().program.result_kind(name) or "", made)
     return made
@@ -239,18 +240,18 @@ def _output(called: Ref) -> Kind:
     name = callee_name(called)
     if returns_one_tensor(name) or _ends_in_tensor(called):
         return Kind.TENSOR
-    return Kind.OTHER if name.startswith("transformers.") and kind_made_by(name) is Kind.OTHER else Kind.UNKNOWN
+    return Kind.OTHER if library_results.gives_encodings(name) and kind_made_by(name) is Kind.OTHER else Kind.UNKNOWN
 
 
 def _ends_in_tensor(transform: Ref) -> bool:
-    """It constructs torchvision's `ToTensor` or `Normalize`, or a `Compose` whose last step is one of them."""
+    """It constructs a transform that gives a tensor, or a chain whose last step does."""
     maker = transform.value
-    if not isinstance(maker, Call) or not callee_name(maker).startswith("torchvision.transforms."):
+    if not isinstance(maker, Call) or not library_results.is_transform(callee_name(maker)):
         return False
-    steps = maker.argument(0) if maker.name == "Compose" else None
+    steps = maker.argument(0) if maker.name == library_results.COMPOSE else None
     if isinstance(steps, Collection) and steps.items:
         return _ends_in_tensor(transform.at(steps.items[-1]))
-    return maker.name in ("ToTensor", "PILToTensor", "Normalize")
+    return library_results.is_tensor_transform(callee_name(maker))
 
 
 def _operator(ref: Ref, op: Op) -> Kind:

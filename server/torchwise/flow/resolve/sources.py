@@ -144,7 +144,7 @@ def _outer(ref: Ref, name: Name) -> list[Ref]:
     scope = definitions[0].function
     entry = _entered_from(ref.frame, scope)
     moment = _definition_around(name, scope) or (entry.call if entry else None)
-    moments = [moment] if moment else _top_level_calls(name, definitions[0])
+    moments = [moment] if moment else _calls_from_scope(name, definitions[0])
     if moments and len(bindings := scope.body.bindings_of(name.name)) > 1:
         # The name is assigned again later, as notebooks do: a call sees what came before it.
         visible = dict.fromkeys(each for moment in moments for each in _last_before(moment, bindings))
@@ -152,12 +152,16 @@ def _outer(ref: Ref, name: Name) -> list[Ref]:
     return [Ref(each, entry.caller if entry and each.function is scope else None) for each in definitions]
 
 
-def _top_level_calls(name: Name, last: Definition) -> Sequence[Value]:
-    """The calls of the function that reads a global, if only its file's top-level code calls it."""
+def _calls_from_scope(name: Name, last: Definition) -> Sequence[Value]:
+    """The calls of the function that reads an outer name, if only the code of that outer scope calls it."""
     function, scope = name.function, last.function
-    if not (scope.is_module_level and function.parent is scope and function.root is function):
+    if function.parent is not scope or isinstance(last.value, Imported | Defined):
         return ()
-    if isinstance(last.value, Imported | Defined) or set(scope.module.mentioning(function.name)) - {scope, function}:
+    if scope.is_module_level:
+        others = set(scope.module.mentioning(function.name))
+    else:
+        others = {each for each in scope.with_nested() if each.body.reads_of(function.name)}
+    if others - {scope, function} or (scope.is_module_level and function.root is not function):
         return ()
     reads = scope.body.reads_of(function.name)
     return reads if all(isinstance(each.parent, Call) and each.parent.func is each for each in reads) else ()

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.devices import input_device, tensor_device
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.devices import Where, device_tests, placement, targets
+from torchwise.flow.control import conditions
+from torchwise.flow.devices import Where, device_tests, placement, programs, targets
 from torchwise.flow.ir.definitions import Class, Function
-from torchwise.flow.ir.values import Attr, Call, Const, Param, Read, Value, With
-from torchwise.flow.resolve import attributes, classes, constants, kinds, objects, roles
+from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.values import Attr, Call, Choice, Const, Item, Op, Param, Read, Value, With
+from torchwise.flow.resolve import attributes, callers, classes, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-
-#: NCCL takes tensors on the current GPU.
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
-_KERNEL_WORDS = ("triton", "megatron", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")
+from torchwise.spec.names import TENSOR_MEMBERS
+from torchwise.spec.pytorch.devices import COLLECTIVES, KERNEL_WORDS
+from torchwise.spec.words import Topic, suggests
 
 
 @rule(Severity.WARNING, needs={"cuda"}, fixes=["follow"])
@@ -24,6 +25,9 @@ def hardcoded_cuda(call: Call) -> Iterator[Finding]:
     ## Why it matters
     The Module then fails on the CPU and on Apple's GPUs. `"cuda"` means the current GPU, so it also fails when the
     Module is on another one, as after `model.to("cuda:1")`.
+
+    It is a hint under a flag or a test such as `x.is_cuda`, and in a program that calls `torch.cuda.set_device`.
+    Such code runs wherever its author means it to, and fails only on a second GPU.
 
     ## Example
     ```python
@@ -48,14 +52,20 @@ def hardcoded_cuda(call: Call) -> Iterator[Finding]:
     function = call.function
     if not _names_cuda(call) or (cls := roles.module_class(function)) is None or not _is_reported(call, cls):
         return
-    others = [each for each in function.body.calls if _names_cuda(each) and _is_reported(each, cls)]
-    if call is others[0]:
-        yield Finding(
-            call,
-            f"{quote(call)} uses the current GPU, whatever device `{cls.name}` and its input are on",
-            [Related(each, "so does this") for each in others[1:]],
-            [_follow_input(others)],
-        )
+    alike = [each for each in function.body.calls if _names_cuda(each) and _is_reported(each, cls)]
+    if call is not min(alike, key=_is_optional):
+        return
+    index = _gpu_index(call)
+    gpu = "the current GPU" if index is None else f"GPU {index}"
+    is_harmless = _is_optional(call) or programs.chooses_current_gpu(function.module)
+    place = "GPU" if _is_optional(call) else "device"
+    yield Finding(
+        call,
+        f"{quote(call)} uses {gpu}, whatever {place} `{cls.name}` and its input are on",
+        [Related(each, "this names CUDA too", is_witness=False) for each in alike if each is not call],
+        [_follow_input(alike)],
+        severity=Severity.HINT if is_harmless else None,
+    )
 
 
 def _names_cuda(call: Call) -> bool:
@@ -86,9 +96,9 @@ def _is_reported(call: Call, cls: Class) -> bool:
         return False
     if call.receiver and (objects.is_self(call.receiver) or kinds.is_module(call.receiver)):
         return False
-    if any(map(function.mentions, _COLLECTIVES)) or _is_gpu_chosen(call):
+    if any(map(function.mentions, COLLECTIVES)) or _is_gpu_chosen(call):
         return False
-    return not (_is_optional(call) or _needs_cuda(cls) or _fetches_input(call))
+    return not (_needs_cuda(cls) or _fetches_input(call))
 
 
 def _is_gpu_chosen(call: Call) -> bool:
@@ -97,18 +107,31 @@ def _is_gpu_chosen(call: Call) -> bool:
 
 
 def _computes_on_inputs(function: Function) -> bool:
-    is_setup = function.name.startswith("__") or function.owner is None or "load" in function.name
+    is_setup = function.name.startswith("__") or function.owner is None or suggests(function.name, Topic.LOADING)
     return not is_setup and any(
         kinds.is_tensor(each.parent) for each in function.body.params if each.parent and not each.is_receiver
     )
 
 
-def _is_optional(call: Call) -> bool:
-    """A setting asks for the GPU. `if x.is_cuda:` is no such setting: it may be another GPU than the current one."""
-    tests = [(test, outcome) for test, outcome in constants.conditions(call) if device_tests.is_device_test(test)]
-    return any(not (outcome and isinstance(test, Attr) and test.name == "is_cuda") for test, outcome in tests) or any(
-        objects.is_self(test.base) for test, _ in tests if isinstance(test, Attr)
-    )
+@fact(on_cycle=False, in_any_run=True)
+def _is_optional(ref: Ref) -> bool:
+    """It runs only under a test of the device or of a setting, here or in every caller."""
+    branches = [each.test for each in ref.value.guards()]
+    if any(device_tests.reads_device(test) for test, _ in conditions.known_at(ref)) or any(map(_is_setting, branches)):
+        return True
+    sites = [frame.call for frame in callers.callers(ref.value.function).frames if frame.call]
+    return bool(sites) and all(map(_is_optional, sites))
+
+
+def _is_setting(test: Value) -> bool:
+    """A plain flag, or one that is compared with a constant. A test of the input, or of the mode, is none."""
+    if isinstance(test, Op | Choice):
+        parts = [each for each in test.children() if not isinstance(each, Const)]
+        is_absence = any(isinstance(each, Const) and each.value is None for each in test.children())
+        return not is_absence and (isinstance(test, Choice) or len(parts) == 1) and any(map(_is_setting, parts))
+    is_state = isinstance(test, Attr) and (test.name == "training" or test.name in TENSOR_MEMBERS)
+    is_size = isinstance(test, Item) and not _is_setting(test.base)
+    return isinstance(test, Read) and not (is_state or is_size) and not kinds.is_tensor(test)
 
 
 def _fetches_input(call: Call) -> bool:
@@ -120,13 +143,13 @@ def _fetches_input(call: Call) -> bool:
 
 def _needs_cuda(cls: Class) -> bool:
     """It runs CUDA kernels, or places or spreads its own layers."""
-    if any(map(cls.module.mentioning, _KERNEL_WORDS)):
+    if any(map(cls.module.mentioning, KERNEL_WORDS)):
         return True
     if any(attributes.methods_mentioning([cls], "DataParallel")):
         return True
     for method in attributes.methods_mentioning(classes.lineage(cls), "cuda"):
         for call in method.body.calls:
-            if _names_cuda(call) and (_names_later_gpu(call) or (call.receiver and _is_layer(call.receiver))):
+            if _names_cuda(call) and (_gpu_index(call) or (call.receiver and _is_layer(call.receiver))):
                 return True
     return False
 
@@ -135,8 +158,8 @@ def _is_layer(value: Value) -> bool:
     return objects.is_self(value) or kinds.is_module(value)
 
 
-def _names_later_gpu(call: Call) -> bool:
-    return any(each.subject and targets.gpu_index(each.subject) for each in placement.devices(call))
+def _gpu_index(call: Call) -> int | None:
+    return next((targets.gpu_index(each.subject) for each in placement.devices(call) if each.subject), None)
 
 
 def _follow_input(calls: list[Call]) -> Fix | None:

@@ -7,6 +7,7 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import (
@@ -16,14 +17,12 @@ from torchwise.flow.ir.values import (
     Call,
     Collection,
     Const,
-    Handler,
     Op,
     Opaque,
     Param,
-    Try,
     Value,
 )
-from torchwise.flow.resolve import callers, constants, kinds, roles, uses
+from torchwise.flow.resolve import callers, constants, kinds, uses
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
@@ -70,7 +69,8 @@ def invalid_device_string(literal: Const | Opaque) -> Iterator[Finding]:
     found = [use for start in default_of or [Ref(literal)] for use in _uses(start)]
     if any(map(_inspects, found)):
         return
-    sink = next(filter(_is_device_argument, found), None)
+    reached = (each for each in found if not conditions.exclude_each_other(literal, each.ref))
+    sink = next(filter(_is_device_argument, reached), None)
     if sink is None:
         return
     meant = respelled_device(text)
@@ -79,7 +79,7 @@ def invalid_device_string(literal: Const | Opaque) -> Iterator[Finding]:
     yield Finding(
         literal,
         f"torch rejects {quote(literal)} as a device; {advice}",
-        related=[Related(sink.consumer, "It is used as a device here")],
+        related=[Related(sink.ref.at(sink.consumer), "It is used as a device here")],
         fixes=[_respell(literal, meant) if meant and all(map(_takes_any_spelling, found)) else None],
         certainty=proven_if(is_certain),
     )
@@ -162,9 +162,7 @@ def _inspects(use: uses.Use) -> bool:
 
 def _is_device_argument(use: uses.Use) -> bool:
     call, value = use.passed_to, use.ref.value
-    if call is None or use.wrapping or roles.expects_failure(call) or constants.is_dead(use.ref.at(call)):
-        return False
-    if isinstance(call.block, Try) and _is_caught(call.block):
+    if call is None or use.wrapping or conditions.is_failure_expected(Ref(call)) or constants.is_dead(use.ref.at(call)):
         return False
     if name := callee_name(call):
         if name in _TAKE_A_DEVICE_FIRST:
@@ -175,12 +173,6 @@ def _is_device_argument(use: uses.Use) -> bool:
     if call.receiver is None or value is not call.argument(0 if call.name == "to" else None, "device"):
         return False
     return _is_torch_method(use.ref.at(call), call)
-
-
-def _is_caught(block: Try) -> bool:
-    """The guarded code is one statement, which tries the device out."""
-    has_handler = any(isinstance(each, Handler) for each in block.statement.values)
-    return has_handler and len({each.statement for each in block.contents()}) == 1
 
 
 def _is_torch_method(ref: Ref, call: Call) -> bool:

@@ -6,7 +6,8 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
 from torchwise.flow.autograd import graph
 from torchwise.flow.devices import Device, Gpu, Where, clashes, device_tests, exposure, placement
-from torchwise.flow.devices.device import has_cpu
+from torchwise.flow.devices.device import UNKNOWN, has_cpu
+from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Element, Item, Name, Param, Value
@@ -58,12 +59,13 @@ def numpy_on_cuda(call: Call) -> Iterator[Finding]:
 def _finding(call: Call, given: Value, tensor: Ref, device: Device) -> Finding:
     subject = f"{quote(given)} may be" if tensor.value is given else f"{quote(given)} holds tensors that may be"
     moved = Related(device.origin, "this chooses the device") if device.where is Where.NAMED else Related(None, "")
+    is_traced = UNKNOWN[0] not in resolved(placement.devices(tensor))
     return Finding(
         call,
         f"{subject} on a GPU, where NumPy cannot read; call `.cpu()` first",
         [moved, Related(tensor if tensor.value is not given else None, "the tensor is added here")],
         [_add_cpu(call, tensor.value)],
-        certainty=proven_if(device.gpu >= Gpu.POSSIBLE),
+        certainty=min(device.certainty, proven_if(device.gpu >= Gpu.POSSIBLE and is_traced)),
     )
 
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from torchwise.fixes.devices import make_on, spell_device
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.devices import Where, clashes, exposure
-from torchwise.flow.ir.definitions import Function
+from torchwise.flow.devices import Where, clashes, device_tests, exposure
 from torchwise.flow.ir.values import Binding, Call, Name
-from torchwise.flow.resolve import constants, roles
+from torchwise.flow.resolve import roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.devices import CPU_CONSTRUCTORS, FACTORIES, MAKER_WORDS
@@ -49,7 +48,7 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
         return
     if clashes.is_moved_at_once(call) or roles.is_test(function) or exposure.is_data_code(function):
         return
-    if _converts_other_input(call) or _is_worker_code(function):
+    if _converts_other_input(call):
         return
     for clash in clashes.clashes_of_made(call):
         if clashes.blame(clash) is clashes.Cause.FACTORY and (reached := exposure.exposed_in(clash)):
@@ -57,25 +56,18 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
             yield Finding(
                 call,
                 f"{quote(call)} is made on the CPU, so it fails against {quote(clash.other)} once that is on a GPU",
-                [Related(clash.meeting.at, "they meet here"), Related(moved, "this chooses the other device")],
+                [Related(clash.meeting.at, "they meet here"), Related(moved, "this chooses a device for the other", is_witness=False)],
                 [_give_device(call, clash)],
+                witnesses=[clash.other],
             )
             return
 
 
 def _converts_other_input(call: Call) -> bool:
     """`if not torch.is_tensor(x): x = torch.tensor(x)` is a courtesy to callers who work on the CPU."""
-    holder = call.statement.values[-1]
-    given = call.argument(0)
+    holder, given = call.statement.values[-1], call.argument(0)
     is_rebound = isinstance(holder, Binding) and isinstance(given, Name) and given.name == holder.name
-    tests = (test for test, outcome in constants.conditions(call) if not outcome)
-    return is_rebound and any(callee_name(test) == "torch.is_tensor" for test in tests)
-
-
-def _is_worker_code(function: Function) -> bool:
-    """Its file starts worker processes, which commonly stay on the CPU, and it names no device itself."""
-    is_forking = bool(function.module.mentioning("multiprocessing")) and not function.module.mentioning("device")
-    return is_forking and roles.module_class(function) is None
+    return is_rebound and device_tests.is_under_type_test(call)
 
 
 def _give_device(call: Call, clash: clashes.Clash) -> Fix | None:

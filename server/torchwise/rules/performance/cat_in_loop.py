@@ -12,13 +12,15 @@ _JOINS = frozenset({"cat", "concat", "concatenate", "vstack", "hstack"})
 _FEW_TURNS = 4
 
 
-@rule(Severity.HINT, on=_JOINS)
+@rule(Severity.OFF, on=_JOINS)
 def cat_in_loop(call: Call) -> Iterator[Finding]:
     """A tensor is grown by `torch.cat` on every turn of a loop, and read only after it.
 
     ## Why it matters
     Each `cat` copies all that has been gathered so far, so the time grows with the square of the number of turns.
     A list of the pieces, joined once, copies each of them once.
+
+    The rule is off by default, since most such loops are short. When it is selected, it gives hints.
 
     ## Example
     ```python
@@ -45,7 +47,8 @@ def cat_in_loop(call: Call) -> Iterator[Finding]:
         yield Finding(
             call,
             f"{quote(grown[0][1])} is copied whole on every turn; gather the pieces in a list, and join them once",
-            [Related(each, f"so is {quote(growth)}") for each, growth in grown[1:]],
+            [Related(each, f"so is {quote(growth)}", is_witness=False) for each, growth in grown[1:]],
+            severity=Severity.HINT,
         )
 
 
@@ -64,7 +67,9 @@ def _has_few_turns(loop: Loop) -> bool:
     turns = loop.iterable
     if isinstance(turns, Collection):
         return turns.is_exact
-    bound = turns.args[:2][-1] if isinstance(turns, Call) and callee_name(turns) == "range" and turns.args else None
+    bound = (
+        turns.argument(1) or turns.argument(0) if isinstance(turns, Call) and callee_name(turns) == "range" else None
+    )
     return isinstance(bound, Const) and isinstance(bound.value, int) and bound.value <= _FEW_TURNS
 
 

@@ -7,8 +7,9 @@ import libcst as cst
 from torchwise.fixes import expressions, statements
 from torchwise.fixes.fix import Changes, Fix, safe, unsafe
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
+from torchwise.flow.devices import targets
 from torchwise.flow.ir.certainty import proven_if
-from torchwise.flow.ir.values import Attr, Binding, Call, Const, Definition, Name, Value
+from torchwise.flow.ir.values import Attr, Binding, Call, Const, Definition, Value
 from torchwise.flow.resolve import constants, kinds, roles
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors import effects, purity
@@ -99,19 +100,15 @@ def _is_whole_statement(binding: Value | None) -> bool:
     if binding is None or not isinstance(binding.statement.node, cst.Assign | cst.AnnAssign):
         return False
     node = binding.statement.node
-    targets = [each.target for each in node.targets] if isinstance(node, cst.Assign) else [node.target]
-    return targets == [binding.node]
+    assigned = [each.target for each in node.targets] if isinstance(node, cst.Assign) else [node.target]
+    return assigned == [binding.node]
 
 
 def _is_device(argument: Value | None) -> bool:
-    """`.to()` also takes a dtype or a tensor. Where the kind is unknown, the argument must be called a device."""
-    if argument is None:
-        return False
-    known = kinds.kinds(argument) - {Kind.UNKNOWN, Kind.NONE}
-    if _is_certain_device(argument) or (known and known <= _DEVICE_KINDS):
-        return True
-    is_open = known.isdisjoint({Kind.DTYPE, Kind.TENSOR})
-    return is_open and isinstance(argument, Name | Attr) and "device" in argument.name.lower()
+    """`.to()` also takes a dtype or a tensor."""
+    if argument is None or _is_certain_device(argument):
+        return argument is not None
+    return kinds.kinds(argument).isdisjoint({Kind.DTYPE, Kind.TENSOR}) and targets.is_device_expression(argument)
 
 
 def _is_certain_device(argument: Value) -> bool:

@@ -6,9 +6,11 @@ import libcst as cst
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import safe
+from torchwise.flow.devices import device_tests
 from torchwise.flow.ir.certainty import proven_if
-from torchwise.flow.ir.values import Branch, Call, Const, Definition, Delete, Handler, Loop, Op, Statement, Value
-from torchwise.flow.resolve import callers, kinds, objects, roles, sources
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Branch, Call, Definition, Delete, Handler, Loop, Statement, Value
+from torchwise.flow.resolve import callers, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import effects
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -80,11 +82,9 @@ def _is_occasional(call: Call) -> bool:
 
 
 def _tests_for_gpu(branch: Branch) -> bool:
-    test = branch.test
-    if isinstance(test, Op) and test.operator == "==":
-        return branch.taken and any(isinstance(each, Const) and each.value == "cuda" for each in test.operands)
-    found = sources.local_sources(test)
-    return branch.taken and bool(found) and all(callee_name(each) == "torch.cuda.is_available" for each in found)
+    tests = [(Ref(test), outcome) for test, outcome in constants.implied(branch.test, branch.taken)]
+    is_about_gpu = all(device_tests.reads_device(test) for test, _ in tests)
+    return is_about_gpu and any(device_tests.outcome_on_gpu(test) is outcome for test, outcome in tests)
 
 
 def _has_purpose(turn: Sequence[Value]) -> bool:

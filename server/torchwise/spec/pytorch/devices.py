@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from torchwise.spec.tables.operations import OPERATIONS
 
@@ -12,6 +13,43 @@ def _names(text: str) -> frozenset[str]:
 
 
 MOVES = _names("to cuda cpu xpu to_empty")
+
+#: With one of these, a constructor or a loading function may put the weights anywhere.
+PLACING_KEYWORDS = _names("device_map map_location quantization_config load_in_8bit load_in_4bit **")
+DEFAULT_SETTERS = ("set_default_device", "set_default_tensor_type")
+#: Fabric's contexts, which act like `with torch.device(..)`.
+DEVICE_CONTEXTS = _names("init_module init_tensor")
+#: A file that uses a GPU holds one of these, or calls `.to()`.
+GPU_WORDS = ("cuda", "device", "mps", "gpu", "Trainer", "Accelerator", "Fabric", "DataParallel", "deepspeed")
+
+#: What an attribute or a function gives where tensors are on a GPU. Export by tracing is done on the CPU.
+ANSWERS_ON_GPU = {
+    **dict.fromkeys(("is_cuda", "is_mps", "is_xpu", "torch.cuda.device_count"), True),
+    **{f"torch.{each}.is_available": True for each in ("cuda", "mps", "backends.mps", "xpu", "accelerator")},
+    **dict.fromkeys(("is_cpu", "torch.jit.is_tracing", "torch.onnx.is_in_onnx_export"), False),
+}
+DEVICE_MEMBERS = _names("device get_device is_meta")
+#: These tell something about their argument or receiver, and compute nothing.
+INSPECTORS = _names("str bool int len any all getattr hasattr type index startswith lower")
+TYPE_TESTS = _names("isinstance is_tensor type hasattr issparse isscalar")
+
+#: torch, transformers or Lightning calls these before a Module is moved.
+SETUP_METHODS = _names("__init__ reset_parameters _init_weights init_weights setup configure_model state_dict")
+#: The position of the `lengths` that must be on the CPU.
+HOST_LENGTHS = {"torch.nn.utils.rnn.pack_padded_sequence": 1}
+#: The fields of transformers' outputs, and of torch's named tuples.
+OUTPUT_FIELDS = _names("values indices logits loss last_hidden_state")
+#: NCCL takes tensors on the current GPU.
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+KERNEL_WORDS = ("triton", "megatron", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")
+
+LOADERS = _names("torch.utils.data.DataLoader torch_geometric.loader.DataLoader torch_geometric.data.DataLoader")
+LOADER_PACKAGES = ("torch_geometric",)
+SPLITS = _names("torch.utils.data.random_split torch.utils.data.Subset torch.utils.data.ConcatDataset")
+HOST_DATASETS = (
+    *("torchvision.datasets.", "torchaudio.datasets.", "torchtext.", "datasets.", "torch_geometric.datasets.", "ogb."),
+)
+MOVING_TRANSFORMS = _names("ToDevice")
 
 #: These take `device=`, and otherwise use the default device.
 FACTORIES = frozenset(
@@ -88,6 +126,32 @@ def is_strict_outside_table(dotted: str) -> bool:
 
 def names_gpu(device: str) -> bool:
     return _GPU_NAME.match(device) is not None
+
+
+def names_device(text: str) -> bool:
+    return names_gpu(text) or text in ("cpu", "gpu", "xla", "meta")
+
+
+def leaves_in_place(dotted: str, name: str) -> bool:
+    """It looks at a Module. Summaries and profilers are not among these, since some of them move it."""
+    is_builtin = dotted in ("print", "str", "repr", "type", "len", "isinstance", "hasattr", "id", "pprint.pprint")
+    is_copy = dotted in ("copy.deepcopy", "torch.save", "torch.compile")
+    return is_builtin or is_copy or name in ("format", "info", "debug", "watch", "add_graph")
+
+
+def makes_host_tensor(transforms: Sequence[str]) -> bool:
+    """They are all torchvision's own, and `ToTensor` is among them."""
+    is_closed = all(each.startswith("torchvision.transforms.") and not each.endswith("Lambda") for each in transforms)
+    return is_closed and any(each.endswith(".ToTensor") for each in transforms)
+
+
+def is_data_base(dotted: str) -> bool:
+    return "Dataset" in dotted or "DataModule" in dotted
+
+
+def is_transform_base(dotted: str) -> bool:
+    """A subclass with no `forward` only borrows its methods, to prepare samples."""
+    return dotted.endswith("MessagePassing")
 
 
 def reads_as_array(dotted: str) -> bool:

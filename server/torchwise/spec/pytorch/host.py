@@ -44,3 +44,15 @@ NUMPY_ELEMENTWISE = frozenset(
 )
 #: Without an axis, these return a number.
 NUMPY_REDUCTIONS = frozenset({"max", "mean", "median", "min", "prod", "std", "sum", "var", "linalg.norm"})
+
+
+def model_waits(factory: str) -> bool:
+    """Detectors filter their boxes, and a pipeline hands back Python objects."""
+    return factory.startswith(("torchvision.models.detection.", "ultralytics.", "transformers.pipeline"))
+
+
+def function_waits(dotted: str) -> bool:
+    """Besides the operations in the table. SciPy reads its arguments on the CPU."""
+    return dotted in ("torch.cuda.synchronize", "torch.tensor") or dotted.startswith(
+        ("scipy.", "torchvision.ops.nms", "torchvision.ops.batched_nms")
+    )

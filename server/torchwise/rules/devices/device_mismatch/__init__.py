@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from torchwise.fixes import expressions
 from torchwise.fixes.devices import make_on, spell_device, spell_named
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.devices import Device, Gpu, clashes
+from torchwise.flow.devices import Device, clashes, targets
 from torchwise.flow.devices.clashes import Clash
-from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Element, Item, Op, Value
 from torchwise.flow.resolve import kinds
@@ -35,8 +34,8 @@ def device_mismatch(value: Call | Op | Item) -> Iterator[Finding]:
     torch does not move data for you, so the operation raises. Where the device is chosen by
     `torch.cuda.is_available()`, the program passes on a laptop and fails on the machine with the GPU.
 
-    It is a warning where the failure is likely but not certain: the device comes from a setting that cannot be seen,
-    or the Module's code is not in the project.
+    It is an error where both devices are proven for one run. It is a warning where one step is presumed: the device
+    comes from a setting, or the Module's code or the function's callers cannot be seen.
 
     ## Example
     ```python
@@ -64,7 +63,6 @@ def device_mismatch(value: Call | Op | Item) -> Iterator[Finding]:
     if mismatches.is_repeated(value, clash):
         return
     moved = clash.elsewhere[0]
-    is_certain = clash.meeting.is_certain and moved.gpu >= Gpu.POSSIBLE and not clash.cpu.is_presumed
     yield Finding(
         value,
         f"{quote(clash.behind)} is on {_name(clash.cpu)}, but {quote(clash.other)} is on {_name(moved)}",
@@ -74,7 +72,8 @@ def device_mismatch(value: Call | Op | Item) -> Iterator[Finding]:
             Related(clash.meeting.at, "they meet here"),
         ],
         [_move(value, clash)],
-        certainty=proven_if(is_certain),
+        certainty=mismatches.certainty(clash),
+        witnesses=[clash.behind, clash.other],
     )
 
 
@@ -82,7 +81,10 @@ def _name(device: Device) -> str:
     if device.is_cpu or device.subject is None:
         return "the CPU"
     is_spelled = device.subject != device.origin
-    return quote(device.subject) if is_spelled else "the GPU"
+    if is_spelled:
+        return quote(device.subject)
+    index = targets.gpu_index(device.subject)
+    return "the GPU" if index is None else f"GPU {index}"
 
 
 def _move(at: Value, clash: Clash) -> Fix | None:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
-from torchwise.flow.devices import clashes, device_tests, placement, targets
+from torchwise.flow.devices import clashes, module_moves, placement, programs, targets
 from torchwise.flow.devices.clashes import Cause, Clash
-from torchwise.flow.devices.device import Device, Devices, Where, all_cpu, has_cpu
+from torchwise.flow.devices.device import UNKNOWN, Device, Devices, Gpu, Where, all_cpu, has_cpu
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.devices.resolution import resolved
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Name, Op, Value
 from torchwise.flow.resolve import constants, kinds, objects, roles
-from torchwise.spec.kinds import Kind
+from torchwise.flow.resolve.names import qualified_name
+from torchwise.spec.kinds import is_dtype
 from torchwise.spec.pytorch.devices import MAKER_WORDS
+from torchwise.spec.words import Topic, suggests
 
 #: Code that holds one of these feeds a model.
 DRIVER_WORDS = frozenset({"backward", "eval", "no_grad", "inference_mode", "DataLoader", "from_numpy"})
@@ -27,15 +31,37 @@ def mismatch(ref: Ref) -> Clash | None:
         if len(meeting.operands) == 2 and not all(map(_is_placed, meeting.operands)):
             continue
         local = [placement.devices(each) for each in meeting.operands]
-        for clash in (*_left_here(meeting, local), *_left_by_callers(meeting, local), *_on_two_gpus(meeting, local)):
-            return clash
+        for clash in chain(_left_here(meeting, local), _left_by_callers(meeting, local), _on_two_gpus(meeting, local)):
+            if not clashes.is_excused(ref) and certainty(clash):
+                return clash
     return None
 
 
-@remembered(on_cycle=False)
+def certainty(clash: Clash) -> Certainty:
+    """Most programs do run, so a mismatch that rests on two presumptions is more likely our mistake."""
+    moved = clash.elsewhere[0]
+    steps = [clash.meeting.certainty, _confirmed(clash.behind, clash.cpu), _confirmed(clash.other, moved)]
+    if steps.count(Certainty.PRESUMED) > 1:
+        return Certainty.UNKNOWN
+    return min(*steps, proven_if(moved.gpu >= Gpu.POSSIBLE))
+
+
+def _confirmed(operand: Ref, device: Device) -> Certainty:
+    """A Module is looked at again, this time in the order in which the program runs."""
+    if not kinds.is_module(operand):
+        return min(device.certainty, proven_if(UNKNOWN[0] not in placement.devices(operand)))
+    reached = module_moves.last_placed(operand)
+    agreeing = [each for each in reached.settings if each.state and has_cpu(each.state) is device.is_cpu]
+    if reached.certainty is Certainty.PROVEN:
+        is_shown = len(agreeing) == len(reached.settings) if device.is_cpu else bool(agreeing)
+        return Certainty.PROVEN if is_shown else Certainty.UNKNOWN
+    return Certainty.PRESUMED if device.is_cpu else device.certainty
+
+
+@remembered(on_cycle=False, in_any_run=True)
 def is_worth_searching(function: Function) -> bool:
     """A Module's own methods follow their inputs, so only a move in them can cause a mismatch."""
-    if not device_tests.may_use_gpu(function):
+    if not programs.speaks_of_gpu(function.module):
         return False
     calls = function.body.calls
     if any(map(_names_device, calls)):
@@ -56,15 +82,13 @@ def _names_device(call: Call) -> bool:
 
 def _is_borrowed(given: Value) -> bool:
     """It is a dtype, or the device of a tensor."""
-    if "type" in getattr(given, "name", "").lower():
+    if suggests(getattr(given, "name", ""), Topic.DTYPE):
         return True
     if isinstance(given, Name):
         return all(each and isinstance(each.value, Attr) and _is_borrowed(each.value) for each in given.definitions)
-    if not isinstance(given, Attr):
-        return False
-    if given.name == "device":
+    if isinstance(given, Attr) and given.name == "device":
         return not objects.is_self(given.base) and kinds.is_tensor(given.base)
-    return "device" not in given.name and kinds.kind(given) is Kind.DTYPE
+    return is_dtype(qualified_name(given))
 
 
 def is_repeated(value: Value, clash: Clash) -> bool:
@@ -85,10 +109,9 @@ def _cause(clash: Clash) -> Value | None:
 def _left_here(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
     for clash in clashes.clashes_among(meeting, local):
         is_always = all_cpu(placement.devices(clash.behind)) or _is_first_turn(clash.behind.value)
-        is_blamed = clashes.blame(clash) is Cause.MISSING_MOVE and (is_always or clashes.is_default_made(clash.cpu))
+        is_blamed = is_always and clashes.blame(clash) is Cause.MISSING_MOVE
         if is_blamed and (moved := _named(resolved(clash.elsewhere))) and not _is_harmless(clash, moved[0]):
-            cpu = clash.cpu._replace(is_presumed=clash.cpu.is_presumed or not is_always)
-            yield clash._replace(cpu=cpu, elsewhere=moved)
+            yield clash._replace(elsewhere=moved)
 
 
 def _is_harmless(clash: Clash, moved: Device) -> bool:
@@ -120,7 +143,7 @@ def _on_two_gpus(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
     single = [(each, found[0]) for each, found in zip(meeting.operands, local, strict=True) if len(found) == 1]
     placed = [(each, device) for each, device in single if device.where is Where.NAMED]
     if len(placed) > 1 and not any(device.moves_inputs for _, device in placed):
-        (other, first), (behind, second) = placed[:2]
+        (other, first), (behind, second), *_ = placed
         indices = {_index(first), _index(second)}
         if len(indices) == 2 and None not in indices:
             yield Clash(meeting, behind, second, other, (first,))
@@ -131,4 +154,5 @@ def _index(device: Device) -> int | None:
 
 
 def _named(found: Devices) -> Devices:
-    return tuple(sorted((each for each in found if each.where is Where.NAMED), key=lambda each: -each.gpu)[:1])
+    best = max((each for each in found if each.where is Where.NAMED), key=lambda each: each.gpu, default=None)
+    return (best,) if best else ()

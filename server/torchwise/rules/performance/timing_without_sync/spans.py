@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import libcst as cst
 
 from torchwise.flow.control import nesting
 from torchwise.flow.devices import may_be_on_gpu
-from torchwise.flow.ir.inquiry import Frame, Ref
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Frame, Ref, current, remembered
 from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
-from torchwise.flow.resolve import calls, kinds, objects, sources
+from torchwise.flow.resolve import calls, classes, constants, containers, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch import host
 from torchwise.spec.pytorch.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
 from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
-_MAX_DEPTH = 3
 _PLAIN = frozenset({Kind.NUMBER, Kind.STRING, Kind.NONE, Kind.DEVICE, Kind.DTYPE})
 
 
@@ -44,7 +46,7 @@ def measured_span(difference: Op) -> Span | None:
 
 def unfinished_work(span: Span) -> Ref | None:
     """The last work that the span queues on a GPU, if nothing can have waited for it by the end."""
-    steps = list(_steps(span.values, None, 0))
+    steps = list(_steps(span.values, None))
     for index in reversed(range(len(steps))):
         step = steps[index]
         if _may_wait(step):
@@ -66,13 +68,14 @@ def _clock_reading(value: Value) -> Call | None:
     return value if isinstance(value, Call) and callee_name(value) in CLOCKS else None
 
 
-def _steps(values: Sequence[Value], frame: Frame | None, depth: int) -> Iterator[Ref]:
+def _steps(values: Sequence[Value], frame: Frame | None) -> Iterator[Ref]:
     """In order, with the body of each helper in place of its call."""
+    current().spend()
     for value in values:
         ref = Ref(value, frame)
-        helpers = calls.helpers_called(ref) if depth < _MAX_DEPTH else ()
+        helpers = calls.helpers_called(ref)
         if len(helpers) == 1 and not helpers[0].function.body.is_broken:
-            yield from _steps(helpers[0].function.body.values, helpers[0], depth + 1)
+            yield from _steps(helpers[0].function.body.values, helpers[0])
         elif not isinstance(value, Definition | Return):
             yield ref
 
@@ -90,7 +93,7 @@ def _is_amortised(work: Ref, earlier: Sequence[Ref]) -> bool:
 
 def _counts_turns(loop: Value) -> bool:
     turns = loop.iterable if isinstance(loop, Loop) else None
-    if isinstance(turns, Call) and callee_name(turns) == "tqdm.tqdm":
+    if isinstance(turns, Call) and callee_name(turns) in containers.ITERATION_WRAPPERS:
         turns = turns.argument(0)
     return turns is not None and callee_name(turns) in ("range", "tqdm.trange")
 
@@ -146,10 +149,8 @@ def _may_wait(ref: Ref) -> bool:
     value = ref.value
     if isinstance(value, Call):
         return _call_may_wait(ref, value)
-    if isinstance(value, Branch):
-        return any(kinds.is_tensor(ref.at(each)) for each in (value.test, *value.test.children()))
-    if isinstance(value, Item):  # a mask has to be counted
-        return any(kinds.is_tensor(ref.at(each)) for each in (value.index, *value.index.children()))
+    if _needs_contents(ref):
+        return True
     is_formatted = isinstance(value.node, cst.FormattedString) or (
         isinstance(value, Op) and value.operator == "%" and kinds.kind(ref) is Kind.STRING
     )
@@ -163,7 +164,7 @@ def _call_may_wait(ref: Ref, call: Call) -> bool:
     if row := kinds.operation(ref):
         return row.syncs
     if _module_called(ref):
-        return _forward_may_wait(ref, 0)
+        return _module_waits(ref)
     if name in CLOCKS or name in NEVER_WAIT or call.name in ("append", "zero_grad", "eval", "train"):
         return False
     if call.name == "step" and call.receiver:
@@ -172,12 +173,49 @@ def _call_may_wait(ref: Ref, call: Call) -> bool:
     return not (is_builtin and _are_plain(ref, call.arguments))
 
 
-def _forward_may_wait(ref: Ref, depth: int) -> bool:
-    for frame in calls.callees(ref) if depth < _MAX_DEPTH else ():
-        inner = frame.function.body.calls
-        if any(call.name in WAITING_METHODS for call in inner):
-            return True
-        if any(_forward_may_wait(Ref(call, frame), depth + 1) for call in inner if call.name not in TENSOR_METHODS):
+def _needs_contents(ref: Ref) -> bool:
+    """A branch on a tensor, or a selection by one, since a mask has to be counted."""
+    value = ref.value
+    if isinstance(value, Branch):
+        tests = (test for test, _ in constants.implied(value.test, value.taken))
+        needed = [each for test in tests for each in (test, *test.children()) if not _tests_identity(test)]
+    else:
+        needed = [value.index, *value.index.children()] if isinstance(value, Item) else []
+    return any(kinds.is_tensor(ref.at(each)) for each in needed)
+
+
+def _tests_identity(test: Value) -> bool:
+    return callee_name(test) == "isinstance" or (isinstance(test, Op) and test.operator in ("is", "is not"))
+
+
+def _module_waits(call: Ref) -> bool:
+    """Its own code or that of its layers waits, or it is a library's model that is known to."""
+    makers = (callee_name(each) for each in layers.called_objects(call))
+    stages = (
+        each
+        for held in layers.called_objects(call)
+        if callee_name(held) == layers.SEQUENTIAL
+        for each in layers.possible_stages(held)
+    )
+    owners = (cls for stage in stages for cls in objects.classes_of(stage))
+    forwards = filter(None, (classes.method(classes.lineage(cls), "forward") for cls in owners))
+    entered = (frame.function for frame in calls.callees(call))
+    return any(map(host.model_waits, makers)) or any(map(_function_waits, chain(entered, forwards)))
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _function_waits(function: Function) -> bool:
+    for ref in map(Ref, function.body.values):
+        call = ref.value
+        if not isinstance(call, Call):
+            if _needs_contents(ref):
+                return True
+        elif name := callee_name(call):
+            row = kinds.operation(ref)
+            is_cast = name in ("int", "float", "bool", "print") and any(map(kinds.is_tensor, call.args))
+            if is_cast or host.function_waits(name) or (row and row.syncs):
+                return True
+        elif call.name in WAITING_METHODS or (row.syncs if (row := kinds.operation(ref)) else _module_waits(ref)):
             return True
     return False
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from torchwise.flow.devices import device_tests, placement, targets
 from torchwise.flow.devices.device import Devices, Where, all_cpu
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
+from torchwise.flow.ir.inquiry import Frame, Ref, current, fact, remembered
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.values import (
     Attr,
@@ -163,8 +164,18 @@ def _takes_input(forward: Function) -> bool:
     return any(tie.first.is_receiver and tie.second.index == 1 for tie in ties(forward))
 
 
-@shared(on_cycle=(), searches=True)
 def ties(function: Function) -> Sequence[Tie]:
+    """Shared answers rest on one another only so deep. A longer chain of helpers is read within one of them."""
+    return _shared_ties(function) if current().level < Budget.SEARCHES.limit else _ties(function)
+
+
+@shared(on_cycle=(), searches=True)
+def _shared_ties(function: Function) -> Sequence[Tie]:
+    return _ties(function)
+
+
+@remembered(on_cycle=())
+def _ties(function: Function) -> Sequence[Tie]:
     found: dict[tuple[Param, Param], Meeting] = {}
     for value in function.body.values:
         if not isinstance(value, Call | Op):

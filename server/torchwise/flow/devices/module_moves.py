@@ -30,7 +30,10 @@ def at_read(ref: Ref, read: Read) -> Devices:
         stayed = placement.as_assigned(ref, read)
         return on_cpu(move) if all_cpu(stayed) else stayed
     found = _keeping_wrapper(targets.destination(move) or UNKNOWN, ref) if move else placement.as_assigned(ref, read)
-    is_in_doubt = has_cpu(found) if move else _may_be_early(ref, read, found)
+    if move:
+        is_in_doubt = has_cpu(found) and bool(conditions.extra_guards(move, ref) or not kinds.is_module(ref))
+    else:
+        is_in_doubt = _may_be_early(ref, read, found)
     if is_in_doubt or _gains_layer(read):
         return _settled(last_placed(ref)) if kinds.is_module(ref) else UNKNOWN if is_in_doubt else found
     return found

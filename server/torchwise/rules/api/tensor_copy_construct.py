@@ -1,8 +1,5 @@
 from __future__ import annotations
 
-from torchwise.flow.ir.values import Op
-from torchwise.flow.resolve import sources
-
 from collections.abc import Iterator
 
 from torchwise.fixes.expressions import with_parentheses
@@ -10,8 +7,8 @@ from torchwise.fixes.fix import Fix, safe
 from torchwise.fixes.wrappers import is_surely_tensor, unwrap
 from torchwise.flow.control.versions import is_version_guarded
 from torchwise.flow.ir.certainty import proven_if
-from torchwise.flow.ir.values import Call, Value, With
-from torchwise.flow.resolve import kinds, roles
+from torchwise.flow.ir.values import Call, Op, Value, With
+from torchwise.flow.resolve import kinds, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.rules.rule import Finding, Severity, quote, rule
 from torchwise.spec.kinds import Kind

@@ -56,7 +56,10 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
             yield Finding(
                 call,
                 f"{quote(call)} is made on the CPU, so it fails against {quote(clash.other)} once that is on a GPU",
-                [Related(clash.meeting.at, "they meet here"), Related(moved, "this chooses a device for the other", is_witness=False)],
+                [
+                    Related(clash.meeting.at, "they meet here"),
+                    Related(moved, "this chooses a device for the other", is_witness=False),
+                ],
                 [_give_device(call, clash)],
                 witnesses=[clash.other],
             )

@@ -13,7 +13,7 @@ from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
-from torchwise.flow.ir.values import Attr, Call, Name, Op, Value
+from torchwise.flow.ir.values import Attr, Call, Name, Op, Read, Value
 from torchwise.flow.resolve import constants, kinds, objects, roles
 from torchwise.flow.resolve.names import qualified_name
 from torchwise.spec.kinds import is_dtype
@@ -48,7 +48,7 @@ def certainty(clash: Clash) -> Certainty:
 
 def _confirmed(operand: Ref, device: Device) -> Certainty:
     """A Module is looked at again, this time in the order in which the program runs."""
-    if not kinds.is_module(operand):
+    if not (isinstance(operand.value, Read) and kinds.is_module(operand)):
         return min(device.certainty, proven_if(UNKNOWN[0] not in placement.devices(operand)))
     reached = module_moves.last_placed(operand)
     agreeing = [each for each in reached.settings if each.state and has_cpu(each.state) is device.is_cpu]

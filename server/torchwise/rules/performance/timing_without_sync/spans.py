@@ -9,7 +9,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from torchwise.flow.control import nesting
-from torchwise.flow.devices import may_be_on_gpu
+from torchwise.flow.devices import may_be_on_gpu, meetings, placement
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current, remembered
 from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
@@ -181,7 +181,7 @@ def _needs_contents(ref: Ref) -> bool:
         needed = [each for test in tests for each in (test, *test.children()) if not _tests_identity(test)]
     else:
         needed = [value.index, *value.index.children()] if isinstance(value, Item) else []
-    return any(kinds.is_tensor(ref.at(each)) for each in needed)
+    return any(meetings.is_tensor_on(each, placement.devices(each)) for each in map(ref.at, needed))
 
 
 def _tests_identity(test: Value) -> bool:

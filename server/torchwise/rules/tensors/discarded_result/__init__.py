@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-from itertools import starmap
-
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 
 import libcst as cst
 

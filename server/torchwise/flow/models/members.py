@@ -25,7 +25,13 @@ from torchwise.flow.resolve import (
 )
 from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.spec.names import makes_module
-from torchwise.spec.pytorch.modules import CONTAINER_METHODS, REPARAMETRISERS, WEIGHTLESS_CALLABLES, is_library_layer
+from torchwise.spec.pytorch.modules import (
+    CONTAINER_METHODS,
+    REPARAMETRISERS,
+    WEIGHTLESS_CALLABLES,
+    affine_position,
+    is_library_layer,
+)
 from torchwise.spec.tables.operations import LAYERS, Layer
 
 PARAMETER = "torch.nn.Parameter"
@@ -202,6 +208,7 @@ def _layer_content(source: Ref, layer: Layer) -> Content:
     call = source.value
     assert isinstance(call, Call)
     affine = next((value for key, value in call.keywords.items() if key in _AFFINE), None)
+    affine = affine or call.argument(affine_position(layer.name))
     has_weights = layer.has_weights if affine is None else constants.truth(source.at(affine)) is not False
     return Content.WEIGHTS if has_weights else Content.MODE if layer.depends_on_mode else Content.NOTHING
 

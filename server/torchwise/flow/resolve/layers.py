@@ -9,7 +9,20 @@ from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.derived import call_of, element_of, part_of
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Read, Store, Value
+from torchwise.flow.ir.values import (
+    Attr,
+    Call,
+    Collection,
+    Definition,
+    Delete,
+    Element,
+    Item,
+    Name,
+    Op,
+    Read,
+    Store,
+    Value,
+)
 from torchwise.flow.resolve import containers, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_attribute_in_project, resolve
 from torchwise.spec.tables.operations import LAYERS, TENSOR_METHODS, Layer
@@ -140,12 +153,17 @@ def _listed(ref: Ref, depth: int = 0) -> list[_Stage]:
 
 
 def _added(sequential: Ref) -> Iterator[_Stage]:
-    """What `add_module`, `append`, an assignment to an index and their kin put into a Sequential afterwards."""
+    """What `add_module`, `append`, an assignment to an index and their kin put into a Sequential afterwards.
+
+    After a removal, any stage may be the last.
+    """
     for read in _reads(sequential):
         taker = read.parent
         step = taker.parent if taker else None
         if isinstance(taker, Item) and isinstance(step, Store) and step.target is taker:
             yield _Stage(_beside(sequential, step.value), False)
+        elif isinstance(step, Delete) or (isinstance(taker, Attr) and taker.name == "pop"):
+            yield _Stage(_beside(sequential, taker or read), False)
         elif isinstance(taker, Attr) and isinstance(step, Call) and taker.name in _ADDERS and step.arguments:
             added = _beside(sequential, step.arguments[-1])
             is_certain = step.name != "extend" and _is_certain(step, sequential.value)

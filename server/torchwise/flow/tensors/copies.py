@@ -34,7 +34,7 @@ def converts_a_copy(receiver: Ref) -> bool:
         return not (is_bare_batch and _may_hold_in_place_batches()) or any(map(_is_shown_tensor, _holders(receiver)))
     if evidence.is_used_unlike_tensor(use.ref.value for read in reads for use in uses.follow(read).uses):
         return False
-    if any(map(_is_target_of_criterion, reads)):
+    if any(_is_operand(each) or _is_target_of_criterion(each) for each in reads):
         return True
     return bool(origins) and all(_is_batch_tensor(each, reads) for each in origins)
 
@@ -119,6 +119,19 @@ def _is_model_input(read: Ref) -> bool:
     if not isinstance(call, Call) or call.func is read.value or not _calls_an_object(read.at(call)):
         return False
     return kinds.is_module(read.at(call.func)) or _gives_tensor(read.at(call)) or any(_criteria_taking(read.at(call)))
+
+
+def _is_operand(read: Ref) -> bool:
+    """A tensor operation computes with it."""
+    call = read.value.parent
+    row = kinds.operation(read.at(call)) if isinstance(call, Call) and read.value in call.args else None
+    return (
+        row is not None
+        and row.is_pure
+        and row.keeps_graph
+        and not row.is_factory
+        and getattr(call, "name", "") not in MODULE_CONVERSIONS
+    )
 
 
 def _is_target_of_criterion(read: Ref) -> bool:

@@ -150,7 +150,8 @@ def _given(call: Call, loss: Loss, scale: Scale) -> LossCall | None:
 def _may_suit_model(call: Ref, *, is_one_of_several: bool) -> bool:
     """The program may pick this loss for other models only, by means that no condition of ours can follow."""
     if not is_one_of_several:
-        return checks.is_checked(call, checks.TYPE_TESTS)
+        tested = set(checks.names_tested(call))
+        return bool(tested & checks.TYPE_TESTS) and tested.isdisjoint(("Tensor", "is_tensor", "tuple", "list", "dict"))
     function = call.value.function
     children = classes.subclasses(function.owner) if function.owner else ()
     if any(isinstance(each, Branch) for each in call.value.blocks()) or classes.method(children, function.name):

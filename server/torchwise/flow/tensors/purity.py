@@ -7,11 +7,12 @@ import libcst as cst
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, remembered
 from torchwise.flow.ir.values import Binding, Call, Const, Entered, Loop, Op, Read, Return, Try, Value
-from torchwise.flow.resolve import callers, calls, kinds, roles, sources
+from torchwise.flow.resolve import callers, calls, constants, kinds, layers, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project
 from torchwise.flow.tensors import copies
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_CONVERSIONS
+from torchwise.spec.pytorch.shapes import CONVERSIONS
 from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS
 
 #: The last names of the pure operations.
@@ -35,14 +36,12 @@ def is_pure(value: Value) -> bool:
         return not is_query and not _moves_nowhere(value) and copies.converts_a_copy(Ref(receiver))
     if row := kinds.operation(value):
         return (row.is_pure or value.name == "numpy") and not calls.callees(value)
+    if receiver is None or kinds.kind(receiver) is not Kind.UNKNOWN or is_defined_in_project(value.name):
+        return False
+    if value.name in CONVERSIONS:
+        return copies.converts_a_copy(Ref(receiver))
     # Every array library's `squeeze` returns its result.
-    is_unknown = receiver is not None and kinds.kind(receiver) is Kind.UNKNOWN
-    return (
-        value.name == "squeeze"
-        and is_unknown
-        and not is_defined_in_project("squeeze")
-        and bool(value.function.module.mentioning("torch"))
-    )
+    return value.name == "squeeze" and bool(value.function.module.mentioning("torch"))
 
 
 def is_inert(value: Value) -> bool:
@@ -67,6 +66,17 @@ def steps_of(value: Value | None) -> list[Call | Op]:
         found.append(value)
         value = _operand(value)
     return found
+
+
+def layer_input(call: Value) -> Read | None:
+    """`x` in `layer(x)`, for one of torch's layers that leaves it as it is."""
+    first = call.argument(0) if isinstance(call, Call) else None
+    layer = layers.called_layer(call) if isinstance(first, Read) else None
+    if layer is None or not isinstance(first, Read):
+        return None
+    makers = (each.value for each in layers.called_objects(call))
+    may_write = not layer.has_weights and any(isinstance(each, Call) and _may_be_in_place(each) for each in makers)
+    return None if may_write else first
 
 
 def only_repeats(loop: Loop) -> bool:
@@ -129,3 +139,10 @@ def _moves_nowhere(call: Call) -> bool:
         or (isinstance(each, Entered) and callee_name(each.context) == "torch.cuda.device")
         for each in origins
     )
+
+
+def _may_be_in_place(maker: Call) -> bool:
+    """For the construction of an activation or a dropout, whose last option is `inplace`."""
+    options = [each for key, each in maker.keywords.items() if key in ("inplace", "**")]
+    flags = [each for each in maker.args if kinds.kind(each) is not Kind.NUMBER or each.text == "True"]
+    return any(constants.truth(each) is not False for each in (*options, *flags))

@@ -2,11 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import libcst as cst
+
 from torchwise.fixes import expressions
 from torchwise.fixes.activations import take_logarithm
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.values import Call
+from torchwise.flow.ir.values import Call, Op
 from torchwise.flow.tensors import scores, shapes
 from torchwise.flow.tensors.losses import LossCall
 from torchwise.rules.probabilities import Misfeeding, misfed
@@ -40,6 +42,12 @@ def nll_without_log(subject: Call | Function) -> Iterator[Finding]:
     ## When to ignore
     When you use the loss only to pick and negate one score per row.
     """
+    if (
+        isinstance(subject, Call)
+        and isinstance(subject.parent, Op)
+        and isinstance(subject.parent.node, cst.UnaryOperation)
+    ):
+        return  # negated again, it only picks one score for each row
     damage = "the loss takes no logarithm, and expects log-probabilities"
     yield from misfed(subject, Misfeeding(Loss.NLL, Scale.PROBABILITIES, damage, _replace_softmax))
     yield from misfed(subject, Misfeeding(Loss.NLL, Scale.LOGITS, damage, _add_log_softmax))

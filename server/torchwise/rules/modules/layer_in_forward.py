@@ -16,7 +16,11 @@ from torchwise.spec.names import LAYER_TENSORS, RETURN_THEIR_MODULE
 from torchwise.spec.pytorch.modules import is_library_layer
 from torchwise.spec.tables.operations import LAYERS
 
-_SETTING_WORDS = ("requires_grad", "requires_grad_", "load_state_dict", "pretrained", "from_pretrained", "weights")
+#: A constructor that names one of these may give its layers fixed weights.
+_SETTING_WORDS = (
+    *("weight", "weights", "parameters", "requires_grad", "requires_grad_"),
+    *("load_state_dict", "pretrained", "from_pretrained"),
+)
 _HARMLESS = (RETURN_THEIR_MODULE - {"apply", "requires_grad_"}) | {"forward", "flatten_parameters"}
 _RANDOM_INITIALISERS = ("xavier", "kaiming", "normal", "uniform", "trunc_normal", "orthogonal")
 
@@ -85,7 +89,7 @@ def _builds_fresh_weights(ref: Ref) -> bool:
     if not members.builds_weights(cls) or not activations.runs_with_forward(call.function):
         return False
     builders = [frame.function for frame in attributes.construction(ref)]
-    is_fixed = any(each.mentions(word) for each in builders for word in (*_SETTING_WORDS, "weight"))
+    is_fixed = any(each.mentions(word) for each in builders for word in _SETTING_WORDS)
     made = (each for builder in builders for each in builder.body.calls if callee_name(each) in LAYERS)
     return not is_fixed and any(LAYERS[callee_name(each)].has_weights for each in made)
 

@@ -10,7 +10,7 @@ from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.values import Attr, Call, Name, Param, Statement, Store, Value
 from torchwise.flow.models import members
-from torchwise.flow.resolve import calls, classes, kinds, objects, roles
+from torchwise.flow.resolve import activations, calls, classes, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind, kind_made_by
@@ -30,6 +30,7 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     `nn.Module.__init__` makes the tables of layers, parameters and hooks. Without them, assigning a layer raises
     "cannot assign module before Module.__init__() call", and so do calling the Module, `.to()` and `parameters()`.
     Unless the constructor always assigns a layer, the failure depends on how the object is used, and this is a warning.
+    It is a hint if the program only ever calls `forward` directly.
 
     ## Example
     ```python
@@ -67,13 +68,19 @@ def missing_super_init(function: Function) -> Iterator[Finding]:
     is_always = layer is not None and not (layer.block or layer.guards() or Kind.NONE in kinds.kinds(layer.value))
     related = [Related(layer, "This assignment raises")]
     if not base_calls:
-        if not (layer or classes.method(classes.lineage(cls), "forward") or _has_library_forward(cls)):
+        forward = classes.method(classes.lineage(cls), "forward")
+        is_runnable = (forward or _has_library_forward(cls)) and not classes.method(classes.lineage(cls), "__call__")
+        if not (layer or is_runnable):
             return  # nothing uses it as a Module
+        runs = (
+            [each.call.name for each in activations.activations(forward) if each.call] if forward and not layer else []
+        )
         yield Finding(
             function,
             f"`{cls.name}.__init__` never calls `super().__init__()`, so the Module cannot hold layers or be called",
             related,
             [_insert(function, cls)],
+            severity=Severity.HINT if set(runs) == {"forward"} else None,
             certainty=proven_if(is_always),
         )
     elif layer and not _calls_constructor_elsewhere(cls):

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
@@ -8,7 +8,20 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.control import conditions
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Element, Name, Op, Param, Store, Value
+from torchwise.flow.ir.values import (
+    Attr,
+    Call,
+    Collection,
+    Const,
+    Definition,
+    Element,
+    Loop,
+    Name,
+    Op,
+    Param,
+    Store,
+    Value,
+)
 from torchwise.flow.models import members
 from torchwise.flow.models.members import Content
 from torchwise.flow.resolve import activations, calls, constants, kinds, objects, roles, sources
@@ -20,8 +33,8 @@ from torchwise.spec.pytorch.modules import CONTAINER_METHODS
 from torchwise.spec.words import Topic, suggests
 
 
-@rule(Severity.WARNING, fixes=["comprehension"])
-def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
+@rule(Severity.WARNING, on={"append"}, fixes=["comprehension"])
+def repeated_layer_instance(subject: Op | Collection | Call) -> Iterator[Finding]:
     """A list repeats one layer instead of holding several.
 
     ## Why it matters
@@ -46,10 +59,10 @@ def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
     When the layers are meant to share their weights, as in ALBERT. Calling one layer in a loop says so more plainly.
     It is not reported where an option chooses between this and layers that are built one by one.
     """
-    listed, count = _repetition(subject)
-    if listed is None or (isinstance(count, Const) and count.value in (0, 1)):
+    items, count = _repetition(subject)
+    if isinstance(count, Const) and count.value in (0, 1):
         return
-    shared = [each for each in listed.items if members.content_of(Ref(each)) >= Content.HIDDEN_LAYERS]
+    shared = [each for each in items if members.content_of(Ref(each)) >= Content.HIDDEN_LAYERS]
     if not shared or (count and _is_condition(count)) or not _becomes_layers(subject):
         return
     if roles.is_test(subject.function) or _is_one_alternative(subject) or _is_called_shared(subject):
@@ -59,28 +72,31 @@ def repeated_layer_instance(subject: Op | Collection) -> Iterator[Finding]:
         subject,
         f"{quote(subject)} repeats one object, so every position shares the same weights",
         [Related(built, "Built only once")],
-        [_comprehension(subject, listed, count) if count else None],
+        [_comprehension(subject, items[0].parent, count) if count else None],
     )
 
 
-def _repetition(subject: Op | Collection) -> tuple[Collection | None, Value | None]:
+def _repetition(subject: Op | Collection | Call) -> tuple[Sequence[Value], Value | None]:
     """The repeated items and, for `items * count`, the count."""
+    if isinstance(subject, Call):
+        return list(filter(_is_same_on_every_turn, subject.args)), None
     if isinstance(subject, Collection):
-        return subject if _repeats_one_name(subject) else None, None
+        is_comprehension = isinstance(subject.node, cst.ListComp | cst.GeneratorExp)
+        return list(filter(_is_same_on_every_turn, subject.items if is_comprehension else ())), None
     if subject.operator == "*" and not subject.in_place:
         for listed, count in (subject.operands, subject.operands[::-1]):
-            if isinstance(listed, Collection) and listed.form in ("list", "tuple") and listed.items:
-                return listed, count
-    return None, None
+            if isinstance(listed, Collection) and listed.form in ("list", "tuple"):
+                return listed.items, count
+    return (), None
 
 
-def _repeats_one_name(listed: Collection) -> bool:
-    """`[layer for _ in range(n)]`."""
-    if not (isinstance(listed.node, cst.ListComp | cst.GeneratorExp) and isinstance(item := listed.items[0], Name)):
+def _is_same_on_every_turn(item: Value) -> bool:
+    """`layer` in `[layer for _ in range(n)]`, or in a loop of that kind which does `layers.append(layer)`."""
+    loop = item.block
+    if not (isinstance(item, Name) and isinstance(loop, Loop) and loop.iterable):
         return False
-    counter = item.loops()[0].iterable
-    is_target = any(each and each.statement is item.statement for each in item.definitions)
-    return not is_target and counter is not None and callee_name(counter) == "range"
+    is_assigned_inside = any(each and loop.holds(each) for each in (*item.definitions, *item.carried))
+    return not is_assigned_inside and callee_name(loop.iterable) == "range"
 
 
 def _is_condition(count: Value) -> bool:
@@ -133,7 +149,9 @@ def _is_called_shared(subject: Value) -> bool:
 
 def _becomes_layers(subject: Value) -> bool:
     """It is not just iterated to make copies, or to run one Module several times."""
-    found = activations.module_uses(Ref(subject))
+    if isinstance(subject, Call) and subject.receiver and kinds.is_module(subject.receiver):
+        return True
+    found = activations.module_uses(Ref(subject.args[0] if isinstance(subject, Call) else subject))
     takers = [use.consumer for use in (*found.uses, *found.passages)]
     if isinstance(subject.parent, Element) and subject.parent.parent:
         takers.append(subject.parent.parent)
@@ -148,8 +166,10 @@ def _is_kept(taker: Value) -> bool:
     return isinstance(taker, Op) or (isinstance(taker, Store) and isinstance(taker.target, Attr))
 
 
-def _comprehension(subject: Value, listed: Collection, count: Value) -> Fix | None:
-    if listed.form != "list" or not listed.is_exact or not all(isinstance(each, Call) for each in listed.items):
+def _comprehension(subject: Value, listed: Value | None, count: Value) -> Fix | None:
+    if not (isinstance(listed, Collection) and listed.form == "list" and listed.is_exact):
+        return None
+    if not all(isinstance(each, Call) for each in listed.items):
         return None
     arguments = (argument for each in listed.items if isinstance(each, Call) for argument in each.arguments)
     if not all(map(purity.is_inert, arguments)) or ":=" in count.text:

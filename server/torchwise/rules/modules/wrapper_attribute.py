@@ -105,8 +105,8 @@ def _finding(ref: Ref, read: Attr, wrap: Call, carriers: set[Value], *, is_kept:
     if any(_is_checked(each, wrappers) for each in trail if each is read.base or each in carriers):
         return None
     is_certain = len(wrappers) == len(options)
-    if not is_certain and any(isinstance(each, Store) and isinstance(each.value, Attr) for each in trail):
-        return None  # a second attribute often keeps the model as it was before the wrapping
+    if not is_certain and any(map(_may_be_bare_model, trail)):
+        return None
     if (not is_certain or _is_reassigned(trail, read)) and not _runs_after(ref, wrap):
         return None
     is_always = is_certain and all(callee_name(each) in WRAPPER_ATTRIBUTES for each in _options(Ref(read.base)))
@@ -129,6 +129,15 @@ def _same_wrapper(use: uses.Use) -> Iterator[Ref]:
     call = use.method_call
     if call and not use.wrapping and call.name in RETURN_THEIR_MODULE:
         yield use.ref.at(call)
+
+
+def _may_be_bare_model(step: Value) -> bool:
+    """It takes the model out where it is wrapped, or is a second attribute that may keep it from before."""
+    return (
+        isinstance(step, Definition)
+        and isinstance(step.value, Attr)
+        and (isinstance(step, Store) or step.value.name == "module")
+    )
 
 
 def _options(ref: Ref, seen: frozenset[Ref] = frozenset()) -> list[Ref]:

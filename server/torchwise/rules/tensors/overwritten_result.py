@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from torchwise.flow.ir.values import Binding, Call, Name, Read, Value
-from torchwise.flow.resolve import layers, roles
+from torchwise.flow.resolve import roles
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.shapes import BARE_REDUCTIONS, CONVERSIONS, REARRANGING, REDUCTIONS, TAKE_ONLY_SHAPE
@@ -48,14 +48,16 @@ def overwritten_result(binding: Binding) -> Iterator[Finding]:
     later = next((each for each in binding.function.body.bindings_of(binding.name) if each.order > binding.order), None)
     if later is None or later.statement.siblings is not binding.statement.siblings or not _is_plain(later):
         return
-    subject = _input(value)
+    subject = purity.input_of(value) if purity.is_pure(value) else purity.layer_input(value)
     if subject is None or subject.path == binding.name or _may_be_read_elsewhere(binding):
         return
     again = next((each for each in later.value.walk() if _reads_same(each, subject)), None)
     lost = {getattr(each, "name", "") for each in purity.steps_of(value)}
     redone = {each.name for each in later.value.walk() if isinstance(each, Call)}
     if again and value.name not in redone and not _is_placeholder(lost):
-        is_left_over = lost <= CONVERSIONS or any(lost <= sort and redone and redone <= sort for sort in _SORTS)
+        is_left_over = lost <= {*CONVERSIONS, "contiguous"} or any(
+            lost <= sort and redone and redone <= sort for sort in _SORTS
+        )
         yield Finding(
             binding,
             f"{quote(binding)} is overwritten before it is read, so the result of {quote(value)} is lost",
@@ -69,22 +71,6 @@ def _is_plain(binding: Binding) -> bool:
     node = binding.statement.node
     is_single = isinstance(node, cst.Assign) and len(node.targets) == 1 and node.value is binding.value.node
     return is_single and (not binding.function.is_module_level or bool(binding.loops()))
-
-
-def _input(call: Call) -> Read | None:
-    """What an operation or a layer reads and leaves as it is."""
-    if purity.is_pure(call):
-        return purity.input_of(call)
-    layer, first = layers.called_layer(call), call.argument(0)
-    if layer is None or not isinstance(first, Read):
-        return None
-    makers = (each.value for each in layers.called_objects(call))
-    may_write = not layer.has_weights and any(isinstance(each, Call) and _has_flag(each) for each in makers)
-    return None if may_write else first
-
-
-def _has_flag(maker: Call) -> bool:
-    return "inplace" in maker.keywords or any(getattr(each, "value", None) is True for each in maker.args)
 
 
 def _is_placeholder(steps: set[str]) -> bool:

@@ -112,3 +112,15 @@ def speaks_of_lasting_dropout(text: str) -> bool:
     """A comment, or the name of a method such as Monte Carlo dropout or Tacotron's prenet, says that it stays on."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)
     return _LASTING_DROPOUT.search(" ".join(words).lower()) is not None
+
+
+def affine_position(layer: str) -> int | None:
+    """Where a normalisation layer takes the flag that gives it weights."""
+    name = layer.rpartition(".")[2]
+    return (
+        2
+        if name in ("LayerNorm", "RMSNorm")
+        else 3
+        if name.startswith(("BatchNorm", "InstanceNorm", "GroupNorm"))
+        else None
+    )

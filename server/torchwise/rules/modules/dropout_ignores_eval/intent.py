@@ -17,8 +17,9 @@ from torchwise.spec.words import Topic, suggests
 
 @fact(on_cycle=False)
 def is_switched(ref: Ref) -> bool:
-    """A condition around it, or around every call of its function, may tell training from evaluation."""
-    if _is_under_mode_test(ref.value):
+    """A condition around it, its uses or every call of its function may tell training from evaluation."""
+    reads = getattr(ref.value.parent, "reads", ())
+    if _is_under_mode_test(ref.value) or (reads and all(map(_is_under_mode_test, reads))):
         return True
     frames = callers.callers(ref.value.function).frames
     return bool(frames) and all(each.call and is_switched(each.call) for each in frames)

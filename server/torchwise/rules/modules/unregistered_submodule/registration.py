@@ -11,7 +11,18 @@ from torchwise.flow.ir.inquiry import Ref, current
 from torchwise.flow.ir.values import Attr, Call, Choice, Collection, Const, Element, Item, Name, Op, Param, Store, Value
 from torchwise.flow.models import members
 from torchwise.flow.models.members import Content
-from torchwise.flow.resolve import activations, attributes, classes, kinds, layers, objects, roles, sources, uses
+from torchwise.flow.resolve import (
+    activations,
+    attributes,
+    classes,
+    constants,
+    kinds,
+    layers,
+    objects,
+    roles,
+    sources,
+    uses,
+)
 from torchwise.flow.resolve.containers import ANY_KEY, Entry
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.kinds import Kind, kind_made_by
@@ -186,7 +197,10 @@ def _hides_one(store: Store, found: Sequence[Ref], entries: Sequence[Entry], rea
     if len(entries) > len(found) or not all(_is_one_item(each) for each in written):
         return False
     is_given = any(isinstance(step.value, Param) for entry in entries for step in sources.trail(entry.value))
-    is_walked = any(isinstance(read.parent, Element) for read in reads)
+    takers = [read.parent for read in reads]
+    is_walked = any(
+        isinstance(each, Element) or (isinstance(each, Item) and not constants.constant(each.index)) for each in takers
+    )
     return is_given or not (is_walked or members.rivals(store))
 
 
@@ -209,7 +223,7 @@ def _is_looked_after(member: Ref) -> bool:
     for found in (own, *(uses.follow(each, _same_items) for each in listings)):
         if any(map(_registers, found.passages)):
             return True
-        if any(_may_register(use) or _freezes(use) or _is_optimised(use) for use in found.uses):
+        if any(_registers(use) or _may_register(use) or _freezes(use) or _is_optimised(use) for use in found.uses):
             return True
     made = (call for frame in attributes.construction(member) for call in frame.function.body.calls)
     return any(map(_makes_optimizer, made))
@@ -257,7 +271,7 @@ def _may_register(use: uses.Use) -> bool:
         return not all(map(members.is_plain_container, sources.sources(use.ref.at(call.receiver))))
     if call.name in _REGISTERING_CALLS or name in CONTAINER_METHODS or name == "torch.nn.Sequential":
         return True
-    if name.startswith(("torch.", "copy.")) or name in _INSPECTING or any(_same_items(use)):
+    if name.startswith(("torch.", "copy.")) or name in _INSPECTING or (not use.wrapping and any(_same_items(use))):
         return False
     return (not call.is_discarded or _is_own_method(call)) and not roles.is_on_forward_path(call.function)
 
@@ -268,13 +282,14 @@ def _is_own_method(call: Call) -> bool:
 
 
 def _freezes(use: uses.Use) -> bool:
-    """`layer.requires_grad_(False)` or `parameter.requires_grad = False`."""
+    """The constructor says `layer.eval()`, `layer.requires_grad_(False)` or `parameter.requires_grad = False`."""
     read = use.consumer
-    if use.wrapping or not (isinstance(read, Attr) and read.name in ("requires_grad", "requires_grad_")):
+    if use.wrapping or not isinstance(read, Attr) or read.function.name != "__init__":
         return False
     step = read.parent
     given = step.arguments if isinstance(step, Call) else [step.value] if isinstance(step, Store) else []
-    return any(isinstance(each, Const) and each.value is False for each in given) and read.function.name == "__init__"
+    is_off = any(isinstance(each, Const) and each.value is False for each in given)
+    return read.name == "eval" or (is_off and read.name in ("requires_grad", "requires_grad_"))
 
 
 def is_only_like_module(cls: Class) -> bool:

@@ -10,8 +10,8 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.devices import rebinding
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Choice, Collection, Op, Read, Value
-from torchwise.flow.resolve import kinds, roles
-from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve import kinds, layers, objects, roles
+from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.tensors.discarded_result import harm, intent
@@ -21,14 +21,15 @@ _COMBINE_SEVERAL = frozenset(
 )
 
 
-@rule(Severity.WARNING, on=purity.PURE_NAMES, fixes=["assign", "in-place"])
+@rule(Severity.WARNING, fixes=["assign", "in-place"])
 def discarded_result(value: Call | Op) -> Iterator[Finding]:
     """The result of a tensor operation is thrown away.
 
     ## Why it matters
     `x.to(device)`, `x.float()`, `x.view(..)` and every other operation without a trailing underscore return their
     result and leave `x` as it was. As a statement they do nothing, and nothing warns you: the mask is never applied,
-    or the batch stays on the CPU. A Module is different. `model.to(device)` moves its parameters in place.
+    or the batch stays on the CPU. So it is with `self.dropout(x)` in a `forward`.
+    A Module is different. `model.to(device)` moves its parameters in place.
 
     It is only a hint where keeping the result would change nothing: the tensor is converted already or again later,
     or is never read again.
@@ -61,11 +62,9 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     wasted = list(filter(_is_wasted, parts))
     if not wasted or wasted[0] is not value:
         return
-    subject = purity.input_of(value)
+    subject = _input_of(value)
     later = rebinding.next_read(subject) if subject else None
-    is_harmless = all(
-        harm.is_harmless(each, purity.input_of(each) if _replaces_input(each) else None) for each in wasted
-    )
+    is_harmless = all(harm.is_harmless(each, _input_of(each) if _replaces_input(each) else None) for each in wasted)
     yield Finding(
         value,
         _message(value, subject),
@@ -91,7 +90,23 @@ def _parts(whole: Value) -> Sequence[Value]:
     return [whole]
 
 
+def _input_of(value: Value) -> Read | None:
+    return purity.layer_input(value) or purity.input_of(value)
+
+
+def _skips_layer(value: Value) -> bool:
+    """A forward pass runs a layer, and goes on with that layer's input."""
+    is_own = isinstance(value, Call) and value.receiver is not None and objects.is_self(value.receiver)
+    subject = purity.layer_input(value) if is_own and roles.is_on_forward_path(value.function) else None
+    layer = layers.called_layer(value) if subject and rebinding.next_read(subject) else None
+    if layer is None or layer.is_loss or layer.returns_several or (layer.has_weights and layer.depends_on_mode):
+        return False  # batch norm keeps statistics of what it sees
+    return "Lazy" not in layer.name and not is_mentioned("register_forward_hook")
+
+
 def _is_wasted(value: Value) -> bool:
+    if _skips_layer(value):
+        return True
     if not purity.is_pure(value) or intent.is_measured(value):
         return False
     # `x.add_(1).to(dtype)` has had its effect, and a draw advances its generator.
@@ -135,7 +150,7 @@ def _message(value: Value, subject: Read | None) -> str:
 
 
 def _assignment(whole: Value, parts: Sequence[Value]) -> Fix | None:
-    targets = [each for part in parts if (each := purity.input_of(part))]
+    targets = [each for part in parts if (each := _input_of(part))]
     if len(targets) < len(parts) or not all(map(_replaces_input, parts)):
         return None
     if isinstance(whole, Choice):
@@ -155,7 +170,7 @@ def _assignment(whole: Value, parts: Sequence[Value]) -> Fix | None:
 
 
 def _in_place(value: Value, subject: Read | None) -> Fix | None:
-    if not (isinstance(value, Call) and subject):
+    if not (isinstance(value, Call) and subject) or purity.layer_input(value):
         return None
     return unsafe(
         "in-place", f"Change {quote(subject)} in place with `{value.name}_`", results.make_in_place(value, subject)

@@ -18,11 +18,12 @@ _SETTINGS = frozenset({"no_grad", "enable_grad", "inference_mode", "set_grad_ena
 
 
 def is_measured(value: Value) -> bool:
-    """It runs to be timed, profiled or repeated as a warm-up."""
+    """It runs to be timed, to wait for the GPU before a clock is read, to be profiled, or as a warm-up."""
     statement, block = value.statement, value.block
     siblings = statement.siblings
     position = siblings.index(statement)
-    if _meets_clock(siblings[:position][::-1]) and _meets_clock(siblings[position + 1 :]):
+    waits = getattr(value, "name", "") in ("cpu", "numpy")
+    if (waits or _meets_clock(siblings[:position][::-1])) and _meets_clock(siblings[position + 1 :]):
         return True
     if not all(isinstance(each.node, cst.Expr) for each in siblings):
         return False

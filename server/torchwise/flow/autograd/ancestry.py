@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from torchwise.flow.autograd import nodes
-from torchwise.flow.control import nesting, timeline
+from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.inquiry import Ref, current, remembered
 from torchwise.flow.ir.values import (
@@ -153,7 +153,7 @@ def _is_replaced(definition: Value, read: Read) -> bool:
         and isinstance(later.block, Loop)
         and definition.order < later.block.order
         and not later.block.holds(read)
-        and set(later.guards()) <= set(read.guards())
+        and not conditions.extra_guards(later, read)
         for later in read.definitions
     )
 
@@ -187,7 +187,7 @@ def _written_into(ref: Ref, read: Name) -> list[Ref]:
     for other in read.definitions[0].reads if len(read.definitions) == 1 and read.definitions[0] else ():
         use = other.parent
         step = use.parent if isinstance(use, Item | Attr) and use.base is other else None
-        if step is None or step.order > read.order or not set(step.guards()) <= set(read.guards()):
+        if step is None or step.order > read.order or conditions.extra_guards(step, read):
             continue
         if isinstance(use, Item) and isinstance(step, Store) and step.target is use:
             found += [step.value] if kinds.is_tensor(ref) else []

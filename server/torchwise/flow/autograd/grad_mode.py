@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from torchwise.flow.autograd import grad_settings
 from torchwise.flow.control.conditions import extra_guards
-from torchwise.flow.ir.allowance import attempt, first
-from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
-from torchwise.flow.ir.sharing import shared
-from torchwise.flow.ir.values import Attr, Call, Entered, Imported, Param, Value, With
-from torchwise.flow.resolve import callers, calls, classes, constants, roles, sources
+from torchwise.flow.ir.inquiry import Ref, fact, remembered
+from torchwise.flow.ir.values import Attr, Call, Entered, Name, Param, Value, With
+from torchwise.flow.resolve import activations, attributes, callers, calls, classes, constants, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.spec.pytorch import autograd as spec
 
-_SETTER = "set_grad_enabled"
-_SETS_AS_STATEMENT = re.compile(rf"(?:^|[;:])[ \t]*[\w.]*{_SETTER}\(", re.MULTILINE)
+_ENTERERS = ("enter_context", "__enter__")
 
 
 class Mode(enum.Enum):
@@ -57,9 +53,17 @@ def local_grad_mode(ref: Ref) -> GradMode | None:
     for block in value.blocks():
         if isinstance(block, With) and (found := switch(ref.at(block.context))):
             return found
-    for call in reversed(_settings().get(value.function, ())):
+    if any(map(value.function.mentions, _ENTERERS)) and _is_entered_by_hand(ref):
+        return _UNKNOWN
+    for call in reversed(grad_settings.settings().get(value.function, ())):
         if call.order < value.order:
-            return _UNKNOWN if extra_guards(call, value) else switch(ref.at(call)) if _is_setter(call) else _left(call)
+            return (
+                _UNKNOWN
+                if extra_guards(call, value)
+                else switch(ref.at(call))
+                if grad_settings.is_setter(call)
+                else _left(call)
+            )
     return next((found for each in value.function.body.decorators if (found := switch(ref.at(each)))), None)
 
 
@@ -88,40 +92,11 @@ def switch(ref: Ref) -> GradMode | None:
     return GradMode(Mode.UNKNOWN, value) if getattr(value, "name", "") in spec.SWITCH_WORDS else None
 
 
-@remembered(on_cycle={}, in_any_run=True)
-def _settings_of_project(_: None) -> dict[Function, list[Call]]:
-    inquiry = current()
-    others = map(inquiry.program.module, first(Budget.FILES, inquiry.program.files_mentioning(_SETTER)))
-    modules = (each for each in dict.fromkeys([inquiry.home, *others]) if each and each.mentioning(_SETTER))
-    made = dict.fromkeys(call for each in modules for call in attempt(_settings_from, each.code, list[Call]()))
-    found: dict[Function, list[Call]] = {}
-    for call in sorted(made, key=lambda each: each.order):
-        found.setdefault(call.function, []).append(call)
-    return found
-
-
-def _settings() -> dict[Function, list[Call]]:
-    """For each function, the calls after which the mode has changed."""
-    return _settings_of_project(None)
-
-
-@shared(on_cycle=(), searches=True)
-def _settings_from(code: Function) -> list[Call]:
-    """A file's calls of `set_grad_enabled`, and the calls of the functions that return with autograd off."""
-    roots = (each for each in code.module.mentioning(_SETTER) if each.mentions(_SETTER))
-    setting = (each for each in roots if any(_SETS_AS_STATEMENT.search(unit.text) for unit in each.units))
-    found = [call for root in setting for inner in root.with_nested() for call in inner.body.calls if _is_setter(call)]
-    last = {call.function: call for call in found}
-    pending = [function for function, call in last.items() if (switch(call) or _ON).mode is Mode.OFF]
-    for function in pending:
-        sites = [each.call for each in callers.callers(function).frames if each.call]
-        found += sites
-        pending += dict.fromkeys(each.function for each in sites if each.function not in (*pending, *last))
-    return found
-
-
-def _is_setter(call: Call) -> bool:
-    return call.is_discarded and callee_name(call) == f"torch.{_SETTER}"
+def _is_entered_by_hand(ref: Ref) -> bool:
+    earlier = (
+        each for each in ref.value.function.body.calls if each.name in _ENTERERS and each.order < ref.value.order
+    )
+    return any(switch(ref.at(context)) for each in earlier if (context := each.argument(0) or each.receiver))
 
 
 @fact(on_cycle=_UNKNOWN)
@@ -148,20 +123,42 @@ def _is_unknown_context(context: Ref) -> bool:
 @remembered(on_cycle=_ON)
 def _on_entry(function: Function) -> GradMode:
     if function.is_module_level:
-        return _UNKNOWN if _imports_setting(function) else _ON
+        return _UNKNOWN if grad_settings.imports_setting(function) else _ON
     known = callers.callers(function)
     constructor = (
-        classes.method(classes.lineage(function.owner), "__init__") if function.owner and _settings() else None
+        classes.method(classes.lineage(function.owner), "__init__")
+        if function.owner and grad_settings.settings()
+        else None
     )
-    if known.has_broken_caller or (constructor is not function and constructor in _settings()):
+    if known.has_broken_caller or (constructor is not function and constructor in grad_settings.settings()):
         return _UNKNOWN
     sites = [*(Ref(each.call, each.caller) for each in known.frames if each.call), *map(Ref, known.possible)]
+    sites += _implicit_calls(function)
+    if any(switch(each.at(each.value.children()[0])) for each in known.indirect) or _has_other_name(function):
+        return _UNKNOWN  # as in `torch.no_grad()(function)`
     # What is handed a function may turn autograd on again, as an optimizer does for its closure.
     handed = (
         _ON if grad_mode(each).mode is Mode.ON else _UNKNOWN for each in known.indirect or _lambda_calls(function)
     )
     found = [*map(grad_mode, sites), *handed]
     return _joined(found) if found else _without_callers(function)
+
+
+def _implicit_calls(function: Function) -> list[Ref]:
+    """Of `__call__`, and of `forward` in a class that is no Module."""
+    owner = function.owner
+    if owner is None or function.name not in ("forward", "__call__") or classes.is_module_class(owner):
+        return []
+    if function.name == "__call__":
+        return [Ref(each.call, each.caller) for each in activations.activations(function) if each.call]
+    reads = attributes.self_reads(classes.lineage(owner), "forward")
+    return [Ref(each.parent) for each in reads if isinstance(each.parent, Call)]
+
+
+def _has_other_name(method: Function) -> bool:
+    """Its class says `__call__ = method`."""
+    reads = method.owner.scope.body.reads_of(method.name) if method.owner else ()
+    return any(isinstance(each, Name) for each in reads)
 
 
 def _definition(function: Function) -> Value | None:
@@ -176,13 +173,6 @@ def _lambda_calls(function: Function) -> list[Ref]:
     return [use.ref.at(use.consumer) for use in found if callers.may_run_callable(use)]
 
 
-def _imports_setting(code: Function) -> bool:
-    """It imports a file whose own code sets the mode."""
-    stems = {each.module.stem for each in _settings() if each.is_module_level and each is not code}
-    imports = (each for each in code.body.values if isinstance(each, Imported)) if stems else ()
-    return any(each.name in stems or each.module.rpartition(".")[2] in stems for each in imports)
-
-
 def _without_callers(function: Function) -> GradMode:
     if roles.is_framework_method(function):
         return _ON if function.name == "training_step" else _UNKNOWN
@@ -192,7 +182,9 @@ def _without_callers(function: Function) -> GradMode:
         return _ON if grad_mode(definition).mode is Mode.ON else _UNKNOWN
     if function.name in ("forward", "backward") and function.is_decorated("staticmethod"):
         return _UNKNOWN  # torch runs both halves of a custom Function with autograd off
-    is_set = bool(_settings()) and (function.module.code in _settings() or _imports_setting(function.module.code))
+    is_set = bool(grad_settings.settings()) and (
+        function.module.code in grad_settings.settings() or grad_settings.imports_setting(function.module.code)
+    )
     return _UNKNOWN if is_set else _ON
 
 

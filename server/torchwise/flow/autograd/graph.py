@@ -87,6 +87,8 @@ def graph(ref: Ref) -> Graph:
         return found
     if isinstance(value, Call) and calls.callees(ref) and _is_model_call(ref):
         return _model_output(ref, value)._replace(certainty=Certainty.PRESUMED) if _is_float_result(ref) else found
+    if isinstance(value, Attr | Item | Part | Element) and (holder := losses.backpropagated_holder(value)):
+        return _recorded(ref, Graph(State.ATTACHED, ref.at(holder.value), Certainty.PRESUMED))
     if isinstance(value, Definition) and _is_backpropagated(ref, value) and grad_mode(ref).mode is not Mode.OFF:
         return Graph(State.ATTACHED, ref.at(value.value))
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torchwise.flow.autograd import graph
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import (
     Attr,
@@ -48,7 +49,7 @@ def _is_replaced_by_loop(ref: Ref, read: Name) -> bool:
     last = max(filter(None, read.definitions), key=lambda each: each.order, default=None)
     if last is None or len(read.definitions) < 2 or not last.loops() or last.loops()[0].holds(read):
         return False
-    return set(last.guards()) <= set(read.guards()) and graph.graph(ref.at(last)).state is graph.State.NONE
+    return not conditions.extra_guards(last, read) and graph.graph(ref.at(last)).state is graph.State.NONE
 
 
 def _depends_on_mode(ref: Ref, read: Name) -> bool:
@@ -69,7 +70,7 @@ def may_be_other_entry(ref: Ref) -> bool:
     is_any_key = isinstance(value, Item) and not isinstance(value.index, Const)
     for each in sources.upstream(ref):
         holder = each.value.parent
-        is_rewritten = isinstance(holder, Store) and isinstance(holder.target, Item) and holder.path is None
+        is_rewritten = isinstance(holder, Store) and holder.path is None and bool(holder.loops())
         if (is_rewritten or (is_any_key and getattr(holder, "form", "") == "dict")) and not graph.is_attached(each):
             return True
     return False

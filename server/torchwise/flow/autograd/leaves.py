@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.flow.autograd import graph, nodes
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact
@@ -33,7 +34,7 @@ from torchwise.spec.pytorch.saving import MUTATORS, VIEWS
 
 PARAMETER = "torch.nn.Parameter"
 
-_LEAF_MAKERS = frozenset({"Parameter", "requires_grad_", "parameters", "named_parameters"})
+LEAF_MAKERS = frozenset({"Parameter", "requires_grad_", "parameters", "named_parameters"})
 
 
 class Leaf(NamedTuple):
@@ -199,7 +200,7 @@ def _switch_on(read: Read) -> Iterator[Store | Call]:
 def _switched(ref: Ref, steps: Sequence[Store | Call]) -> Leaf | None:
     """One switch that has certainly run. With several, the order of a loop's turns would matter."""
     step, read = steps[0], ref.value
-    if len(steps) > 1 or step.order > read.order or not set(step.guards()) <= set(read.guards()):
+    if len(steps) > 1 or step.order > read.order or conditions.extra_guards(step, read):
         return None
     is_on = constants.truth(ref.at(step.value)) if isinstance(step, Store) else makes_leaf(ref.at(step))
     return Leaf(ref.at(step)) if is_on else None
@@ -239,7 +240,7 @@ def _listed_by(element: Ref, method: str) -> Ref | None:
 
 def _shows_leaf(value: Value) -> bool:
     if isinstance(value, Call):
-        return "requires_grad" in value.keywords or value.name in _LEAF_MAKERS
+        return "requires_grad" in value.keywords or value.name in LEAF_MAKERS
     if not isinstance(value, Name | Attr):
         return is_optimised(value)
     if (isinstance(value, Attr) and value.name in ("weight", "bias")) or switches(Ref(value)):

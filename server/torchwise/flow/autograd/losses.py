@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchwise.flow.autograd.fate import is_differentiation
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import remembered
-from torchwise.flow.ir.values import Call, Definition, Op, Read, Value
+from torchwise.flow.ir.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Part, Read, Value
 from torchwise.flow.resolve import kinds
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
@@ -50,12 +50,47 @@ def shares(function: Function) -> Mapping[Value, Share]:
     return found
 
 
+def backpropagated_holder(entry: Attr | Item | Part | Element) -> Definition | None:
+    """The variable that an entry is taken from, if that entry, or the sum of them all, is backpropagated."""
+    found = shares(entry.function)
+    holder = _mapping_of(entry) or entry.base
+    definitions = holder.definitions if found and isinstance(holder, Name) else ()
+    if len(definitions) != 1 or (made := definitions[0]) is None:
+        return None
+    takers = [each.parent for each in made.reads if each.parent]
+    path = getattr(entry, "path", None)
+    if path and any(getattr(each, "path", None) == path and found.get(each) == Share() for each in takers):
+        return made
+    is_entry = holder is not entry.base or isinstance(entry, Item)
+    return (
+        made if is_entry and made in found and any(getattr(each, "name", "") == "values" for each in takers) else None
+    )
+
+
+def _mapping_of(entry: Value) -> Value | None:
+    """`mapping`, for what a loop takes from `mapping.values()`, or second from `mapping.items()`."""
+    element, name = (entry.base, "items") if isinstance(entry, Part) and entry.index == 1 else (entry, "values")
+    listing = element.base if isinstance(element, Element) else None
+    return listing.receiver if isinstance(listing, Call) and listing.name == name else None
+
+
+def _summed_mappings(terms: Value) -> list[Value]:
+    """`losses` in `sum(losses.values())` and in `sum(each for each in losses.values())`."""
+    if isinstance(terms, Call):
+        return [terms.receiver] if terms.receiver and terms.name == "values" else []
+    items = terms.items if isinstance(terms, Collection) else ()
+    taken = (each.value for item in items if isinstance(item, Name) for each in item.definitions if each)
+    return list(filter(None, map(_mapping_of, taken)))
+
+
 def _parts(value: Value) -> Sequence[Value]:
     if isinstance(value, Read):
         return [each for each in value.definitions if each]
     if isinstance(value, Definition):
         return [value.value]
     if isinstance(value, Call):
+        if callee_name(value) == "sum" and value.args:
+            return _summed_mappings(value.args[0])
         if value.name == "scale" or callee_name(value) in ("torch.mean", "torch.sum"):
             return value.args[:1]
         return [value.receiver] if value.receiver and value.name in ("mean", "sum") else ()

@@ -61,6 +61,8 @@ class _Flagging(NamedTuple):
     setting: bool | None
     is_whole: bool = True
     certainty: Certainty = Certainty.PROVEN
+    #: What is put in the part's place. It thaws only if it has weights of its own.
+    replacement: Ref | None = None
 
 
 @fact(on_cycle=False, in_any_run=True)
@@ -70,7 +72,8 @@ def is_frozen(ref: Ref) -> bool | None:
     whole = list(filter(_freezes_all, found))
     if not whole:
         return None if _may_be_copied_frozen(ref) else False
-    thawing = [each for each in found if each.setting is True]
+    setting = (each for each in found if each.setting is True)
+    thawing = [each for each in setting if each.replacement is None or trainable.builds_weights(each.replacement)]
     if any(not each.path and each.is_whole for each in thawing):
         return None
     if thawing:
@@ -167,7 +170,8 @@ def way_of(module: Ref) -> Sequence[Ref]:
 def _flaggings(subject: tuple[Ref, Path]) -> Sequence[_Flagging]:
     """What is done to the part at a path, under its own names and those of the Modules around it."""
     module, path = subject
-    done = [each for read in dict.fromkeys(names_of(module)) for each in _done_to(read)]
+    reads = (each for each in dict.fromkeys(names_of(module)) if _may_lead_to(path, each.value))
+    done = [each for read in reads for each in _done_to(read)]
     for source in objects.prototypes(module):
         done += _done_inside(source)
     found = [_seen_from(path, each) for each in done if each.path[: len(path)] == path[: len(each.path)]]
@@ -178,6 +182,14 @@ def _flaggings(subject: tuple[Ref, Path]) -> Sequence[_Flagging]:
                 (each.at(value.base), (value.name, *path) if isinstance(value, Attr) else ("[]", *path))
             )
     return list(dict.fromkeys(found))
+
+
+def _may_lead_to(path: Path, holder: Value) -> bool:
+    """Most reads of a holder go on to its other attributes."""
+    use = holder.parent
+    if not (path and isinstance(use, Attr)) or use.name in (path[0], "module", "requires_grad"):
+        return True
+    return isinstance(use.parent, Call) and use.parent.func is use
 
 
 def _is_circular(path: Path) -> bool:
@@ -226,8 +238,8 @@ def _done_through(ref: Ref, use: Attr) -> Iterator[_Flagging]:
         # On a Module, `requires_grad = False` sets a plain attribute.
         if use.name == "requires_grad" and not kinds.is_module(ref):
             yield _flagging(ref.at(step), step.value)
-        elif isinstance(step.value, Call) and trainable.builds_weights(ref.at(step.value)):
-            yield _Flagging((use.name,), setting=True)
+        elif isinstance(step.value, Call):
+            yield _Flagging((use.name,), setting=True, replacement=ref.at(step.value))
     elif not (isinstance(step, Call) and step.func is use):
         yield from (each._replace(path=(use.name, *each.path)) for each in _done_to(ref.at(use)))
     elif use.name in ("requires_grad_", "detach_"):
@@ -273,13 +285,13 @@ def _done_by_visitor(visitor: Ref) -> Iterator[_Flagging]:
 @remembered(on_cycle=False, in_any_run=True)
 def _may_flag(name: str) -> bool:
     """A file that defines the name sets the flag, or speaks of freezing."""
-    inquiry, word = current(), definition_word(name)
-    if inquiry.home.has_defining_word(word) or may_freeze(name):
+    inquiry, words = current(), (*_FLAGS, "freeze")
+    if may_freeze(name) or (
+        inquiry.home.has_defining_word(definition_word(name)) and any(map(inquiry.home.mentioning, words))
+    ):
         return True
-    defining = set(inquiry.program.files_mentioning(word))
-    return bool(defining) and any(
-        not defining.isdisjoint(inquiry.program.files_mentioning(each)) for each in (*_FLAGS, "freeze")
-    )
+    defining = set(inquiry.program.files_mentioning(definition_word(name)))
+    return bool(defining) and any(not defining.isdisjoint(inquiry.program.files_mentioning(each)) for each in words)
 
 
 def _flagging(step: Ref, setting: Value | None) -> _Flagging:

@@ -6,7 +6,7 @@ from torchwise.flow.control.nesting import sites
 from torchwise.flow.ir.allowance import first
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.inquiry import Ref, current, remembered
-from torchwise.flow.ir.values import Attr, Call, Name, Value
+from torchwise.flow.ir.values import Attr, Call, Item, Name, Value
 from torchwise.flow.models import trainable
 from torchwise.flow.resolve import kinds, objects
 from torchwise.flow.resolve.names import callee_name, is_attribute_in_project, is_defined_in_project
@@ -36,7 +36,10 @@ def called_module(ref: Ref) -> Ref | None:
     kind = kinds.kind(ref.at(func))
     if kind is not Kind.UNKNOWN:
         return ref.at(func) if kind is Kind.MODULE else None
-    if isinstance(func, Attr) and not objects.is_self(func.base):
+    is_entry = isinstance(func, Item) or (isinstance(func, Attr) and not objects.is_self(func.base))
+    if is_entry and trainable.is_switched_nearby(func):
+        return ref.at(func)
+    if isinstance(func, Attr) and is_entry:
         return ref.at(func.base) if call.args and _is_part_of_unseen_model(ref.at(func)) else None
     return ref.at(func) if isinstance(func, Name | Attr) and trainable.is_model_if_called(ref.at(func)) else None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.sharing import shared
-from torchwise.flow.ir.values import Attr, Call, Defined, Element
+from torchwise.flow.ir.values import Attr, Call, Defined, Element, Param, Value
 from torchwise.flow.models import freezing
 from torchwise.flow.resolve import (
     classes,
@@ -17,11 +17,13 @@ from torchwise.flow.resolve import (
     kinds,
     layers,
     objects,
+    roles,
     sources,
 )
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.names import makes_module
 from torchwise.spec.pytorch.autograd import (
+    MODEL_TAKING_HOOK,
     PRETRAINED_KEYWORDS,
     WEIGHT_LOADERS,
     makes_model_without_gradients,
@@ -56,12 +58,26 @@ def is_model_if_called(ref: Ref) -> bool:
     made = objects.objects(ref)
     if any(objects.class_of(each) or isinstance(each.value, Defined) for each in made):
         return False
-    if made and all(callee_name(each) == "torch.load" for each in made):
+    if any(map(_is_given_to_hook, made)) or (made and all(callee_name(each) == "torch.load" for each in made)):
         return True
     methods = (read.value.parent for read in freezing.names_of(ref))
     return any(
         isinstance(each, Attr) and each.name == "eval" and not getattr(each.parent, "args", True) for each in methods
     )
+
+
+def is_switched_nearby(value: Value) -> bool:
+    """Its own function calls `eval()` on the same expression, such as `trainer.model` or `nets["critic"]`."""
+    path = getattr(value, "path", None)
+    switches = value.function.body.reads_of("eval") if path else ()
+    return any(isinstance(each, Attr) and getattr(each.base, "path", None) == path for each in switches)
+
+
+def _is_given_to_hook(source: Ref) -> bool:
+    """A framework hands its model to the hook that computes the loss."""
+    value, function = source.value, source.value.function
+    is_first = isinstance(value, Param) and value.index == 1 and function.name == MODEL_TAKING_HOOK
+    return is_first and roles.is_framework_method(function)
 
 
 def is_copy_of_another(module: Ref) -> bool:
@@ -112,7 +128,7 @@ def _made_with(source: Ref) -> Weights:
         given = call.arguments if isinstance(call, Call) and own is Weights.UNKNOWN else []
         return max([own, *(_built_weights(source.at(each)) for each in given)])
     if not isinstance(call, Call):
-        return Weights.UNKNOWN
+        return Weights.LIKELY if _is_given_to_hook(source) else Weights.UNKNOWN
     if name in (layers.SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ModuleDict"):
         parts = layers.stages(source) if name == layers.SEQUENTIAL else [e.value for e in containers.entries(source)]
         return max([*map(_built_weights, parts), *_borrowed_weights(source)], default=Weights.UNKNOWN)
@@ -185,7 +201,7 @@ def _weights_built_in(function: Function) -> Weights:
 
 
 def _is_used_as_model(module: Ref) -> bool:
-    return any(
+    return is_switched_nearby(module.value) or any(
         isinstance(read.value.parent, Attr) and read.value.parent.name in _SHOW_WEIGHTS
         for read in freezing.names_of(module)
     )

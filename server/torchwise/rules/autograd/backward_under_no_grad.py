@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.autograd.graph import State, graph
 from torchwise.flow.autograd.losses import loss_of
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Try
-from torchwise.flow.resolve import constants, roles, sources
+from torchwise.flow.ir.values import Call
+from torchwise.flow.resolve import roles, sources
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.autograd import PASS_NAMES
 
@@ -43,7 +43,7 @@ def backward_under_no_grad(call: Call) -> Iterator[Finding]:
     When code that torchwise cannot see turns autograd on again.
     """
     loss = loss_of(call)
-    if loss is None or roles.expects_failure(call) or any(isinstance(each, Try) for each in call.blocks()):
+    if loss is None or roles.expects_failure(call) or conditions.may_be_caught(call):
         return
     if not _is_unrecorded(Ref(loss)) and grad_mode(loss).mode is not Mode.MIXED:
         return
@@ -72,12 +72,5 @@ def _is_unrecorded(loss: Ref) -> bool:
 def _runs_whenever(loss: Ref, origin: Ref) -> bool:
     """No setting that we cannot decide, such as `if is_training`, stands between the switch and the call."""
     switch = grad_mode(origin).origin
-    for site in nesting.sites(loss):
-        is_beside = switch is not None and switch.function is site.value.function
-        shared = switch.guards() if switch and is_beside else []
-        own = (guard for guard in site.value.guards() if guard not in shared)
-        if not all(constants.truth(site.at(guard.test)) is guard.taken for guard in own):
-            return False
-        if is_beside:
-            break
-    return True
+    beside = (site for site in nesting.sites(loss) if switch and site.value.function is switch.function)
+    return switch is not None and not conditions.extra_guards(loss, next(beside, Ref(switch)).at(switch))

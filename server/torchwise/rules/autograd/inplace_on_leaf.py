@@ -7,7 +7,7 @@ import libcst as cst
 from torchwise.fixes import no_grad
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import graph, leaves, nodes
-from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode
+from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.autograd.leaves import Change, Leaf
 from torchwise.flow.control import conditions
 from torchwise.flow.ir.certainty import proven_if
@@ -20,16 +20,7 @@ from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.saving import MUTATORS
 
-_SHOW_A_LEAF = {
-    "grad",
-    "requires_grad",
-    "requires_grad_",
-    "Parameter",
-    "parameters",
-    "named_parameters",
-    "weight",
-    "bias",
-}
+_SHOW_A_LEAF = {"grad", "requires_grad", "weight", "bias", *leaves.LEAF_MAKERS}
 _PLAIN_DECORATORS = frozenset({"staticmethod", "classmethod", "property", "override", "enable_grad"})
 
 
@@ -131,12 +122,7 @@ def _is_called_by_torch(function: Function) -> bool:
 
 def _is_applied(function: Function) -> bool:
     """It is given to `Module.apply`."""
-    roots = function.module.mentioning(function.name)
-    reads = (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(function.name))
-    return any(
-        isinstance(read.parent, Call) and read.parent.name == "apply" and local_grad_mode(read) is None
-        for read in reads
-    )
+    return any(getattr(each.value, "name", "") == "apply" for each in callers.callers(function).indirect)
 
 
 def _is_known_to_run(function: Function) -> bool:

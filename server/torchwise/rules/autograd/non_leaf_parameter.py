@@ -19,7 +19,8 @@ from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
 #: These return the leaf itself when it is a float32 tensor on the CPU, as it usually is.
 _MOSTLY_IDLE = frozenset({"float", "cpu", "contiguous", "flatten"})
-_MOVES = frozenset({"to", "cuda", "type", "type_as", "double", "half", "bfloat16"})
+_CASTS = {"double": "float64", "half": "float16", "bfloat16": "bfloat16"}
+_MOVES = frozenset({"to", "cuda", "type", "type_as", *_CASTS})
 
 
 @rule(Severity.WARNING, needs={"Parameter", "requires_grad", "requires_grad_"}, fixes=["wrap-last", "new-leaf"])
@@ -102,7 +103,7 @@ def _makes_new_tensor(step: Call | Op, leaf: Call) -> bool:
         return True
     if step.name in _MOSTLY_IDLE or TENSOR_METHODS[step.name].result is Result.IN_PLACE:
         return False
-    if step.name not in ("to", "cuda", "type"):
+    if step.name not in _MOVES - {"type_as"}:
         return True
     return not all(_is_there_already(each, step) for each in callers.contexts(Ref(leaf)))
 
@@ -112,11 +113,13 @@ def _is_there_already(leaf: Ref, move: Call) -> bool:
     made = list(lineage([leaf]))
     if move.name == "cuda":
         return any(isinstance(each.value, Call) and _places(each.value) for each in made)
+    if move.name in _CASTS:
+        return any(getattr(each.value, "name", "") in (move.name, _CASTS[move.name]) for each in made)
     return all(_is_default(goal) or any(_is_same(leaf.at(goal), each) for each in made) for goal in move.arguments)
 
 
 def _places(call: Call) -> bool:
-    return call.name in _MOVES or "device" in call.keywords
+    return call.name in _MOVES - {*_CASTS} or "device" in call.keywords
 
 
 def _is_same(goal: Ref, other: Ref) -> bool:

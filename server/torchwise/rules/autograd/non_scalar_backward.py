@@ -15,7 +15,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import shapes
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
-from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS
+from torchwise.spec.pytorch.autograd import BACKWARD_NAMES, DIFFERENTIABLE_OPERATORS
 from torchwise.spec.pytorch.shapes import CONVERSIONS, UNARY
 
 _KEEP_ELEMENTS = CONVERSIONS | UNARY | {"mul", "div", "add", "sub", "pow", "view", "reshape", "flatten", "squeeze"}
@@ -27,7 +27,7 @@ class _Vector(NamedTuple):
     is_gathered: bool = False
 
 
-@rule(Severity.ERROR, on={"backward", "manual_backward"}, fixes=["reduce"])
+@rule(Severity.ERROR, on=BACKWARD_NAMES, fixes=["reduce"])
 def non_scalar_backward(call: Call) -> Iterator[Finding]:
     """`backward()` is called on a tensor with several elements.
 

@@ -7,11 +7,12 @@ from torchwise.fixes.fix import Fix, safe
 from torchwise.flow.autograd.fate import fates_of_numbers
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode, local_grad_mode
 from torchwise.flow.autograd.graph import State, graph, is_proven, requires_grad
-from torchwise.flow.control import nesting
+from torchwise.flow.autograd.lineage import lineage
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.devices import may_be_on_gpu
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Item, Try
+from torchwise.flow.ir.values import Attr, Call, Item
 from torchwise.flow.models import trainable
 from torchwise.flow.models.model_calls import called_module, model_call_of
 from torchwise.flow.resolve import constants, kinds, objects, roles, sources
@@ -61,20 +62,13 @@ def numpy_on_grad(call: Call) -> Iterator[Finding]:
     given = arrays.converted(call)
     if not given or ((mode := local_grad_mode(call)) and mode.mode is not Mode.ON):
         return
-    if roles.is_fallback_for_torch(call):
+    if roles.is_fallback_for_torch(call) or roles.expects_failure(call) or conditions.may_be_caught(call):
         return
-    for each in given:
-        if _is_weight_of_unknown(each):
-            continue
-        if not _is_detached_sometimes(each) and requires_grad(each) and (context := _failing_context(each)):
-            is_guess_in_test = graph(context).certainty < Certainty.PROVEN and roles.is_test(call.function)
-            if not (
-                is_guess_in_test
-                or roles.expects_failure(call)
-                or any(isinstance(block, Try) for block in call.blocks())
-            ):
-                yield _finding(call, context)
-            return
+    attached = (each for each in given if requires_grad(each) and not _is_weight_of_unknown(each))
+    failing = (_failing_context(each) for each in attached if not _is_detached_sometimes(each))
+    context = next(filter(None, failing), None)
+    if context and (graph(context).certainty is Certainty.PROVEN or not roles.is_test(call.function)):
+        yield _finding(call, context)
 
 
 def _finding(call: Call, given: Ref) -> Finding:
@@ -127,10 +121,21 @@ def _is_detached_sometimes(ref: Ref) -> bool:
 
 def _failing_context(given: Ref) -> Ref | None:
     for context in nesting.activations(given, lambda _: False):
-        is_live = not any(map(constants.is_dead, nesting.sites(context)))
+        is_live = not any(map(constants.is_dead, nesting.sites(context))) and not _is_shown_plain(context)
         if is_live and grad_mode(context).mode is Mode.ON and requires_grad(context):
             return context
     return None
+
+
+def _is_shown_plain(given: Ref) -> bool:
+    """A caller, or a helper that raises, has looked at its `requires_grad`."""
+    failed = (test for test, outcome in conditions.known_at(given) if not outcome)
+    flags = (
+        test.at(test.value.base)
+        for test in failed
+        if isinstance(test.value, Attr) and test.value.name == "requires_grad"
+    )
+    return any(objects.may_be_same(tested, each) for tested in flags for each in lineage([given]))
 
 
 def _is_whole_story(given: Ref) -> bool:

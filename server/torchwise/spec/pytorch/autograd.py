@@ -80,6 +80,7 @@ NEUTRAL_CONTEXTS = frozenset(
 #: Hooks that frameworks call with autograd off, and those whose result they backpropagate.
 EVALUATION_HOOKS = frozenset({"validation_step", "val_step", "eval_step", "test_step", "predict_step"})
 LOSS_HOOKS = frozenset({"training_step", "compute_loss"})
+MODEL_TAKING_HOOK = "compute_loss"
 #: The last names of the calls that backpropagate a loss.
 BACKWARD_NAMES = frozenset({"backward", "manual_backward"})
 PASS_NAMES = BACKWARD_NAMES | {"grad"}

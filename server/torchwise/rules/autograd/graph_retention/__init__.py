@@ -65,23 +65,27 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
     if found is None or (alike := with_same_cause(found))[0].accumulation.step is not step:
         return
     added, holder = found.accumulation.added, found.accumulation.holder
-    consequence = (
-        "no backward frees it, so all its activations stay in memory"
-        if found.keeps_activations
-        else "backward has freed its activations, but its nodes pile up in host memory"
-    )
+    is_freed = not (found.keeps_activations or found.may_skip_backward)
     yield Finding(
         added,
-        f"{quote(holder)} keeps the graph of {quote(added)} from every step; {consequence}",
+        f"{quote(holder)} keeps the graph of {quote(added)} from every step; {_consequence(found)}",
         related=[
-            Related(None if found.backward else found.origin, "the graph starts here"),
+            Related(None if is_freed else found.origin, "the graph starts here"),
             Related(found.accumulation.inner, "it is kept here"),
-            Related(None if found.keeps_activations else found.backward, "this frees only the saved tensors"),
+            Related(found.backward if is_freed else None, "this frees only the saved tensors"),
             *(Related(each.accumulation.added, "this keeps it too", is_witness=False) for each in alike[1:]),
         ],
         fixes=list(_fixes(alike)),
         severity=Severity.HINT if found.is_short_lived else None,
     )
+
+
+def _consequence(found: Retention) -> str:
+    if found.keeps_activations:
+        return "no backward frees it, so all its activations stay in memory"
+    if found.may_skip_backward:
+        return "on a step that skips backward, all its activations stay in memory"
+    return "backward has freed its activations, but its nodes pile up in host memory"
 
 
 def _fixes(alike: Sequence[Retention]) -> Iterator[Fix | None]:

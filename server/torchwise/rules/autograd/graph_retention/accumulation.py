@@ -13,6 +13,7 @@ from torchwise.flow.ir.values import (
     Attr,
     Binding,
     Call,
+    Choice,
     Collection,
     Definition,
     Item,
@@ -26,7 +27,7 @@ from torchwise.flow.ir.values import (
 )
 from torchwise.flow.resolve import calls, constants, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, outer_definitions
-from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS
+from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS, LOSS_HOOKS
 
 _APPENDING = frozenset({"append", "appendleft", "extend", "insert"})
 _JOINING = frozenset({"torch.cat", "torch.concat", "torch.vstack", "torch.hstack"})
@@ -55,7 +56,9 @@ def accumulations(step: Value) -> Iterator[Accumulation]:
         return
     target = step.target if isinstance(step, Store) else step
     terms = list(_terms(value))
-    holder = next((each for each in terms if _reads_target(each, target)), None) if len(terms) > 1 else None
+    # In `best = new if better else best`, nothing is added to the old value.
+    summed = (each for each in terms if not isinstance(each.parent, Choice))
+    holder = next((each for each in summed if _reads_target(each, target)), None) if len(terms) > 1 else None
     if holder:
         yield from (Accumulation(step, holder, each) for each in terms if not _mentions(each, holder))
     elif isinstance(step, Store) and isinstance(step.target, Item) and step.loops():
@@ -65,6 +68,8 @@ def accumulations(step: Value) -> Iterator[Accumulation]:
 def _terms(value: Value) -> Iterator[Value]:
     if isinstance(value, Op) and value.operator in DIFFERENTIABLE_OPERATORS:
         parts: Sequence[Value] = value.operands
+    elif isinstance(value, Choice):
+        parts = value.options
     elif isinstance(value, Call) and value.args and isinstance(value.args[0], Collection):
         parts = value.args[0].items if callee_name(value) in _JOINING else ()
     else:
@@ -88,7 +93,7 @@ def delegations(step: Value) -> Iterator[Accumulation]:
     """`meter.update(loss)` and `record(history, loss)`."""
     if not (isinstance(step, Call) and step.is_discarded and step.arguments) or callee_name(step):
         return
-    if not (step.loops() or step.function.mentions("backward")):
+    if not (step.loops() or step.function.mentions("backward") or step.function.name in LOSS_HOOKS):
         return
     if step.name == "update" and step.receiver and step.args and _is_library_meter(step.receiver):
         yield Accumulation(step, step.receiver, step.args[0])
@@ -147,11 +152,11 @@ def _is_keyed(accumulation: Accumulation) -> bool:
 def outlives(accumulation: Accumulation, loop: Loop) -> bool:
     """No turn of the loop starts with a new holder, and each adds to it instead of overwriting the same keys."""
     for read in _chain(accumulation.holder):
-        if isinstance(read, Read) and all(each and loop.holds(each) for each in read.definitions):
+        if isinstance(read, Read) and read.path and all(each and loop.holds(each) for each in read.definitions):
             return False
     if _is_keyed(accumulation) and not _depends_on_turn(accumulation.step, loop):
         return False
-    return not _is_emptied(accumulation, [each for each in loop.contents() if each.block is loop])
+    return not is_emptied(accumulation, [each for each in loop.contents() if each.block is loop])
 
 
 def _depends_on_turn(step: Value, loop: Loop) -> bool:
@@ -165,7 +170,7 @@ def _depends_on_turn(step: Value, loop: Loop) -> bool:
     return False
 
 
-def _is_emptied(accumulation: Accumulation, steps: Sequence[Value]) -> bool:
+def is_emptied(accumulation: Accumulation, steps: Sequence[Value]) -> bool:
     path = getattr(accumulation.holder, "path", None)
     return path is not None and any(_empties(step, path) for step in steps if step is not accumulation.step)
 
@@ -187,8 +192,8 @@ def is_lasting(accumulation: Accumulation) -> bool:
         return False
     if not (objects.is_self(root) or (None in root.definitions and outer_definitions(root))):
         return False
-    is_made_here = any(isinstance(read, Attr | Item) and None not in read.definitions for read in chain)
-    return not is_made_here and not _is_emptied(accumulation, [each for each in function.body.values if not each.block])
+    is_made_here = any(isinstance(read, Attr | Item) and read.path and None not in read.definitions for read in chain)
+    return not is_made_here and not is_emptied(accumulation, [each for each in function.body.values if not each.block])
 
 
 def is_copied_without_graph(accumulation: Accumulation) -> bool:

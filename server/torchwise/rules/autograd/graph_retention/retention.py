@@ -23,11 +23,14 @@ from torchwise.flow.ir.values import (
     Value,
 )
 from torchwise.flow.models.model_calls import called_module, may_be_model_call, model_call_of
-from torchwise.flow.resolve import objects, roles, sources
+from torchwise.flow.resolve import callers, constants, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events
 from torchwise.rules.autograd.graph_retention import accumulation as totals
 from torchwise.rules.autograd.graph_retention.accumulation import Accumulation
+
+#: So many graphs cost next to nothing.
+_FEW_TURNS = 8
 
 
 class Retention(NamedTuple):
@@ -45,6 +48,11 @@ class Retention(NamedTuple):
     def keeps_activations(self) -> bool:
         found = self.backward and backward_passes.pass_at(self.backward)
         return self.backward is None or bool(found and found.retains)
+
+    @property
+    def may_skip_backward(self) -> bool:
+        site = self.backward and nesting.site_beside(self.backward, Ref(self.accumulation.step))
+        return bool(site and conditions.extra_guards(site, self.accumulation.step))
 
 
 @remembered(on_cycle=None)
@@ -83,7 +91,7 @@ def _retained(total: Accumulation, loops: Sequence[Loop]) -> Retention | None:
     if future.needs_graph or (is_given and not loops) or roles.is_test(step.function):
         return None
     backward = fate(origin).backward
-    is_short_lived = not is_lasting and all(map(_is_short, loops))
+    is_short_lived = not is_lasting and all(_is_short(each, total) for each in loops)
     if backward and not conditions.exclude_each_other(backward, step):
         piles_up = is_lasting or any(_runs_backward(loop, backward) for loop in loops)
         return Retention(total, origin, backward, future, is_short_lived) if piles_up else None
@@ -99,19 +107,33 @@ def _trains_otherwise(step: Value) -> bool:
     return any(conditions.exclude_each_other(each, step) for each in passes)
 
 
-def _is_short(loop: Loop) -> bool:
-    """It runs over a few things that are written out, or gathers the gradients of one step."""
-    listed = (
-        (loop.iterable.walk() if callee_name(loop.iterable) in ("zip", "enumerate") else [loop.iterable])
-        if loop.iterable
-        else ()
-    )
-    if any(getattr(each, "is_exact", False) or getattr(each, "name", "") == "chunk" for each in listed):
+def _is_short(loop: Loop, total: Accumulation) -> bool:
+    """The total gathers a few things that are written out, or lasts for one step of the optimizer."""
+    is_wrapped = loop.iterable and callee_name(loop.iterable) in ("zip", "enumerate")
+    listed = loop.iterable.children() if loop.iterable and is_wrapped else [loop.iterable]
+    if any(getattr(each, "is_exact", False) for each in listed) or _has_few_turns(loop):
         return True
-    steps = [call for call in loop.function.body.calls if call.name == "step" and call.is_discarded]
-    is_inside = any(map(loop.holds, steps)) or events.events_in(loop, events.Action.STEP)
-    after = (Ref(call) for call in steps if call.order > loop.end and call.loops() == loop.loops())
-    return not is_inside and any(events.action(each) is events.Action.STEP for each in after)
+    steps = [each for each in loop.function.body.calls if each.name == "step" and each.is_discarded]
+    if inside := list(filter(loop.holds, steps)):
+        return any(
+            each.block and totals.is_emptied(total, each.block.contents())
+            for each in inside
+            if each.block is not loop and each.loops() == total.step.loops()
+        )
+    if events.events_in(loop, events.Action.STEP):
+        return False
+    after = (Ref(each) for each in steps if each.order > loop.end and each.loops() == loop.loops())
+    is_one_batch = any(getattr(each, "name", "") in ("chunk", "split") for each in listed)
+    return is_one_batch or any(events.action(each) is events.Action.STEP for each in after)
+
+
+def _has_few_turns(loop: Loop) -> bool:
+    """In a function that is itself one turn of its callers' loop."""
+    bounds = loop.iterable.args if isinstance(loop.iterable, Call) and loop.iterable.name == "range" else ()
+    turns = getattr(constants.constant(bounds[0]), "value", None) if len(bounds) == 1 else None
+    if not (isinstance(turns, int) and turns <= _FEW_TURNS):
+        return False
+    return any(each.call and each.call.loops() for each in callers.callers(loop.function).frames)
 
 
 def _follows_another(total: Accumulation) -> bool:

@@ -79,7 +79,8 @@ def _evaluations(found: Sequence[Region]) -> list[list[Region]]:
     """Regions that share a cause are one fault."""
     groups: list[tuple[set[Hashable], list[Region]]] = []
     for region in found:
-        causes = {(cause, region.safety is Certainty.UNKNOWN) for each in region.passes for cause in _causes(each)}
+        scope = region.first.place.span.cell, region.safety is Certainty.UNKNOWN  # what one fix can cover
+        causes = {(cause, scope) for each in region.passes for cause in _causes(each)}
         group = next((each for each in groups if each[0] & causes), None)
         if group is None:
             groups.append(group := (set(), []))
@@ -111,7 +112,7 @@ def _related(shown: IdlePass, members: Sequence[IdlePass]) -> Iterator[Related]:
     yield Related(shown.switch, "eval mode does not turn autograd off")
     yield Related(shown.fate.backward, "backward runs through it here")
     for each in members:
-        yield Related(each.model_call if each.model_call.frame else None, "the model runs here", is_witness=False)
+        yield from (Related(inner, "the model runs here", is_witness=False) for inner in each.inner)
         yield Related(None if each is shown else each.call, "this pass needs no graph either", is_witness=False)
 
 

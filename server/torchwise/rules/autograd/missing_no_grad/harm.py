@@ -13,24 +13,31 @@ from torchwise.flow.ir.inquiry import Ref, remembered
 from torchwise.flow.ir.values import Call, Collection, Const, Element, Item, Loop, Param, Value
 from torchwise.flow.models import trainable
 from torchwise.flow.models.model_calls import called_module
-from torchwise.flow.resolve import roles, sources
+from torchwise.flow.resolve import sources
 from torchwise.flow.resolve.names import callee_name
-from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_passes, stands_in_training
+from torchwise.rules.autograd.missing_no_grad.idle_passes import (
+    IdlePass,
+    computes_for_others,
+    idle_passes,
+    stands_in_training,
+)
 from torchwise.spec.pytorch.autograd import CHOICES, MADE_UP, TAKE_ONLY_FORM
 from torchwise.spec.words import Topic, suggests
+
+_SIZES = ("shape", "size", "numel")
 
 
 @remembered(on_cycle=False, in_any_run=True)
 def is_costly(call: Call) -> bool:
     idle = next(each for each in idle_passes(call.function) if each.call is call)
-    if idle.fate.backward or roles.is_on_forward_path(call.function) or _is_only_checked(idle):
+    if idle.fate.backward or computes_for_others(call.function) or _is_only_checked(idle) or _is_probe(idle):
         return False
     return any(_is_costly_in(each, idle) for each in nesting.activations(idle.model_call, _loops))
 
 
 def _is_costly_in(context: Ref, idle: IdlePass) -> bool:
-    is_in_step = _is_in_training_step(context)
-    if is_in_step and feeds_loss(idle.model_call):
+    is_in_step, loops = _is_in_training_step(context), _loops(context)
+    if (is_in_step or not loops) and feeds_loss(idle.model_call):
         return False  # a target: the step's own graph is as large
     if outside_models(idle.fate.kept):
         return True
@@ -38,16 +45,19 @@ def _is_costly_in(context: Ref, idle: IdlePass) -> bool:
         return False
     assert isinstance(context.value, Call)
     given = [context.at(each) for each in context.value.arguments]
-    inputs, loops = list(lineage(given)), _loops(context)
-    if loops and (idle.switch or any(_draws_data(each, inputs) for each in loops)):
-        return True
+    inputs = list(lineage(given))
     is_single = any(_adds_batch_of_one(each.value) for each in inputs) or _gives_one_choice(idle)
-    if _predicts_with_loaded_weights(context, is_made_up=all(map(_is_made_up, given))):
+    signs = bool(loops and idle.switch), any(_draws_data(each, inputs) for each in loops)
+    # A helper for one sample, in a loop of its callers, needs both.
+    if all(signs) or (any(signs) and (idle.call.loops() or not is_single)):
+        return True
+    is_made_up = all(map(_is_made_up, given))
+    if _predicts_with_loaded_weights(context, is_made_up=is_made_up):
         return bool(idle.switch) or not is_single
     # A function that nobody is seen to call is judged as if it ran over data.
     outermost = nesting.sites(context)[-1].value.function
     is_open = not loops and any(isinstance(each.value, Param) and each.value.function is outermost for each in inputs)
-    return is_open and not is_single and bool(idle.switch or suggests(outermost.name, Topic.EVALUATION))
+    return is_open and not (is_single or is_made_up) and bool(idle.switch or suggests(outermost.name, Topic.EVALUATION))
 
 
 def _loops(context: Ref) -> list[Ref]:
@@ -73,6 +83,14 @@ def _is_only_checked(idle: IdlePass) -> bool:
     statements = [each.value.statement for each in outside_models(idle.fate.cuts)]
     checks = (isinstance(each.node, cst.Assert) or any(map(_compares, each.values)) for each in statements)
     return bool(statements) and not idle.fate.unseen and all(checks)
+
+
+def _is_probe(idle: IdlePass) -> bool:
+    """Only the size of its output is used."""
+    later = [fate(each) for each in outside_models(idle.fate.cuts)]
+    is_measured = (any(getattr(use.consumer, "name", "") in _SIZES for use in each.uses) for each in later)
+    goes_on = (each.cuts or each.unseen or each.escapes or each.kept or each.backward for each in later)
+    return bool(later) and all(is_measured) and not (any(goes_on) or idle.fate.unseen or idle.fate.kept)
 
 
 def _compares(value: Value) -> bool:

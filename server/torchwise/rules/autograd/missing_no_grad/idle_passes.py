@@ -26,6 +26,7 @@ from torchwise.rules.autograd.missing_no_grad.targets import is_target
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch.autograd import CUTTERS, SWITCH_WORDS
 from torchwise.spec.tables.operations import TENSOR_METHODS
+from torchwise.spec.words import Topic, suggests
 
 _READING_WORDS = CUTTERS | {"eval", "volatile", "backward", "cpu", "max", "topk", "print", "save_image", "imshow"}
 _NEVER_PASSES = RETURN_THEIR_MODULE | {"append", "extend", "format", "items", "get", "zero_grad", "parameters"}
@@ -39,6 +40,8 @@ class IdlePass(NamedTuple):
     fate: Fate
     #: The `eval()` call that came before.
     switch: Ref | None = None
+    #: Every call of a Module that a helper makes.
+    inner: Sequence[Ref] = ()
 
 
 @remembered(on_cycle=(), in_any_run=True)
@@ -49,7 +52,7 @@ def idle_passes(function: Function) -> Sequence[IdlePass]:
     candidates = [call for call in function.body.calls if _may_run_model(call)]
     if not candidates or roles.is_test(function):
         return ()
-    if function.name == "forward" or roles.is_on_forward_path(function):
+    if computes_for_others(function):
         found = [attempt(_detached_pass, call, None) for call in candidates if function.mentions("detach")]
     else:
         # A helper that is called for its effect answers for its own passes, unless its callers differ in mode.
@@ -57,6 +60,10 @@ def idle_passes(function: Function) -> Sequence[IdlePass]:
         used = (call for call in candidates if may_differ or not call.is_discarded or call.loops())
         found = [attempt(_idle_pass, call, None) for call in used]
     return [each for each in found if each]
+
+
+def computes_for_others(function: Function) -> bool:
+    return function.name == "forward" or roles.is_on_forward_path(function)
 
 
 def stands_in_training(site: Ref) -> bool:
@@ -73,8 +80,8 @@ def _idle_pass(call: Call) -> IdlePass | None:
     chosen = local_grad_mode(call)
     if chosen and (chosen.mode is not Mode.ON or callee_name(chosen.origin or call) == "torch.enable_grad"):
         return None
-    idle = None
-    for model_call in _passes_of(call):
+    idle, passes = None, _passes_of(call)
+    for model_call in passes:
         found = fate(model_call)
         if found.needs_graph and not is_target(model_call, found):
             return None
@@ -82,7 +89,9 @@ def _idle_pass(call: Call) -> IdlePass | None:
     if idle is None or grad_mode(call).mode is not Mode.ON or _is_needed_anyway(call):
         return None
     is_helper = idle.model_call.value is not call and not idle.fate.backward
-    return None if is_helper and fate(call).needs_graph and graph(call).state is not State.NONE else idle
+    if is_helper and fate(call).needs_graph and graph(call).state is not State.NONE:
+        return None
+    return idle._replace(inner=[each for each in passes if each.frame])
 
 
 def _unused(call: Call, model_call: Ref, found: Fate) -> IdlePass | None:
@@ -97,7 +106,7 @@ def _unused(call: Call, model_call: Ref, found: Fate) -> IdlePass | None:
     is_in_sight = not found.escapes and all(map(called_module, found.unseen))
     if not is_in_sight and stands_in_training(Ref(call)):
         return None
-    evaluating = _evaluation_switch(call, model_call)
+    evaluating = attempt(lambda each: _evaluation_switch(call, each), model_call, None)
     return IdlePass(call, model_call, found, evaluating) if evaluating or (is_in_sight and readings) else None
 
 
@@ -111,12 +120,20 @@ def _is_for_callers(call: Call, model_call: Ref, found: Fate) -> bool:
     if fates.returns_to_unseen_callers(found):
         return True
     is_open = not all(map(_has_visible_callers, found.escapes))
-    if is_open and (not (call.loops() and found.unseen) or fates.escapes_attached(model_call)):
+    is_scored = call.loops() and found.unseen and not (is_open and fates.escapes_attached(model_call))
+    if is_open and not (is_scored or _gathers_evaluation(call, found)):
         return True
     function = call.function
     if function.owner is None or function.mentions("eval") or roles.module_class(function) is None:
         return False
     return not any(nesting.sites(each)[-1].value.function is function for each in outside_models(found.cuts))
+
+
+def _gathers_evaluation(call: Call, found: Fate) -> bool:
+    """It switches to eval mode, and collects the outputs of a loop. That leaves open only what for."""
+    if not (call.loops() and outside_models(found.kept) and _last_switch(Ref(call))):
+        return False
+    return bool(outside_models(found.cuts)) or suggests(call.function.name, Topic.EVALUATION)
 
 
 def _has_visible_callers(escape: Ref) -> bool:
@@ -150,7 +167,9 @@ def _may_run_model(call: Call) -> bool:
     func = call.func
     if isinstance(func, Attr) and not objects.is_self(func.base):
         is_named = call.name == "forward" or (call.name not in _NEVER_PASSES and is_defined_in_project(call.name))
-        if not is_named or (call.name in TENSOR_METHODS and not isinstance(func.base, Name | Attr)):
+        if not (is_named or trainable.is_switched_nearby(func)) or (
+            call.name in TENSOR_METHODS and not isinstance(func.base, Name | Attr)
+        ):
             return False
     elif call.name in _NEVER_PASSES:
         return False

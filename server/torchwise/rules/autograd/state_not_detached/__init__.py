@@ -6,7 +6,7 @@ from torchwise.fixes import statements
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow.autograd import backward_passes
 from torchwise.flow.autograd.backward_passes import Pass
-from torchwise.flow.control import nesting, timeline
+from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.certainty import proven_if as proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Part
@@ -14,9 +14,10 @@ from torchwise.flow.resolve import kinds, layers, sources
 from torchwise.rules.autograd.state_not_detached import recurrence
 from torchwise.rules.autograd.state_not_detached.recurrence import State
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.pytorch.autograd import BACKWARD_NAMES
 
 
-@rule(Severity.ERROR, on={"backward", "manual_backward"}, fixes=["detach"])
+@rule(Severity.ERROR, on=BACKWARD_NAMES, fixes=["detach"])
 def state_not_detached(call: Call) -> Iterator[Finding]:
     """A tensor carries its graph from one backward pass into the next.
 
@@ -86,7 +87,7 @@ def _detach(found: Pass, states: list[State]) -> Changes:
         for each in backward_passes.passes_around(found.ref)
     )
     anchor = max(site.value, last.value, key=lambda each: each.order)
-    if is_followed or not set(last.value.guards()) <= set(anchor.guards()):
+    if is_followed or conditions.extra_guards(last.value, anchor):
         return None
     return statements.insert_below(anchor.statement, "\n".join(filter(None, lines)))
 

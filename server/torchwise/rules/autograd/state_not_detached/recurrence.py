@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchwise.flow.autograd import ancestry, backward_passes, nodes
 from torchwise.flow.autograd.ancestry import History
 from torchwise.flow.autograd.backward_passes import Pass
-from torchwise.flow.control import nesting
+from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Definition, Loop, Read, Store
@@ -80,7 +80,7 @@ def _left_in_attribute(read: Ref, loop: Ref) -> Sequence[Ref]:
         return ()
     final = value.function.body.final.get(value.path, ())
     left = [each for each in final if each and each.order > value.order]
-    is_certain = all(set(each.guards()) <= set(value.guards()) for each in left)
+    is_certain = all(not conditions.extra_guards(each, value) for each in left)
     if not left or not is_certain or loop not in nesting.loops_around(read):
         return ()
     made_here = (loop in nesting.loops_around(each) for each in objects.objects(read.at(value.base)))

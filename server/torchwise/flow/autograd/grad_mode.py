@@ -110,14 +110,18 @@ def _left(call: Ref) -> GradMode:
 def _is_unknown_context(context: Ref) -> bool:
     """It comes from a caller or an object that we cannot see, and hands out no resource."""
     value = context.value
-    if callee_name(value) or getattr(value, "name", "") in spec.NEUTRAL_CONTEXTS:
+    if callee_name(value) or any(isinstance(each, Entered) and each.context is value for each in value.statement.values):
         return False
-    if any(isinstance(each, Entered) and each.context is value for each in value.statement.values):
+    return any(map(_is_unseen, sources.sources(context)))
+
+
+def _is_unseen(source: Ref) -> bool:
+    value = source.value
+    if getattr(value, "name", "") in spec.NEUTRAL_CONTEXTS or resolve(value) or calls.callees(source):
         return False
-    made = sources.sources(context)
-    if any(isinstance(each.value, Param | Attr) for each in made):
-        return True
-    return any(isinstance(each.value, Call) and not (resolve(each.value.func) or calls.callees(each)) for each in made)
+    if isinstance(value, Call):
+        return not resolve(value.func) and any(map(_is_unseen, sources.sources(source.at(value.func))))
+    return isinstance(value, Param | Attr)
 
 
 @remembered(on_cycle=_ON)
@@ -175,7 +179,7 @@ def _lambda_calls(function: Function) -> list[Ref]:
 
 def _without_callers(function: Function) -> GradMode:
     if roles.is_framework_method(function):
-        return _ON if function.name == "training_step" else _UNKNOWN
+        return _ON if function.name in spec.LOSS_HOOKS else _UNKNOWN
     if function.owner and function.name in spec.EVALUATION_HOOKS and classes.lineage(function.owner)[1:]:
         return _UNKNOWN  # the project's own trainer calls it, most likely with autograd off
     if definition := _definition(function):

@@ -118,7 +118,7 @@ def _lasting_accumulations(function: Function) -> Sequence[Accumulation]:
 
 def _outer_holder(holder: Value, frame: Frame, call: Call) -> Value | None:
     param = _parameter_of(holder)
-    if param is None:
+    if param is None or (call.receiver and param.is_receiver and objects.is_self(call.receiver)):
         return call.func
     given = call.receiver if param.is_receiver else getattr(calls.argument_for(param, frame), "value", None)
     return given if given and given.function is call.function else None

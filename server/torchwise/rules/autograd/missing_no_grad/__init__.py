@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.rules.autograd.missing_no_grad.idle_passes import stands_in_training
+
 from collections.abc import Hashable, Iterator, Sequence
 
 from torchwise.fixes import no_grad
@@ -95,8 +98,10 @@ def _causes(idle: IdlePass) -> Iterator[Hashable]:
     yield idle.model_call.value
     if not (function.is_module_level or function.mentions("backward")):
         yield function
-    else:
-        yield loops[0] if loops else idle.switch.value if idle.switch else function
+    elif loops and not stands_in_training(Ref(idle.call)):
+        yield loops[0]
+    elif idle.switch or not loops:
+        yield idle.switch.value if idle.switch else function
 
 
 def _message(idle: IdlePass) -> str:

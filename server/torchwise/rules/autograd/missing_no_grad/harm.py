@@ -90,7 +90,8 @@ def _is_probe(idle: IdlePass) -> bool:
     later = [fate(each) for each in outside_models(idle.fate.cuts)]
     is_measured = (any(getattr(use.consumer, "name", "") in _SIZES for use in each.uses) for each in later)
     goes_on = (each.cuts or each.unseen or each.escapes or each.kept or each.backward for each in later)
-    return bool(later) and all(is_measured) and not (any(goes_on) or idle.fate.unseen or idle.fate.kept)
+    is_handed_on = idle.fate.kept or not all(map(called_module, idle.fate.unseen))
+    return bool(later) and all(is_measured) and not (any(goes_on) or is_handed_on)
 
 
 def _compares(value: Value) -> bool:

@@ -110,7 +110,9 @@ def _left(call: Ref) -> GradMode:
 def _is_unknown_context(context: Ref) -> bool:
     """It comes from a caller or an object that we cannot see, and hands out no resource."""
     value = context.value
-    if callee_name(value) or any(isinstance(each, Entered) and each.context is value for each in value.statement.values):
+    if callee_name(value) or any(
+        isinstance(each, Entered) and each.context is value for each in value.statement.values
+    ):
         return False
     return any(map(_is_unseen, sources.sources(context)))
 

@@ -35,8 +35,6 @@ from torchwise.flow.resolve.names import callee_name, outer_definitions, resolve
 #: The keys under which a value lies in nested containers, outermost last.
 Wrapping = tuple[Hashable, ...]
 
-#: A loop that wraps a value again on each turn would never settle.
-_DEEPEST_WRAPPING = 4
 _ADDERS = frozenset({"append", "appendleft", "add", "insert", "setdefault"})
 
 
@@ -98,10 +96,15 @@ def follow(
                 found.passages.append(use)
             later += onward
         for each in later:
-            if each not in seen and len(each[1]) <= _DEEPEST_WRAPPING:
+            if each not in seen and not _is_wrapped_again(*each, seen):
                 seen.add(each)
                 pending.append(each)
     return found
+
+
+def _is_wrapped_again(ref: Ref, wrapping: Wrapping, seen: set[tuple[Ref, Wrapping]]) -> bool:
+    """A loop that wraps a value anew on each turn would never settle."""
+    return any((ref, wrapping[:depth]) in seen for depth in range(len(wrapping) - 1))
 
 
 def held_in(container: Ref) -> list[Ref]:

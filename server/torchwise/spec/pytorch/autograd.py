@@ -63,6 +63,7 @@ _ONLY_READS = re.compile(
 _INTEGER_TYPE = re.compile(
     r"(?:torch\.(?:u?int\d*|long|short|bool|(?:cuda\.)?(?:Long|Int|Short|Byte|Bool)Tensor)|int|bool)$"
 )
+_FREEZES = re.compile(r"(?:^|_)(?:(?:un)?freeze|requires_grad)(?![a-z])")
 _WITHOUT_GRADIENTS = re.compile(r"quantiz|onnx|tensorrt|torch\.jit\.(?:freeze|optimize_for_inference)|keras|tensorflow")
 
 #: Meters whose `update` adds its first argument to a running total, as it is.
@@ -129,7 +130,7 @@ def is_integer_type(dotted: str) -> bool:
 
 def may_freeze(name: str) -> bool:
     """Libraries give such names to the functions that turn `requires_grad` off."""
-    return "freeze" in name or "requires_grad" in name
+    return _FREEZES.search(name) is not None
 
 
 def makes_model_without_gradients(dotted: str) -> bool:

@@ -7,9 +7,10 @@ from torchwise.fixes.fix import Fix, safe, unsafe
 from torchwise.flow.autograd import losses
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.graph import is_attached
+from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr as Attr
 from torchwise.flow.ir.values import Branch, Call, Collection, Definition, Op, Opaque, Read, Value
-from torchwise.flow.resolve import kinds
+from torchwise.flow.resolve import kinds, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.flow.tensors import shapes
@@ -71,6 +72,7 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
         f"{quote(holder)} keeps the graph of {quote(added)} from every step; {_consequence(found)}",
         related=[
             Related(None if is_freed else found.origin, "the graph starts here"),
+            Related(_attached_entry(found), "this entry still has its graph", is_witness=False),
             Related(found.accumulation.inner, "it is kept here"),
             Related(found.backward if is_freed else None, "this frees only the saved tensors"),
             *(Related(each.accumulation.added, "this keeps it too", is_witness=False) for each in alike[1:]),
@@ -78,6 +80,14 @@ def graph_retention(step: Call | Definition) -> Iterator[Finding]:
         fixes=list(_fixes(alike)),
         severity=Severity.HINT if found.is_short_lived else None,
     )
+
+
+def _attached_entry(found: Retention) -> Ref | None:
+    """Where a helper is handed a whole container."""
+    total = found.accumulation
+    is_container = total.inner_added and kinds.kind(total.added) is Kind.CONTAINER
+    entries = sources.sources(total.inner_added) if total.inner_added and is_container else ()
+    return next(filter(is_attached, entries), None)
 
 
 def _consequence(found: Retention) -> str:

@@ -55,21 +55,18 @@ def accumulations(step: Value) -> Iterator[Accumulation]:
             yield Accumulation(step, value.operands[0], value.operands[1])
         return
     target = step.target if isinstance(step, Store) else step
-    terms = list(_terms(value))
-    # In `best = new if better else best`, nothing is added to the old value.
-    summed = (each for each in terms if not isinstance(each.parent, Choice))
-    holder = next((each for each in summed if _reads_target(each, target)), None) if len(terms) > 1 else None
-    if holder:
-        yield from (Accumulation(step, holder, each) for each in terms if not _mentions(each, holder))
-    elif isinstance(step, Store) and isinstance(step.target, Item) and step.loops():
+    for option in value.options if isinstance(value, Choice) else [value]:
+        terms = list(_terms(option))
+        if len(terms) > 1 and (holder := next((each for each in terms if _reads_target(each, target)), None)):
+            yield from (Accumulation(step, holder, each) for each in terms if not _mentions(each, holder))
+            return
+    if isinstance(step, Store) and isinstance(step.target, Item) and step.loops():
         yield Accumulation(step, step.target.base, value)
 
 
 def _terms(value: Value) -> Iterator[Value]:
     if isinstance(value, Op) and value.operator in DIFFERENTIABLE_OPERATORS:
         parts: Sequence[Value] = value.operands
-    elif isinstance(value, Choice):
-        parts = value.options
     elif isinstance(value, Call) and value.args and isinstance(value.args[0], Collection):
         parts = value.args[0].items if callee_name(value) in _JOINING else ()
     else:

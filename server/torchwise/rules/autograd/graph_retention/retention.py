@@ -52,7 +52,7 @@ class Retention(NamedTuple):
     @property
     def may_skip_backward(self) -> bool:
         site = self.backward and nesting.site_beside(self.backward, Ref(self.accumulation.step))
-        return bool(site and conditions.extra_guards(site, self.accumulation.step))
+        return bool(site and isinstance(site.value, Call) and conditions.extra_guards(site, self.accumulation.step))
 
 
 @remembered(on_cycle=None)

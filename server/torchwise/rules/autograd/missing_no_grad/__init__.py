@@ -1,8 +1,5 @@
 from __future__ import annotations
 
-from torchwise.flow.ir.inquiry import Ref
-from torchwise.rules.autograd.missing_no_grad.idle_passes import stands_in_training
-
 from collections.abc import Hashable, Iterator, Sequence
 
 from torchwise.fixes import no_grad
@@ -10,10 +7,9 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.ir.allowance import attempt
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Ref as Ref
+from torchwise.flow.ir.inquiry import Ref
 from torchwise.rules.autograd.missing_no_grad.harm import is_costly
-from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_passes
-from torchwise.rules.autograd.missing_no_grad.idle_passes import stands_in_training as stands_in_training
+from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_passes, stands_in_training
 from torchwise.rules.autograd.missing_no_grad.regions import Region, can_decorate, regions
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 

@@ -80,6 +80,9 @@ def _idle_pass(call: Call) -> IdlePass | None:
     chosen = local_grad_mode(call)
     if chosen and (chosen.mode is not Mode.ON or callee_name(chosen.origin or call) == "torch.enable_grad"):
         return None
+    may_train = call.function.mentions("backward") and called_module(Ref(call))
+    if may_train and fate(call).needs_graph and not is_target(Ref(call), fate(call)):
+        return None  # most passes end here, before the costly question whether their weights are frozen
     idle, passes = None, _passes_of(call)
     for model_call in passes:
         found = fate(model_call)

@@ -80,8 +80,8 @@ def _left_in_attribute(read: Ref, loop: Ref) -> Sequence[Ref]:
         return ()
     final = value.function.body.final.get(value.path, ())
     left = [each for each in final if each and each.order > value.order]
-    is_certain = all(not conditions.extra_guards(each, value) for each in left)
-    if not left or not is_certain or loop not in nesting.loops_around(read):
+    may_be_skipped = any(conditions.extra_guards(each, value) for each in left)
+    if not left or may_be_skipped or loop not in nesting.loops_around(read):
         return ()
     made_here = (loop in nesting.loops_around(each) for each in objects.objects(read.at(value.base)))
     return () if any(made_here) or _is_assigned_elsewhere(read, left, loop) else [read.at(each) for each in left]

@@ -14,14 +14,17 @@ from torchwise.spec.tables.operations import TENSOR_METHODS
 
 
 def activations(subject: Value | Ref, is_enough: Callable[[Ref], object]) -> list[Ref]:
-    """The value under each chain of known callers. A chain grows until `is_enough`, or until it has no caller."""
+    """The value under each chain of known callers. A chain grows until `is_enough`, or until it has no caller.
+
+    Once there are many chains the others stay as short as they are, so that no direct caller is lost.
+    """
     pending, found = [as_ref(subject)], list[Ref]()
     while pending:
         ref = pending.pop()
         wider = [] if is_enough(ref) or not allows(Budget.CHAINS, len(found)) else _under_callers(ref)
         pending += reversed(wider)
         found += [] if wider else [ref]
-    return first(Budget.CHAINS, found)
+    return first(Budget.CALLERS, found)
 
 
 def contexts(subject: Value | Ref) -> list[Ref]:

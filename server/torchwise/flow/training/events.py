@@ -296,4 +296,6 @@ def _may_be_scheduler(made: Ref) -> bool:
     if isinstance(value, Param):
         known = callers.callers(value.function)
         return not (known.frames or known.escapes)
+    if isinstance(value, Attr) and not objects.is_self(value.base):
+        return all(map(_may_be_scheduler, objects.objects(made.at(value.base))))
     return isinstance(value, Name | Attr)

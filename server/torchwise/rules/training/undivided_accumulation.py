@@ -68,7 +68,7 @@ def undivided_accumulation(call: Call) -> Iterator[Finding]:
 
 
 def _is_plain_sum(backward: Event, guard: Ref) -> bool:
-    """Accelerate and DeepSpeed divide for the user. A loss that is itself a sum is meant to add up."""
+    """A framework divides for the user. A loss that is itself a sum is meant to add up."""
     if backward.agent or backward.subject is None or guard in nesting.guards_around(backward.at):
         return False
     parts = [each.value for each in nesting.ingredients(backward.subject)]

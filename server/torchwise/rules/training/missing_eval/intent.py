@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchwise.flow.autograd import grad_mode
 from torchwise.flow.autograd.fate import fate
-from torchwise.flow.control import nesting, paths
+from torchwise.flow.control import handing, nesting, paths
 from torchwise.flow.control.object_state import Setting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Const, Op
@@ -50,15 +50,18 @@ def _has_learned(run: Run, setting: Setting[Mode]) -> bool:
     makers = [each.value for each in made if isinstance(each.value, Call)]
     starts = {each.at.value for each in settings if not each.is_creation}
     starts.update(each for each in makers if each.function is run.forward.value.function)
-    found = paths.look_back(run.forward, lambda step: step.value in starts or _teaches(step))
+    found = paths.look_back(run.forward, lambda step: step.value in starts or _teaches(step, run.module))
     if any(hit.value not in starts for hit in found.hits) or any(map(_is_pretrained, makers)):
         return True
     beside = (Ref(call) for maker in makers for call in maker.function.body.calls if call.name == "load_state_dict")
     return not found.hits and found.reaches_unseen and any(beside)
 
 
-def _teaches(step: Ref) -> bool:
-    return isinstance(step.value, Call) and (step.value.name == "load_state_dict" or events.is_training(step))
+def _teaches(step: Ref, module: Ref) -> bool:
+    call = step.value
+    if isinstance(call, Call) and call.name == "load_state_dict" and call.receiver:
+        return handing.reaches(step.at(call.receiver), module) is not False
+    return events.is_training(step)
 
 
 def _is_pretrained(maker: Call) -> bool:

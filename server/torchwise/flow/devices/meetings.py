@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
+from torchwise.flow.control import conditions
 from torchwise.flow.devices import device_tests, placement, targets
 from torchwise.flow.devices.device import Devices, Where, all_cpu
 from torchwise.flow.ir.budgets import Budget
@@ -295,12 +296,16 @@ def _may_be_one_index(index: Ref) -> bool:
 
 
 def _joined(sequence: Ref) -> list[Ref]:
-    """The tensors of the list that `torch.cat` is given. A list whose items are replaced may hold placeholders."""
+    """The tensors that `torch.cat` is given, unless they are replaced, or added in either of two branches."""
     found = sources.local_sources(sequence)
     if len(found) != 1 or not isinstance(found[0].value, Collection):
         return []
     entries = containers.entries(found[0])
-    return [] if any(isinstance(each.where, Store) for each in entries) else [each.value for each in entries]
+    added = [each.where for each in entries if each.where.guards()]
+    is_either = any(conditions.exclude_each_other(*pair) for pair in combinations(added, 2))
+    return (
+        [] if is_either or any(isinstance(each.where, Store) for each in entries) else [each.value for each in entries]
+    )
 
 
 def _module_call(ref: Ref, call: Call) -> Meeting | None:

@@ -34,9 +34,11 @@ def at_read(ref: Ref, read: Read) -> Devices:
         is_in_doubt = has_cpu(found) and bool(conditions.extra_guards(move, ref) or not kinds.is_module(ref))
     else:
         is_in_doubt = _may_be_early(ref, read, found)
-    if is_in_doubt or _gains_layer(read):
-        return _settled(last_placed(ref)) if kinds.is_module(ref) else UNKNOWN if is_in_doubt else found
-    return found
+    # Only a call uses the Module at once. What is handed on may be moved before it is used.
+    is_called = isinstance(read.parent, Call) and read.parent.func is read
+    if is_called and (is_in_doubt or _gains_layer(read)) and kinds.is_module(ref):
+        return _settled(last_placed(ref))
+    return UNKNOWN if is_in_doubt else found
 
 
 def last_placed(module: Ref) -> Reached[Devices]:
@@ -91,9 +93,8 @@ def is_moved_holder(ref: Ref) -> bool:
 def is_registered(held: Ref) -> bool:
     """Assigned to an attribute of a Module, this moves with the Module."""
     calls = (each.value for each in objects.objects(held) if isinstance(each.value, Call))
-    return any(each.name == "register_buffer" or callee_name(each) in _REGISTERED for each in calls) or kinds.is_module(
-        held
-    )
+    is_weight = any(each.name == "register_buffer" or callee_name(each) in _REGISTERED for each in calls)
+    return is_weight or kinds.is_module(held)
 
 
 def _placing(step: Ref) -> Iterator[Change[Devices]]:
@@ -211,8 +212,8 @@ def _may_be_early(ref: Ref, read: Read, found: Devices) -> bool:
 
 
 def _gains_layer(read: Read) -> bool:
-    """It is called after `model.fc = nn.Linear(..)`."""
-    if not (isinstance(read, Name) and isinstance(read.parent, Call) and read.parent.func is read):
+    """It is read after `model.fc = nn.Linear(..)`."""
+    if not isinstance(read, Name):
         return False
     moves = (each for each in _moves_by_path(read.function).get(read.name, ()) if each.order < read.order)
     since = max((each.order for each in (*read.definitions, *moves) if each), default=read.order)

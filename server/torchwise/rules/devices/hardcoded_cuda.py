@@ -9,7 +9,7 @@ from torchwise.flow.control import conditions
 from torchwise.flow.devices import Where, device_tests, placement, programs, targets
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Choice, Const, Item, Op, Param, Read, Value, With
+from torchwise.flow.ir.values import Attr, Call, Choice, Const, Op, Param, Read, Value, With
 from torchwise.flow.resolve import attributes, callers, classes, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -115,23 +115,33 @@ def _computes_on_inputs(function: Function) -> bool:
 
 @fact(on_cycle=False, in_any_run=True)
 def _is_optional(ref: Ref) -> bool:
-    """It runs only under a test of the device or of a setting, here or in every caller."""
-    branches = [each.test for each in ref.value.guards()]
-    if any(device_tests.reads_device(test) for test, _ in conditions.known_at(ref)) or any(map(_is_setting, branches)):
+    """It runs only under a test of the device or of a setting, here or in every method that calls it."""
+    value = ref.value
+    if any(device_tests.reads_device(test) for test, _ in conditions.known_at(ref)):
         return True
-    sites = [frame.call for frame in callers.callers(ref.value.function).frames if frame.call]
-    return bool(sites) and all(map(_is_optional, sites))
+    is_alone = all(each.line is value.statement.line for each in value.statement.siblings)
+    if any(
+        _is_flag(test) or (is_alone and _picks_option(test)) for each in value.guards() for test in _parts(each.test)
+    ):
+        return True
+    sites = [frame.call for frame in callers.callers(value.function).frames if frame.call]
+    return bool(sites) and all(each.function.owner is value.function.owner and _is_optional(each) for each in sites)
 
 
-def _is_setting(test: Value) -> bool:
-    """A plain flag, or one that is compared with a constant. A test of the input, or of the mode, is none."""
-    if isinstance(test, Op | Choice):
-        parts = [each for each in test.children() if not isinstance(each, Const)]
-        is_absence = any(isinstance(each, Const) and each.value is None for each in test.children())
-        return not is_absence and (isinstance(test, Choice) or len(parts) == 1) and any(map(_is_setting, parts))
-    is_state = isinstance(test, Attr) and (test.name == "training" or test.name in TENSOR_MEMBERS)
-    is_size = isinstance(test, Item) and not _is_setting(test.base)
-    return isinstance(test, Read) and not (is_state or is_size) and not kinds.is_tensor(test)
+def _parts(test: Value) -> list[Value]:
+    is_logical = isinstance(test, Choice) or (isinstance(test, Op) and test.operator == "not")
+    return [part for each in test.children() for part in _parts(each)] if is_logical else [test]
+
+
+def _is_flag(test: Value) -> bool:
+    """The mode is none, and nor is a property of a tensor."""
+    names = (each.name for each in test.walk() if isinstance(each, Attr))
+    return isinstance(test, Read) and not any(each == "training" or each in TENSOR_MEMBERS for each in names)
+
+
+def _picks_option(test: Value) -> bool:
+    flag, option = test.operands if isinstance(test, Op) and len(test.operands) == 2 else (test, None)
+    return isinstance(option, Const) and option.value is not None and _is_flag(flag)
 
 
 def _fetches_input(call: Call) -> bool:

@@ -101,7 +101,7 @@ _HANDS_ON = re.compile(r"einops\.(?:einops\.)?(?:rearrange|repeat|reduce)$|copy\
 _OUTSIDE_STRICT = re.compile(r"torch_scatter\.scatter\w*$|einops\.einsum$|torch\.sparse\.mm$")
 _GPU_NAME = re.compile(r"(?:cuda|mps|xpu)\b")
 _READS_AS_ARRAY = re.compile(
-    r"numpy\.(?:array|asarray|asanyarray|ascontiguousarray|float32|float64|concatenate|[vhd]?stack|append|sum|mean"
+    r"numpy\.(?:array|asarray|asanyarray|ascontiguousarray|float32|concatenate|[vhd]?stack|append|sum|mean"
     r"|average|median|std|var|max|min|amax|amin|argmax|argmin|argsort|sort|unique|where|abs|exp|log|sqrt|square|isnan"
     r"|clip|dot|matmul|transpose|expand_dims|save|savetxt|percentile|corrcoef|allclose|array_equal|linalg\.norm)$"
     r"|sklearn\.metrics\.(?!make_scorer|get_scorer)(?:pairwise\.)?[a-z_0-9]+$|scipy\.stats\.(?:pearsonr|spearmanr)$"

@@ -49,13 +49,22 @@ def certainty(clash: Clash) -> Certainty:
 def _confirmed(operand: Ref, device: Device) -> Certainty:
     """A Module is looked at again, this time in the order in which the program runs."""
     if not (isinstance(operand.value, Read) and kinds.is_module(operand)):
-        return min(device.certainty, proven_if(UNKNOWN[0] not in placement.devices(operand)))
+        is_output = device.is_cpu and device.origin and device.origin != operand and kinds.is_module(device.origin)
+        is_traced = UNKNOWN[0] not in placement.devices(operand)
+        return _by_absence(operand, device) if is_output else min(device.certainty, proven_if(is_traced))
     reached = module_moves.last_placed(operand)
     agreeing = [each for each in reached.settings if each.state and has_cpu(each.state) is device.is_cpu]
     if reached.certainty is Certainty.PROVEN:
         is_shown = len(agreeing) == len(reached.settings) if device.is_cpu else bool(agreeing)
         return Certainty.PROVEN if is_shown else Certainty.UNKNOWN
-    return Certainty.PRESUMED if device.is_cpu else device.certainty
+    return _by_absence(operand, device) if device.is_cpu else device.certainty
+
+
+def _by_absence(operand: Ref, device: Device) -> Certainty:
+    """That nothing moves a Module is worth saying only while it stays with the code that has built it."""
+    ours, builder = operand.value.function, (device.origin or operand).value.function
+    is_near = builder is ours or builder is ours.parent or (builder.owner is not None and builder.owner is ours.owner)
+    return Certainty.PRESUMED if is_near else Certainty.UNKNOWN
 
 
 @remembered(on_cycle=False, in_any_run=True)

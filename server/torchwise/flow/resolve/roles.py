@@ -7,13 +7,11 @@ from pathlib import PurePath
 
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.sharing import shared
-from torchwise.flow.ir.values import Attr, Collection, Const, Handler, Op, Try, Value, With
-from torchwise.flow.resolve import attributes, classes, constants, objects
+from torchwise.flow.ir.values import Attr, Collection, Handler, Try, Value, With
+from torchwise.flow.resolve import attributes, classes, objects
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.names import FRAMEWORKS, is_framework_class
 from torchwise.spec.pytorch.modules import FRAMEWORK_HANDLES, FRAMEWORK_HOOKS, forward_methods
-
-_OTHER_FRAMEWORKS = ("tf", "tensorflow", "jax", "flax", "paddle")
 
 
 def module_class(function: Function) -> Class | None:
@@ -92,13 +90,6 @@ def caught_names(block: Try | Handler) -> set[str]:
     caught = [each.caught for each in block.statement.values if isinstance(each, Handler)]
     options = [part for each in caught for part in (each.items if isinstance(each, Collection) else [each])]
     return {getattr(each, "name", "BaseException") for each in options}
-
-
-def is_for_other_framework(value: Value) -> bool:
-    """It stands under a test such as `backend == "tf"`."""
-    held = (test for test, outcome in constants.conditions(value) if outcome and isinstance(test, Op))
-    compared = (each for test in held if test.operator == "==" for each in test.operands)
-    return any(isinstance(each, Const) and each.value in _OTHER_FRAMEWORKS for each in compared)
 
 
 def is_fallback_for_torch(value: Value) -> bool:

@@ -27,7 +27,7 @@ from torchwise.flow.models.members import Content
 from torchwise.flow.resolve import activations, calls, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import purity
-from torchwise.rules.modules.remarks import comments_at
+from torchwise.rules.remarks import comments_at
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.modules import CONTAINER_METHODS
 from torchwise.spec.words import Topic, suggests

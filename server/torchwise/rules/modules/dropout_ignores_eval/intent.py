@@ -10,7 +10,7 @@ from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Choice, Const, Definition, Name, Op, Param, Read, Store, Value
 from torchwise.flow.resolve import activations, attributes, callers, constants, sources, uses
 from torchwise.flow.tensors import purity
-from torchwise.rules.modules.remarks import comments_at
+from torchwise.rules.remarks import comments_at
 from torchwise.spec.pytorch.modules import speaks_of_lasting_dropout
 from torchwise.spec.words import Topic, suggests
 

@@ -78,8 +78,8 @@ def _evaluations(found: Sequence[Region]) -> list[list[Region]]:
     """Regions that share a cause are one fault."""
     groups: list[tuple[set[Hashable], list[Region]]] = []
     for region in found:
-        scope = region.first.place.span.cell, region.safety is Certainty.UNKNOWN  # what one fix can cover
-        causes = {(cause, scope) for each in region.passes for cause in _causes(each)}
+        cell = region.first.place.span.cell  # a fix stays in its own cell
+        causes = {(cause, cell) for each in region.passes for cause in _causes(each)}
         group = next((each for each in groups if each[0] & causes), None)
         if group is None:
             groups.append(group := (set(), []))
@@ -118,7 +118,7 @@ def _related(shown: IdlePass, members: Sequence[IdlePass]) -> Iterator[Related]:
 
 
 def _with_blocks(group: Sequence[Region]) -> Fix | None:
-    if group[0].safety is Certainty.UNKNOWN:
+    if any(each.safety is Certainty.UNKNOWN for each in group):
         return None
     blocks = [no_grad.wrap(each.first, each.last) for each in group]
     return unsafe("with-block", f"Wrap in `{blocks[0].text}`", *(each.changes for each in blocks))

@@ -23,7 +23,7 @@ def exposed_in(clash: Clash) -> Device | None:
     passed = resolved(found)
     is_alike = any(each.is_cpu and each.origin and maker and each.origin.value is maker.value for each in passed)
     is_wrapped = clash.calls_other and any(each.moves_inputs for each in passed)
-    is_read_on_host = any(_is_needed_on_host(read) for each in found for read in _reads_of_argument(each))
+    is_read_on_host = any(_is_needed_on_host(read) for each in (*found, *passed) for read in _reads_of_argument(each))
     return None if is_alike or is_wrapped or is_read_on_host else exposed(found)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torchwise.flow.devices import device_tests, placement, programs, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, all_cpu, off_cpu, on_cpu, presumed
+from torchwise.flow.devices.module_history import is_part_placed
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import (
@@ -21,7 +22,7 @@ from torchwise.flow.ir.values import (
     Store,
     Value,
 )
-from torchwise.flow.resolve import calls, classes, constants, containers, kinds, objects, sources
+from torchwise.flow.resolve import calls, classes, constants, containers, kinds, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import devices as table
@@ -101,7 +102,12 @@ def _of_loader(batch: Ref, loader: Ref) -> Devices:
     makers = objects.objects(loader)
     if is_prepared or not makers or programs.default_may_differ(batch):
         return UNKNOWN
-    return on_cpu(batch, is_default=True) if all(map(_loads_on_host, makers)) else UNKNOWN
+    if not all(map(_loads_on_host, makers)):
+        return UNKNOWN
+    # Of the project's own dataset we know only that we have seen it move nothing.
+    datasets = (each.at(given) for each in makers for given in getattr(each.value, "arguments", ()))
+    found = on_cpu(batch, is_default=True)
+    return presumed(found) if any(map(objects.classes_of, datasets)) else found
 
 
 def _loads_on_host(maker: Ref) -> bool:
@@ -123,7 +129,13 @@ def _loads_on_host(maker: Ref) -> bool:
 @fact(on_cycle=True)
 def _is_host_data(dataset: Ref) -> bool:
     found = objects.objects(dataset)
-    return bool(found) and all(map(_is_host_source, found))
+    return bool(found) and all(_is_host_source(each) and not _is_changed(each) for each in found)
+
+
+def _is_changed(dataset: Ref) -> bool:
+    """As by `dataset.data = dataset.data.to(device)`."""
+    parts = (use.consumer for use in uses.follow(dataset).uses if isinstance(use.consumer, Attr))
+    return not kinds.is_tensor(dataset) and any(map(is_part_placed, parts))
 
 
 def _is_host_source(source: Ref) -> bool:
@@ -156,7 +168,10 @@ def _may_place(argument: Ref) -> bool:
 def _is_host_code(code: object) -> bool:
     if isinstance(code, Class):
         return all(_is_host_code(method) for cls in classes.lineage(code) for method in cls.methods)
-    return isinstance(code, Function) and not targets.may_place(code)
+    if not isinstance(code, Function) or targets.may_place(code):
+        return False
+    returned = (each.value for each in code.body.returns if each.value)
+    return not any(device.where is Where.NAMED for each in returned for device in placement.devices(each))
 
 
 def _has_moved_sibling(part: Part) -> bool:

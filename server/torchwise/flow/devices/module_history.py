@@ -47,14 +47,14 @@ def _may_move(use: uses.Use) -> bool:
     if passed := use.passed_to:
         return not leaves_in_place(callee_name(passed), passed.name)
     is_part = isinstance(use.consumer, Attr | Item) and not use.method_call
-    return _is_member(use.ref.value) or (is_part and _is_part_placed(use.consumer))
+    return _is_member(use.ref.value) or (is_part and is_part_placed(use.consumer))
 
 
 def _is_member(read: Value) -> bool:
     return isinstance(read, Attr) and objects.is_self(read.base) and roles.module_class(read.function) is not None
 
 
-def _is_part_placed(part: Value) -> bool:
+def is_part_placed(part: Value) -> bool:
     """It is moved or wrapped, or replaced by anything but a constant or a new layer on the default device."""
     while isinstance(part.parent, Attr | Item) and part.parent.base is part:
         part = part.parent
@@ -87,7 +87,7 @@ def _is_moved_by_name(question: tuple[str, Function]) -> bool:
         roots = (root for root in module.mentioning(name) if root.mentions("to") or root.mentions("cuda"))
         for read in (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(name)):
             is_outside = not objects.is_self(read.base) if isinstance(read, Attr) else _is_imported(read)
-            if is_outside and _is_part_placed(read):
+            if is_outside and is_part_placed(read):
                 return True
     return False
 

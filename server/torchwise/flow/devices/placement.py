@@ -9,6 +9,7 @@ from torchwise.flow.devices.device import (
     UNKNOWN,
     Device,
     Devices,
+    Gpu,
     Where,
     all_cpu,
     following,
@@ -85,11 +86,12 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
     found = union(option[1] for option in options)
     if isinstance(ref.value, Item | Element) and has_cpu(found) and not all_cpu(found):
         return UNKNOWN  # we cannot tell which entry is read
+    moved = [each for each, held in options if held and not has_cpu(held)]
+    is_stored = any(isinstance(each.value, Store) and each.value.function is not ref.value.function for each in moved)
+    if is_stored and (has_cpu(found) or UNKNOWN[0] in found):
+        return union([presumed(off_cpu(without_cpu(found))), UNKNOWN])  # we cannot tell which method ran last
     if not has_cpu(found) or _is_brought_back(ref, options):
         return found
-    moved = [each for each, held in options if held and not has_cpu(held)]
-    if any(isinstance(each.value, Store) and each.value.function is not ref.value.function for each in moved):
-        return union([without_cpu(found), UNKNOWN])  # we cannot tell which method ran last
     return without_cpu(found) if any(_supersedes(each, ref) for each in moved) else found
 
 
@@ -113,10 +115,13 @@ def _supersedes(option: Ref, joined: Ref) -> bool:
         return True
     if isinstance(joined.value, Read) and value in joined.value.carried:
         return False
+    origins = (each.origin for each in devices(option) if each.gpu is Gpu.CERTAIN or each.origin == each.subject)
+    if any(
+        each and isinstance(each.value, Call) and each.value.block is value.block and value.guards() for each in origins
+    ):
+        return True  # a branch that names CUDA
     source = value.value if isinstance(value, Definition) else value
-    parts = list((source.base if isinstance(source, Part) else source).walk())
-    if value.guards() and any(isinstance(each, Attr) and each.name == "cuda" for each in parts):
-        return True
+    parts = (source.base if isinstance(source, Part) else source).walk()
     return any(isinstance(each, Read) and has_cpu(devices(option.at(each))) for each in parts)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torchwise.flow.autograd import graph
+from torchwise.flow.control import conditions
 from torchwise.flow.devices import placement, targets
 from torchwise.flow.devices.device import Where, all_cpu, off_cpu
 from torchwise.flow.ir.definitions import Class
@@ -35,7 +36,7 @@ def next_read(read: Read) -> Read | None:
         return None
     later = read.statement.values[-1].order
     others = [each for each in _same_reads(read) if each.statement is not read.statement]
-    ahead = (each for each in others if each.order > later and not _are_exclusive(read, each))
+    ahead = (each for each in others if each.order > later and not conditions.exclude_each_other(read, each))
     repeated = [
         loop for loop in read.loops() if any(not each or not loop.holds(each) for each in _root(read).definitions)
     ]
@@ -44,7 +45,7 @@ def next_read(read: Read) -> Read | None:
 
 def needs_old_value(read: Read, result: Value) -> bool:
     """A later use works only because `result` has not replaced it: it needs a tensor, or one on the old device."""
-    later = [each for each in _same_reads(read) if each.order > result.order and not _are_exclusive(read, each)]
+    later = [each for each in _same_reads(read) if each.order > result.order and not conditions.exclude_each_other(read, each)]
     if getattr(result, "name", "") == "numpy":
         return any(scalars.is_used_as_tensor(Ref(each)) for each in later)
     side = _side(Ref(read))
@@ -132,13 +133,6 @@ def _root(read: Read) -> Read:
     while isinstance(read, Attr | Item) and isinstance(read.base, Read):
         read = read.base
     return read
-
-
-def _are_exclusive(first: Value, second: Value) -> bool:
-    taken = {block.test: block.taken for block in first.blocks() if isinstance(block, Branch)}
-    return any(
-        isinstance(block, Branch) and taken.get(block.test, block.taken) != block.taken for block in second.blocks()
-    )
 
 
 def _is_parameter(ref: Ref) -> bool:

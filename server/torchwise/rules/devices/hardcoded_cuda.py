@@ -9,7 +9,7 @@ from torchwise.flow.control import conditions
 from torchwise.flow.devices import Where, device_tests, placement, programs, targets
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Choice, Const, Op, Param, Read, Value, With
+from torchwise.flow.ir.values import Attr, Call, Choice, Const, Name, Op, Param, Read, Value, With
 from torchwise.flow.resolve import attributes, callers, classes, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -79,10 +79,12 @@ def _names_cuda(call: Call) -> bool:
 
 
 def _literal_device(call: Call) -> Value | None:
-    """The argument that is `"cuda"`, `"cuda:0"` or a `torch.device` of one."""
+    """The argument that is `"cuda"`, `"cuda:0"` or a `torch.device` of one, also by a local name."""
     is_placing = call.name == "to" or ("device" in call.keywords and kinds.operation(call) is not None)
     argument = call.argument(0 if call.name == "to" else None, "device") if is_placing else None
-    text = argument.argument(0) if isinstance(argument, Call) and _is_plain_device(argument) else argument
+    made = (*argument.definitions, *argument.carried) if isinstance(argument, Name) else ()
+    given = made[0].value if len(made) == 1 and made[0] else argument
+    text = given.argument(0) if isinstance(given, Call) and _is_plain_device(given) else given
     return argument if isinstance(text, Const) and str(text.value).partition(":")[0] == "cuda" else None
 
 
@@ -117,11 +119,14 @@ def _computes_on_inputs(function: Function) -> bool:
 def _is_optional(ref: Ref) -> bool:
     """It runs only under a test of the device or of a setting, here or in every method that calls it."""
     value = ref.value
-    if any(device_tests.reads_device(test) for test, _ in conditions.known_at(ref)):
+    if conditions.is_failure_expected(ref) or any(
+        device_tests.reads_device(test) for test, _ in conditions.known_at(ref)
+    ):
         return True
-    is_alone = all(each.line is value.statement.line for each in value.statement.siblings)
+    lines = {each.line for each in value.statement.siblings}
+    is_for_cuda = lines <= {each.statement.line for each in value.function.body.calls if _names_cuda(each)}
     if any(
-        _is_flag(test) or (is_alone and _picks_option(test)) for each in value.guards() for test in _parts(each.test)
+        _is_flag(test) or (is_for_cuda and _picks_option(test)) for each in value.guards() for test in _parts(each.test)
     ):
         return True
     sites = [frame.call for frame in callers.callers(value.function).frames if frame.call]
@@ -135,8 +140,9 @@ def _parts(test: Value) -> list[Value]:
 
 def _is_flag(test: Value) -> bool:
     """The mode is none, and nor is a property of a tensor."""
-    names = (each.name for each in test.walk() if isinstance(each, Attr))
-    return isinstance(test, Read) and not any(each == "training" or each in TENSOR_MEMBERS for each in names)
+    members = [each for each in test.walk() if isinstance(each, Attr)]
+    is_property = any(each.name in TENSOR_MEMBERS and not objects.is_self(each.base) for each in members)
+    return isinstance(test, Read) and not is_property and all(each.name != "training" for each in members)
 
 
 def _picks_option(test: Value) -> bool:

@@ -8,7 +8,7 @@ from torchwise.flow.autograd import graph
 from torchwise.flow.devices import Device, Gpu, Where, clashes, device_tests, exposure, placement
 from torchwise.flow.devices.device import UNKNOWN, has_cpu
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Element, Item, Name, Param, Value
 from torchwise.flow.resolve import attributes, containers, kinds, roles, sources
@@ -27,7 +27,8 @@ def numpy_on_cuda(call: Call) -> Iterator[Finding]:
     NumPy reads only host memory, so the call raises "can't convert cuda:0 device type tensor to numpy". `.detach()`
     and `.data` do not help: they leave the tensor where it is.
 
-    It is a warning where the tensor follows a Module or a setting, and no GPU is named for it.
+    It is a warning where the tensor follows a Module or a setting and no GPU is named for it, or where it may also
+    come from code that cannot be seen.
 
     ## Example
     ```python
@@ -59,13 +60,12 @@ def numpy_on_cuda(call: Call) -> Iterator[Finding]:
 def _finding(call: Call, given: Value, tensor: Ref, device: Device) -> Finding:
     subject = f"{quote(given)} may be" if tensor.value is given else f"{quote(given)} holds tensors that may be"
     moved = Related(device.origin, "this chooses the device") if device.where is Where.NAMED else Related(None, "")
-    is_traced = UNKNOWN[0] not in resolved(placement.devices(tensor))
     return Finding(
         call,
         f"{subject} on a GPU, where NumPy cannot read; call `.cpu()` first",
         [moved, Related(tensor if tensor.value is not given else None, "the tensor is added here")],
         [_add_cpu(call, tensor.value)],
-        certainty=min(device.certainty, proven_if(device.gpu >= Gpu.POSSIBLE and is_traced)),
+        certainty=min(device.certainty, proven_if(device.gpu >= Gpu.POSSIBLE and _is_traced(tensor))),
     )
 
 
@@ -90,9 +90,15 @@ def _device(tensor: Ref) -> Device | None:
     if has_cpu(found) or any(each.where is Where.UNKNOWN for each in found):
         return None
     device = exposure.exposed(found)
+    if device and device.certainty < Certainty.PROVEN and not _is_traced(tensor):
+        return None
     if device and device.subject and device.where is Where.FOLLOWS:
         return device if _expects_gpu(device.subject.value) else None
     return device
+
+
+def _is_traced(tensor: Ref) -> bool:
+    return UNKNOWN[0] not in resolved(placement.devices(tensor))
 
 
 def _expects_gpu(subject: Value) -> bool:

@@ -14,7 +14,7 @@ from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Name, Op, Read, Value
-from torchwise.flow.resolve import constants, kinds, objects, roles
+from torchwise.flow.resolve import calls, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import qualified_name
 from torchwise.spec.kinds import is_dtype
 from torchwise.spec.pytorch.devices import MAKER_WORDS
@@ -40,10 +40,12 @@ def mismatch(ref: Ref) -> Clash | None:
 def certainty(clash: Clash) -> Certainty:
     """Most programs do run, so a mismatch that rests on two presumptions is more likely our mistake."""
     moved = clash.elsewhere[0]
-    steps = [clash.meeting.certainty, _confirmed(clash.behind, clash.cpu), _confirmed(clash.other, moved)]
-    if steps.count(Certainty.PRESUMED) > 1:
+    sides = [_confirmed(clash.behind, clash.cpu), _confirmed(clash.other, moved)]
+    # A moved Module that we have read, and that moves nothing, leaves no real doubt that it needs its input there.
+    is_read = clash.calls_other and calls.callees(clash.meeting.at)
+    if [*sides, *([] if is_read else [clash.meeting.certainty])].count(Certainty.PRESUMED) > 1:
         return Certainty.UNKNOWN
-    return min(*steps, proven_if(moved.gpu >= Gpu.POSSIBLE))
+    return min(*sides, clash.meeting.certainty, proven_if(moved.gpu >= Gpu.POSSIBLE))
 
 
 def _confirmed(operand: Ref, device: Device) -> Certainty:

@@ -12,7 +12,7 @@ from torchwise.flow.control import nesting
 from torchwise.flow.devices import may_be_on_gpu, meetings, placement
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current, remembered
-from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Item, Loop, Op, Read, Return, Unparsed, Value
+from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Item, Loop, Name, Op, Read, Return, Unparsed, Value
 from torchwise.flow.resolve import calls, classes, constants, containers, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
@@ -20,6 +20,7 @@ from torchwise.spec.pytorch import host
 from torchwise.spec.pytorch.host import CLOCKS, HEAVY_OPERATIONS, NEVER_WAIT, WAITING_METHODS
 from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
+_MASKING = frozenset({"<", "<=", ">", ">=", "==", "!=", "~", "&", "|"})
 _PLAIN = frozenset({Kind.NUMBER, Kind.STRING, Kind.NONE, Kind.DEVICE, Kind.DTYPE})
 
 
@@ -181,7 +182,19 @@ def _needs_contents(ref: Ref) -> bool:
         needed = [each for test in tests for each in (test, *test.children()) if not _tests_identity(test)]
     else:
         needed = [value.index, *value.index.children()] if isinstance(value, Item) else []
-    return any(meetings.is_tensor_on(each, placement.devices(each)) for each in map(ref.at, needed))
+        made = (
+            each.value
+            for index in needed
+            if isinstance(index, Name | Op)
+            for each in sources.local_sources(ref.at(index))
+        )
+        if any(isinstance(each, Op) and each.operator in _MASKING for each in made):
+            return True
+    return any(map(_is_tensor, map(ref.at, needed)))
+
+
+def _is_tensor(ref: Ref) -> bool:
+    return meetings.is_tensor_on(ref, placement.devices(ref))
 
 
 def _tests_identity(test: Value) -> bool:
@@ -208,12 +221,17 @@ def _function_waits(function: Function) -> bool:
     for ref in map(Ref, function.body.values):
         call = ref.value
         if not isinstance(call, Call):
-            if _needs_contents(ref):
+            if _needs_contents(ref) or (isinstance(call, Loop) and call.iterable is None):
                 return True
         elif name := callee_name(call):
             row = kinds.operation(ref)
-            is_cast = name in ("int", "float", "bool", "print") and any(map(kinds.is_tensor, call.args))
-            if is_cast or host.function_waits(name) or (row and row.syncs):
+            is_cast = name in ("int", "float", "bool", "print") and any(map(_is_tensor, map(Ref, call.args)))
+            if (
+                is_cast
+                or (name == "torch.where" and len(call.arguments) == 1)
+                or host.function_waits(name)
+                or (row and row.syncs)
+            ):
                 return True
         elif call.name in WAITING_METHODS or (row.syncs if (row := kinds.operation(ref)) else _module_waits(ref)):
             return True

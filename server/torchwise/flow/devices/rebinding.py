@@ -10,7 +10,6 @@ from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import (
     Attr,
-    Branch,
     Call,
     Collection,
     Const,
@@ -45,7 +44,11 @@ def next_read(read: Read) -> Read | None:
 
 def needs_old_value(read: Read, result: Value) -> bool:
     """A later use works only because `result` has not replaced it: it needs a tensor, or one on the old device."""
-    later = [each for each in _same_reads(read) if each.order > result.order and not conditions.exclude_each_other(read, each)]
+    later = [
+        each
+        for each in _same_reads(read)
+        if each.order > result.order and not conditions.exclude_each_other(read, each)
+    ]
     if getattr(result, "name", "") == "numpy":
         return any(scalars.is_used_as_tensor(Ref(each)) for each in later)
     side = _side(Ref(read))

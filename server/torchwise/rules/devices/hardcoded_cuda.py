@@ -123,7 +123,7 @@ def _is_optional(ref: Ref) -> bool:
         device_tests.reads_device(test) for test, _ in conditions.known_at(ref)
     ):
         return True
-    lines = {each.line for each in value.statement.siblings}
+    lines = {each.line for each in value.statement.siblings} - {value.statement.line}
     is_for_cuda = lines <= {each.statement.line for each in value.function.body.calls if _names_cuda(each)}
     if any(
         _is_flag(test) or (is_for_cuda and _picks_option(test)) for each in value.guards() for test in _parts(each.test)

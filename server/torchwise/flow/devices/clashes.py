@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.flow.control import conditions
-from torchwise.flow.devices import device_tests, meetings, placement, presumption, targets
+from torchwise.flow.devices import device_tests, meetings, placement, presumption, targets, ties
 from torchwise.flow.devices.device import Device, Devices, Where, has_cpu, off_cpu
 from torchwise.flow.devices.meetings import Meeting
 from torchwise.flow.ir.inquiry import Ref, fact
@@ -71,7 +71,7 @@ def meetings_of(ref: Ref) -> Sequence[Meeting]:
         return [own] if _may_clash(own) else []
     if not (isinstance(value, Call) and value.arguments and calls.callees(ref) and _may_differ(ref, value)):
         return []
-    return list(meetings.meetings_in_callees(ref))
+    return list(ties.meetings_in_callees(ref))
 
 
 def _may_clash(meeting: Meeting) -> bool:

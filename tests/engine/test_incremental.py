@@ -95,7 +95,7 @@ def test_a_keystroke_redoes_only_what_read_the_function(monkeypatch):
     text = "import torch\n" + "".join(f"def f{number}(x):\n    x.unsqueeze(0)\n    return x\n" for number in range(20))
     workspace, redone, run_rules = workspace_of({"a.py": text}), [], checker.run_rules
     assert len(workspace.check(path_of("a.py"))) == 20
-    monkeypatch.setattr(checker, "run_rules", lambda *given: redone.append(given[1].name) or run_rules(*given))
+    monkeypatch.setattr(checker, "run_rules", lambda *given: redone.append(given[1].root.name) or run_rules(*given))
     workspace.set_text(path_of("a.py"), document_of("a.py", "# moved down\n" + text.replace("f7(x)", "f7(x, y)")))
     assert len(workspace.check(path_of("a.py"))) == 20
     assert redone == ["f7"]

@@ -1,4 +1,4 @@
-"""Checks files, and keeps each function's findings until something that it read changes."""
+"""Checks files, and keeps each scope's findings until something that it read changes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from functools import lru_cache
 
 from torchwise.engine.diagnostics import Diagnostic, Location, Note, Repair
 from torchwise.engine.dispatch import Outcome, Placed, RuleSet, log, run_rules
+from torchwise.engine.scopes import Scope, scopes_of
 from torchwise.engine.selection import Selection
 from torchwise.engine.suppression import apply_suppressions
 from torchwise.fixes.fix import Fix, Replace, edits_of
 from torchwise.flow.ir.budgets import Budget
-from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.program import Program
 from torchwise.flow.ir.source_files import Module
 from torchwise.rules.registry import all_rules
@@ -26,9 +26,10 @@ _WORTH_PUTTING_OFF = 4000
 class Checker:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._outcomes: dict[Function, tuple[RuleSet, Outcome]] = {}
-        #: The last findings of functions whose own text is unchanged, but which read something that is not.
-        self._outdated: dict[Function, Sequence[Placed]] = {}
+        self._outcomes: dict[Scope, tuple[RuleSet, Outcome]] = {}
+        self._scopes: dict[str, set[Scope]] = {}
+        #: The last findings of scopes whose own text is unchanged, but which read something that is not.
+        self._outdated: dict[Scope, Sequence[Placed]] = {}
 
     def check(self, module: Module, selection: Selection) -> list[Diagnostic]:
         """The findings of a file, in order. Syntax errors are not among them."""
@@ -43,14 +44,14 @@ class Checker:
 
         Functions that only read the edited one keep their last findings, without fixes, unless they lie `near`.
         """
-        waiting = [root for root in module.roots if root in self._outdated and not self._lies_near(root, near)]
-        if sum(len(unit.text) for root in waiting for unit in root.units) < _WORTH_PUTTING_OFF:
+        waiting = [scope for scope in scopes_of(module) if scope in self._outdated and not self._lies_near(scope, near)]
+        if sum(len(unit.text) for scope in waiting for unit in scope.units) < _WORTH_PUTTING_OFF:
             return self.check(module, selection)
         return self._diagnostics(module, selection, put_off=set(waiting))
 
     def outcomes(self, module: Module) -> list[Outcome]:
         """What the last check of a file read, and which rules failed in it."""
-        return [self._outcomes[root][1] for root in module.roots if root in self._outcomes]
+        return [self._outcomes[scope][1] for scope in scopes_of(module) if scope in self._outcomes]
 
     def reads(self, module: Module) -> set[Hashable]:
         """All that the last check of a file rests on, with the budgets that ran out in it."""
@@ -59,25 +60,30 @@ class Checker:
     def invalidate(self, changed: Iterable[Hashable]) -> None:
         if stale := set(changed):
             self.program.shared.expire(stale)
-            for root in [root for root, kept in self._outcomes.items() if not stale.isdisjoint(kept[1].reads)]:
-                self._outdated[root] = self._outcomes.pop(root)[1].findings
-            self._outdated = {root: kept for root, kept in self._outdated.items() if root not in stale}
+            for scope in [scope for scope, kept in self._outcomes.items() if not stale.isdisjoint(kept[1].reads)]:
+                self._outdated[scope] = self._outcomes.pop(scope)[1].findings
+            self._outdated = {scope: kept for scope, kept in self._outdated.items() if not _is_edited(scope, stale)}
 
     def location(self, place: Place) -> Location:
         module = self.program.module(place.unit.path)
         assert module is not None
         return Location(module.document, place.span)
 
-    def _diagnostics(self, module: Module, selection: Selection, put_off: Container[Function]) -> list[Diagnostic]:
-        rules, found = _rules(selection.names), list[Placed]()
-        for root in module.roots:
-            found += self._last_findings(root) if root in put_off else self._outcome(root, rules).findings
+    def _diagnostics(self, module: Module, selection: Selection, put_off: Container[Scope]) -> list[Diagnostic]:
+        rules, found, scopes = _rules(selection.names), list[Placed](), scopes_of(module)
+        # Statements that an edit has grouped anew leave their old scope behind, though none of them has changed.
+        for scope in self._scopes.get(module.path, set()).difference(scopes):
+            self._outcomes.pop(scope, None)
+            self._outdated.pop(scope, None)
+        self._scopes[module.path] = set(scopes)
+        for scope in scopes:
+            found += self._last_findings(scope) if scope in put_off else self._outcome(scope, rules).findings
         diagnostics = [self._diagnostic(each, module.document, selection) for each in _root_causes(found)]
         kept = apply_suppressions(module, diagnostics, selection)
         return sorted(kept, key=lambda each: (each.location.span, each.rule))
 
-    def _last_findings(self, root: Function) -> Iterator[Placed]:
-        for finding in self._outdated[root]:
+    def _last_findings(self, scope: Scope) -> Iterator[Placed]:
+        for finding in self._outdated[scope]:
             if self._still_stands(finding.place):
                 related = [each for each in finding.related if self._still_stands(each[0])]
                 yield finding._replace(related=related, fixes=())
@@ -86,18 +92,18 @@ class Checker:
         module = self.program.module(place.unit.path)
         return module is not None and place.unit in module.units
 
-    def _lies_near(self, root: Function, span: Span | None) -> bool:
-        units = (*root.units, *(each.place.unit for each in self._outdated[root]))
+    def _lies_near(self, scope: Scope, span: Span | None) -> bool:
+        units = (*scope.units, *(each.place.unit for each in self._outdated[scope]))
         return span is not None and any(unit.touches(span) for unit in units)
 
-    def _outcome(self, root: Function, rules: RuleSet) -> Outcome:
-        if root not in self._outcomes or self._outcomes[root][0] is not rules:
-            self._outcomes[root] = rules, run_rules(self.program, root, rules)
-            self._outdated.pop(root, None)
+    def _outcome(self, scope: Scope, rules: RuleSet) -> Outcome:
+        if scope not in self._outcomes or self._outcomes[scope][0] is not rules:
+            self._outcomes[scope] = rules, run_rules(self.program, scope, rules)
+            self._outdated.pop(scope, None)
             if log.isEnabledFor(logging.INFO):
-                for limit in spent_budgets(self.program.shared.all_reads(self._outcomes[root][1].reads)):
-                    log.info("`%s` in %s was checked only in part: %s", root.name, root.module.path, limit)
-        return self._outcomes[root][1]
+                for limit in spent_budgets(self.program.shared.all_reads(self._outcomes[scope][1].reads)):
+                    log.info("`%s` in %s was checked only in part: %s", scope.root.name, scope.root.module.path, limit)
+        return self._outcomes[scope][1]
 
     def _diagnostic(self, finding: Placed, document: Document, selection: Selection) -> Diagnostic:
         name = finding.rule.name
@@ -109,6 +115,12 @@ class Checker:
             [Note(self.location(each[0]), *each[1:]) for each in dict.fromkeys(finding.related)],
             [_repair(fix, document) for fix in finding.fixes],
         )
+
+
+def _is_edited(scope: Scope, changed: set[Hashable]) -> bool:
+    if not scope.root.is_module_level:
+        return scope.root in changed
+    return scope.root.key in changed or any(unit not in scope.root.module.units for unit in scope.statements)
 
 
 def spent_budgets(reads: Container[Hashable]) -> list[str]:

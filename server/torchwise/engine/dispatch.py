@@ -1,4 +1,4 @@
-"""Runs the rules over one root function. A rule that fails costs only its own finding."""
+"""Runs the rules over one scope. A rule that fails costs only its own finding."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torchwise.engine import gate
+from torchwise.engine.scopes import Scope
 from torchwise.fixes.fix import Change, Fix, Indent
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
@@ -44,13 +45,14 @@ class Outcome(NamedTuple):
     failures: Sequence[str]
 
 
-def run_rules(program: Program, root: Function, rules: RuleSet) -> Outcome:
+def run_rules(program: Program, scope: Scope, rules: RuleSet) -> Outcome:
     findings: list[Placed] = []
     failures: list[str] = []
+    root = scope.root
     with inquire(program, root.module) as inquiry:
-        inquiry.reads.add(root)
+        inquiry.reads.update([root.key, *scope.statements])
         try:
-            for rule, subject in _subjects(root, rules):
+            for rule, subject in _subjects(scope, rules):
                 try:
                     findings += _run(inquiry, rule, subject, root)
                 except Exception:
@@ -91,16 +93,16 @@ class RuleSet:
         return self._by_subject[key]
 
 
-def _subjects(root: Function, rules: RuleSet) -> Iterator[tuple[Rule, object]]:
+def _subjects(scope: Scope, rules: RuleSet) -> Iterator[tuple[Rule, object]]:
+    root = scope.root
     renames = root.module.renames if root.module.mentioning("as") else {}
-    words = root.words | {original for alias, original in renames.items() if alias in root.words}
-    words &= rules.words
-    relevant = {rule for rule in rules.rules if _may_apply(rule, root, words)}
-    for function in root.with_nested() if relevant and not _is_for_other_library(root.module) else ():
-        for subject in () if function.body.is_broken else (function.body_of or function, *function.body.values):
-            for rule in rules.asking_for(subject, renames):
-                if rule in relevant:
-                    yield rule, subject
+    own = frozenset[str]().union(*(unit.words for unit in scope.statements)) if scope.statements else root.words
+    words = (own | {original for alias, original in renames.items() if alias in own}) & rules.words
+    relevant = {rule for rule in rules.rules if _may_apply(rule, scope, words)}
+    for subject in scope.subjects() if relevant and not _is_for_other_library(root.module) else ():
+        for rule in rules.asking_for(subject, renames):
+            if rule in relevant:
+                yield rule, subject
 
 
 def _is_for_other_library(module: Module) -> bool:
@@ -111,15 +113,25 @@ def _is_for_other_library(module: Module) -> bool:
     return has_own_autograd or any(map(module.mentioning, LOOKALIKES))
 
 
-def _may_apply(rule: Rule, root: Function, words: frozenset[str]) -> bool:
+def _may_apply(rule: Rule, scope: Scope, words: frozenset[str]) -> bool:
+    root = scope.root
+    if root.is_module_level and not scope.statements:
+        return Function in rule.subjects and (not rule.needs or _script_has(root, rule.needs))
     if rule.subjects == (Class,):
         if root.body_of and rule.needs:
             return any(method.mentions(word) for method in root.body_of.methods for word in rule.needs)
         if "class" not in words:
             return False
-    if rule.needs and rule.needs.isdisjoint(words):
+    if rule.on and rule.on.isdisjoint(words) and all(each in _NAMED for each in rule.subjects):
         return False
-    return not rule.on or not rule.on.isdisjoint(words) or any(each not in _NAMED for each in rule.subjects)
+    return (
+        not rule.needs or not rule.needs.isdisjoint(words) or (root.is_module_level and _script_has(root, rule.needs))
+    )
+
+
+def _script_has(code: Function, words: frozenset[str]) -> bool:
+    """A rule's words may stand in any statement of a script. One that is there settles it, whatever the others do."""
+    return any(map(code.mentions, sorted(words & code.words)[:1] or words))
 
 
 def _run(inquiry: Inquiry, rule: Rule, subject: object, root: Function) -> list[Placed]:

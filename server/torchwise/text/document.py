@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from torchwise.text.exports import Export, export_of
-from torchwise.text.lines import LineIndex, split_lines
+from torchwise.text.lines import LineIndex, common_length, split_lines
 
 
 class InputError(Exception):
@@ -77,15 +77,10 @@ class Document:
                 yield from _line_edits(cell, *map(split_lines, texts))
 
 
-def _common_length(old: list[str], new: list[str]) -> int:
-    differing = (index for index, lines in enumerate(zip(old, new, strict=False)) if lines[0] != lines[1])
-    return next(differing, min(len(old), len(new)))
-
-
 def _line_edits(cell: int, old: list[str], new: list[str]) -> Iterator[Edit]:
     # The matcher is slow on long files, and pairs up lines that merely repeat, so it sees only what lies between.
-    head = _common_length(old, new)
-    tail = _common_length(old[head:][::-1], new[head:][::-1])
+    head = common_length(old, new)
+    tail = common_length(old[head:][::-1], new[head:][::-1])
     starts = [0, *accumulate(map(len, old))][head:]
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     for tag, first, last, start, end in SequenceMatcher(None, old, new).get_opcodes():

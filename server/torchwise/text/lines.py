@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
+from collections.abc import Sequence
 
 NEWLINE = re.compile(r"\r\n?|\n")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
@@ -64,3 +65,9 @@ def _width(text: str, encoding: str) -> int:
         return len(text)
     codec, unit = _CODECS[encoding]
     return len(text.encode(codec, "surrogatepass")) // unit
+
+
+def common_length(old: Sequence[object], new: Sequence[object]) -> int:
+    """How many items at their start are equal."""
+    differing = (index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(old), len(new)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import libcst as cst
@@ -10,6 +10,7 @@ import libcst as cst
 from torchwise.flow.ir.body import Body
 from torchwise.flow.ir.inquiry import note_read
 from torchwise.flow.ir.interpreter.scopes import interpret
+from torchwise.flow.ir.top_level import TopLevel
 from torchwise.flow.ir.values import Attr, Call, Name
 from torchwise.syntax.units import Place, Unit, UnitKind
 
@@ -30,6 +31,8 @@ class Function:
         self.parent = parent
         #: The function whose units hold its text. It is checked with that one, and goes stale with it.
         self.root: Function = parent.root if parent and node else self
+        #: What reading it depends on. Statements at the top level have keys of their own.
+        self.key: Hashable = (self, "code") if parent is None else unit if self.root.is_module_level else self.root
         #: The class that it is a method of.
         self.owner: Class | None = parent.body_of if parent and not isinstance(node, cst.Lambda) else None
         #: The class that it is the body of.
@@ -42,13 +45,13 @@ class Function:
 
     @property
     def body(self) -> Body:
-        note_read(self.root)
+        note_read(self.key)
         return self._body or self.untracked_body
 
     @property
     def untracked_body(self) -> Body:
         if self._body is None:
-            self._body = interpret(self)
+            self._body = TopLevel(self) if self.is_module_level else interpret(self)
         return self._body
 
     @property
@@ -80,26 +83,35 @@ class Function:
     @property
     def returns_int(self) -> bool:
         """By its annotation. `-> float` is no such promise: it often stands above a returned loss."""
-        note_read(self.root)
+        note_read(self.key)
         returns = getattr(self.node, "returns", None)
         return returns is not None and getattr(returns.annotation, "value", None) == "int"
 
     @property
     def units(self) -> list[Unit]:
+        note_read(self.root)
+        return self._units
+
+    @property
+    def _units(self) -> list[Unit]:
         members = self.root.members or ()
         return [self.root.unit, *(member for member in members if isinstance(member, Unit))]
 
     def mentions(self, word: str) -> bool:
         """Whether its text may hold `word`, without parsing it."""
-        note_read(self.root)
+        note_read((self.root, "has", word) if self.root.is_module_level else self.root)
         return word in self.root.words
+
+    def units_mentioning(self, word: str) -> list[Unit]:
+        note_read((self.root, "named", word) if self.root.is_module_level else self.root)
+        return [unit for unit in self._units if word in unit.words]
 
     @property
     def words(self) -> frozenset[str]:
         """Those of its units. Unlike `mentions`, this is not noted as a read."""
         if self._words is None:
             self._words = (
-                frozenset[str]().union(*(unit.words for unit in self.units)) if self.members else self.unit.words
+                frozenset[str]().union(*(unit.words for unit in self._units)) if self.members else self.unit.words
             )
         return self._words
 
@@ -124,7 +136,9 @@ class Function:
         return Class(self.nested_function(name, unit, node))
 
     def reset(self, unit: Unit, members: Sequence[Unit | Function | Class] | None) -> None:
-        self.unit, self.members, self._body, self._words = unit, members, None, None
+        """A module's own code keeps its body, which is then updated."""
+        self.unit, self.members, self._words = unit, members, None
+        self._body = self._body if self.is_module_level else None
 
     def __repr__(self) -> str:
         return f"<Function {self.owner.name + '.' if self.owner else ''}{self.name}>"

@@ -74,4 +74,4 @@ class Program:
         if module and document:
             return set() if document == module.document else module.update(document)
         del self.modules[path]
-        return {("file", path), *(module.roots if module else ())}
+        return {("file", path), *((module.code.key, *module.roots) if module else ())}

@@ -13,12 +13,14 @@ from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Inquiry, TooComplexError, current, inquire
+from torchwise.flow.ir.top_level import Renewed
 
 Question = TypeVar("Question", bound=Callable[..., Any])
 _Subject = tuple[Any, ...]
 
 _PLAIN = -1
 _TOO_COMPLEX = object()
+_DROPPED = object()
 
 
 class _Entry(NamedTuple):
@@ -28,15 +30,23 @@ class _Entry(NamedTuple):
 
 class SharedAnswers:
     def __init__(self) -> None:
-        #: An entry comes after those that it read.
         self.entries: dict[Hashable, _Entry] = {}
 
     def expire(self, changed: set[Hashable]) -> None:
         """Drops the answers that read something in `changed`, and adds them to it."""
-        for key, entry in list(self.entries.items()):
-            if not changed.isdisjoint(entry.reads):
-                del self.entries[key]
-                changed.add(key)
+        for key in self._resting_on(changed):
+            del self.entries[key]
+            changed.add(key)
+        # These would come out the same, so what rests on them stands. But they hold values that have been replaced.
+        for key in self._resting_on({each.key for each in changed if isinstance(each, Renewed)}):
+            self.entries[key] = self.entries[key]._replace(answer=_DROPPED)
+
+    def _resting_on(self, keys: set[Hashable]) -> set[Hashable]:
+        found: set[Hashable] = set()
+        while keys:
+            keys = {key for key, entry in self.entries.items() if not keys.isdisjoint(entry.reads)} - found
+            found |= keys
+        return found
 
     def all_reads(self, reads: Iterable[Hashable]) -> set[Hashable]:
         """`reads`, with all that the shared answers among them have read."""
@@ -79,10 +89,10 @@ def shared(*, on_cycle: Any, searches: bool = False) -> Callable[[Question], Que
 
 def _look_up(asker: Inquiry, compute: Callable[[_Subject], Any], subject: _Subject, level: int, on_cycle: Any) -> Any:
     entries, key = asker.program.shared.entries, (compute, subject, level)
-    if key not in entries:
+    if key not in entries or entries[key].answer is _DROPPED:
         scope: Function = subject[0].scope if isinstance(subject[0], Class) else subject[0]
         with inquire(asker.program, scope.module, level) as own:
-            own.reads.add(scope.root)
+            own.reads.add(scope.key)
             try:
                 found = own.ask((compute, subject), compute, subject, on_cycle)
             except TooComplexError:

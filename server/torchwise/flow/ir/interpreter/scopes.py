@@ -1,4 +1,4 @@
-"""Interprets a whole function, class body or module."""
+"""Interprets a whole function or class body."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def interpret(function: Function) -> Body:
         _bind_parameters(state, node.params)
     if function.members is not None:
         for member in function.members:
-            _run_member(state, member)
+            run_member(state, member)
     elif isinstance(node, cst.Lambda):
         begin(state, node.body, node.body, body.statements)
         give_back(state, node.body, node.body)
@@ -42,13 +42,17 @@ def interpret(function: Function) -> Body:
     else:
         body.is_broken = True
         state.step(Unparsed(function.unit.words), NO_NODE)
-    state.resume([Point(state.environment, state.frontier), *state.exits])
-    body.exit = state.step(Step(), body.entry.node)
-    body.final = state.environment
+    finish(state)
     return body
 
 
-def _run_member(state: State, member: Unit | Function | Class) -> None:
+def finish(state: State) -> None:
+    state.resume([Point(state.environment, state.frontier), *state.exits])
+    state.body.exit = state.step(Step(), state.body.entry.node)
+    state.body.final = state.environment
+
+
+def run_member(state: State, member: Unit | Function | Class) -> None:
     statements = state.body.statements
     if not isinstance(member, Unit):
         state.define(Binding(member.name, state.add(Defined(member), NO_NODE)), NO_NODE)

@@ -10,7 +10,8 @@ from torchwise.text.scanner import STRING
 _BLANKS = bytes.maketrans(string.punctuation.replace("_", "").encode(), b" " * (len(string.punctuation) - 1))
 _COMMENT_OR_STRING = re.compile(rf"#[^\r\n]*|{STRING}", re.DOTALL)
 _FUNCTION = re.compile(r"def[ \t]+(\w+)")
-_CLASS = re.compile(r"class[ \t]+(\w+)")
+_CLASS = re.compile(r"class[ \t]+(\w+)(?:[^(:\n]*\(([^:]{0,400}))?")
+_STAR_IMPORT = re.compile(r"from[ \t]+([\w.]+)[ \t]+import[ \t]*\*")
 _ATTRIBUTES = (
     re.compile(r"self\.(\w+)[ \t]*[,:=]"),
     re.compile(r"_module\([ \t]*['\"](\w+)"),
@@ -39,13 +40,28 @@ def class_word(name: str) -> str:
     return f"class {name}"
 
 
+def base_word(name: str) -> str:
+    """The index entry of a file in which a class inherits from one called `name`."""
+    return f"base {name}"
+
+
+def star_word(*, leaves_package: bool) -> str:
+    """The index entry of a file with a star import, or with one of anything but its own package's modules."""
+    return "from elsewhere import *" if leaves_package else "import *"
+
+
 def defining_words(text: str) -> set[str]:
     attributes = {name for pattern in _ATTRIBUTES for name in pattern.findall(text)}
     return {*map(definition_word, (*attributes, *_FUNCTION.findall(text))), *map(attribute_word, attributes)}
 
 
 def index_words(text: str) -> set[str]:
-    return {*words_in(text), *defining_words(text), *map(class_word, _CLASS.findall(text))}
+    starred = _STAR_IMPORT.findall(text) if "*" in text else ()
+    stars = [star_word(leaves_package=False)] * bool(starred)
+    stars += [star_word(leaves_package=True)] * any(not each.startswith(".") or each[1:2] == "." for each in starred)
+    headers = _CLASS.findall(text)
+    bases = (base_word(name) for _, listed in headers for name in re.findall(r"\w+", listed))
+    return {*words_in(text), *defining_words(text), *(class_word(name) for name, _ in headers), *bases, *stars}
 
 
 def counted(number: int, noun: str) -> str:

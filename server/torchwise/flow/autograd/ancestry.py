@@ -26,6 +26,7 @@ from torchwise.flow.ir.values import (
     Value,
 )
 from torchwise.flow.resolve import constants, containers, kinds, sources
+from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.saving import MUTATORS
 
 #: What makes a tensor. Several where branches meet: one of them has run, and we do not know which.
@@ -184,7 +185,8 @@ def _is_assigned_unseen(read: Read) -> bool:
 def _written_into(ref: Ref, read: Name) -> list[Ref]:
     """What `x[i] = y` and `x.add_(y)` have put into a tensor before it is read."""
     found: list[Value] = []
-    for other in read.definitions[0].reads if len(read.definitions) == 1 and read.definitions[0] else ():
+    only = read.definitions[0] if len(read.definitions) == 1 else None
+    for other in only.reads if only and kinds.kind(ref) not in (Kind.LOADER, Kind.DEVICE) else ():
         use = other.parent
         step = use.parent if isinstance(use, Item | Attr) and use.base is other else None
         if step is None or step.order > read.order or conditions.extra_guards(step, read):

@@ -97,12 +97,15 @@ def may_follow_another(found: Pass) -> bool:
     if found.ref.frame and len(callers.callers(found.call.function).frames) > 1:
         return True
     modules = dict.fromkeys(site.value.function.module for site in nesting.sites(found.ref))
-    return sum(_count_passes(module.code) for module in modules) > 1
+    site = nesting.sites(found.ref)[-1].value
+    beside = site.function.body.calls_near(site) if site.function.is_module_level else ()
+    return sum(map(_may_be_pass, beside)) + sum(_count_passes(module.code) for module in modules) > 1
 
 
 @shared(on_cycle=0)
 def _count_passes(code: Function) -> int:
-    roots = {root for word in _WORDS for root in code.module.mentioning(word) if root.mentions(word)}
+    """In the file's functions."""
+    roots = {root for word in _WORDS for root in code.module.mentioning(word) if root.mentions(word)} - {code}
     return sum(len(_CALL.findall(unit.text)) for root in roots for unit in root.units)
 
 

@@ -128,8 +128,10 @@ def steps_in(block: Ref) -> Iterator[Ref]:
 
 
 def steps_of_function(ref: Ref, enters: Callable[[Frame], bool] = lambda _: True) -> Iterator[Ref]:
-    """The steps of the activation that a value is in, with those of the helpers that it calls."""
-    return _with_helpers(ref.value.function.body.values, ref.frame, enters)
+    """The steps beside a value in its activation, with those of the helpers that it calls."""
+    body = ref.value.function.body
+    near = body.near(ref.value)
+    return _with_helpers(body.values[near.start : near.stop], ref.frame, enters)
 
 
 def _with_helpers(values: Sequence[Value], frame: Frame | None, enters: Callable[[Frame], bool]) -> Iterator[Ref]:

@@ -12,7 +12,8 @@ from torchwise.flow.ir.values import Call
 def calls_around(ref: Ref) -> Sequence[Ref]:
     """The calls of the outermost function that leads to a value, and those of its helpers, in the order written."""
     outermost = nesting.sites(ref)[-1]
-    return _calls_from(outermost.at(outermost.value.function.body.entry))
+    function = outermost.value.function
+    return _calls_from(outermost if function.is_module_level else outermost.at(function.body.entry))
 
 
 def calls_between(first: Ref, second: Ref) -> list[Ref]:

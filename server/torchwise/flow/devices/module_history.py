@@ -85,7 +85,9 @@ def _is_moved_by_name(question: tuple[str, Function]) -> bool:
         return True
     for module in (home.module, *filter(None, map(program.module, paths))):
         roots = (root for root in module.mentioning(name) if root.mentions("to") or root.mentions("cuda"))
-        for read in (read for root in roots for inner in root.with_nested() for read in inner.body.reads_of(name)):
+        bodies = (inner.body for root in roots for inner in root.with_nested())
+        is_own = module is home.module and not home.owner  # a file does not import its own global
+        for read in (read for body in bodies for read in (body.attributes_named if is_own else body.reads_of)(name)):
             is_outside = not objects.is_self(read.base) if isinstance(read, Attr) else _is_imported(read)
             if is_outside and is_part_placed(read):
                 return True

@@ -11,7 +11,7 @@ from torchwise.flow.devices import meetings, placement, programs, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cpu, named, off_cpu, on_cpu, union
 from torchwise.flow.devices.module_history import history
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Ref, fact, remembered
+from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Item, Name, Read, Store, Value
 from torchwise.flow.resolve import attributes, classes, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
@@ -85,8 +85,7 @@ def of_output(module: Ref) -> Devices:
 def is_moved_holder(ref: Ref) -> bool:
     """It is no Module, and its own `to()` or `cpu()` has been called, which may have replaced its fields."""
     read = ref.value
-    made = _moves_by_path(read.function).get(read.path or "", ()) if isinstance(read, Read) else ()
-    return any(each.order < read.order for each in made) and not kinds.is_module(ref)
+    return isinstance(read, Read) and bool(_moves_before(read)) and not kinds.is_module(ref)
 
 
 @fact(on_cycle=False, in_any_run=True)
@@ -177,20 +176,17 @@ def _unchained(value: Value) -> Value:
     return value
 
 
-@remembered(on_cycle={}, in_any_run=True)
-def _moves_by_path(function: Function) -> dict[str, list[Call]]:
-    found: dict[str, list[Call]] = {}
-    for call in function.body.calls:
-        if call.name in MOVES and isinstance(receiver := _unchained(call), Read) and receiver.path:
-            found.setdefault(receiver.path, []).append(call)
-    return found
+def _moves_before(read: Read) -> list[Call]:
+    """Those of the place that is read, since it was assigned."""
+    assigned = max((each.order for each in read.definitions if each), default=0)
+    calls = read.function.body.calls_in(range(assigned, read.order)) if read.path else ()
+    return [each for each in calls if each.name in MOVES and getattr(_unchained(each), "path", None) == read.path]
 
 
 def _last_move(ref: Ref, read: Read) -> Ref | None:
     """The last move of this name since it was assigned, if that can have acted in place."""
-    assigned = max((each.order for each in read.definitions if each), default=-1)
-    for call in reversed(_moves_by_path(read.function).get(read.path or "", ())):
-        if assigned < call.order < read.order and (_is_statement(call) or kinds.is_module(ref)):
+    for call in reversed(_moves_before(read)):
+        if _is_statement(call) or kinds.is_module(ref):
             move = ref.at(call)
             is_passed_by = constants.is_dead(move) or conditions.exclude_each_other(call, read)
             if not is_passed_by and targets.destination(move) is not None:
@@ -215,9 +211,8 @@ def _gains_layer(read: Read) -> bool:
     """It is read after `model.fc = nn.Linear(..)`."""
     if not isinstance(read, Name):
         return False
-    moves = (each for each in _moves_by_path(read.function).get(read.name, ()) if each.order < read.order)
-    since = max((each.order for each in (*read.definitions, *moves) if each), default=read.order)
-    stores = (each for each in read.function.body.stores if since < each.order < read.order)
+    since = max((each.order for each in (*read.definitions, *_moves_before(read)) if each), default=read.order)
+    stores = read.function.body.stores_in(range(since, read.order))
     return any(getattr(_root(each.target), "name", "") == read.name and _adds_layer(each) for each in stores)
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeVar
 
 from torchwise.flow.ir.values import (
     Attr,
@@ -22,12 +24,14 @@ from torchwise.flow.ir.values import (
     Statement,
     Step,
     Store,
+    Unparsed,
     Value,
 )
 
 if TYPE_CHECKING:
     from torchwise.flow.ir.definitions import Function
 
+S = TypeVar("S", bound=Step)
 Environment = dict[str, tuple[Definition | None, ...]]
 
 
@@ -62,6 +66,10 @@ class Body:
         return [value for value in self.values if isinstance(value, Defined)]
 
     @cached_property
+    def unparsed(self) -> list[Unparsed]:
+        return [value for value in self.values if isinstance(value, Unparsed)]
+
+    @cached_property
     def imported_names(self) -> list[str]:
         """The names that only imports assign."""
         return [
@@ -76,6 +84,22 @@ class Body:
     def reads_of(self, name: str) -> list[Name | Attr]:
         """Each `name` and `something.name` in the text."""
         return self._reads.get(name, [])
+
+    def attributes_named(self, name: str) -> list[Attr]:
+        return [each for each in self._reads.get(name, ()) if isinstance(each, Attr)]
+
+    def near(self, value: Value) -> range:
+        """The orders of what stands beside a value: all of a function, or the statements around it in a script."""
+        return range(len(self.values))
+
+    def calls_in(self, orders: range) -> list[Call]:
+        return _within(self.calls, orders)
+
+    def stores_in(self, orders: range) -> list[Store]:
+        return _within(self.stores, orders)
+
+    def calls_near(self, value: Value) -> list[Call]:
+        return self.calls_in(self.near(value))
 
     def bindings_of(self, name: str) -> list[Binding]:
         return self._bindings.get(name, [])
@@ -109,3 +133,8 @@ class Body:
                     if isinstance(listed, Name) and listed.name == holder.name:
                         found.setdefault(holder.name, []).append(loop)
         return found
+
+
+def _within(steps: list[S], orders: range) -> list[S]:
+    start, end = (bisect_left(steps, each, key=attrgetter("order")) for each in (orders.start, orders.stop))
+    return steps[start:end]

@@ -14,9 +14,10 @@ class Budget(enum.Enum):
     CALLERS = 48, "calls of one function"
     CHAINS = 12, "different ways to reach one function"
     FILES = 16, "files searched for one name"
-    SUBCLASSES = 40, "subclasses of one class"
+    SUBCLASSES = 24, "subclasses of one class"
     ALTERNATIVES = 8, "alternatives for one value"
     SEARCHES = 3, "searches for callers that rest on one another"
+    NEARBY = 40, "top-level statements between two that are compared"
     CASES = 8, "conditions tried both ways for one finding"
 
     def __init__(self, limit: int, counted: str) -> None:

@@ -102,10 +102,6 @@ class Function:
         note_read((self.root, "has", word) if self.root.is_module_level else self.root)
         return word in self.root.words
 
-    def units_mentioning(self, word: str) -> list[Unit]:
-        note_read((self.root, "named", word) if self.root.is_module_level else self.root)
-        return [unit for unit in self._units if word in unit.words]
-
     @property
     def words(self) -> frozenset[str]:
         """Those of its units. Unlike `mentions`, this is not noted as a read."""

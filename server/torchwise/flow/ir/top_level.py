@@ -12,10 +12,12 @@ from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.body import Body
+from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.inquiry import note_read
 from torchwise.flow.ir.interpreter.script import Script
-from torchwise.flow.ir.values import Attr, Binding, Defined, Definition, Name, Read, Step, Value
+from torchwise.flow.ir.values import Attr, Binding, Call, Defined, Definition, Name, Read, Step, Store, Unparsed, Value
 from torchwise.flow.ir.watched import WatchedList, WatchedRange
 from torchwise.syntax.units import Unit
 from torchwise.text.lines import common_length
@@ -62,10 +64,35 @@ class TopLevel(Body):
         return self.unwatched.values[self._script.starts[first] : self._script.starts[last + 1]]
 
     def reads_of(self, name: str) -> list[Name | Attr]:
-        return self._named(name, self.unwatched.reads_of(name))
+        note_read((self._code, Attr, name))
+        return self._named(Name, name, self.unwatched.reads_of(name))
+
+    def attributes_named(self, name: str) -> list[Attr]:
+        return self._named(Attr, name, self.unwatched.attributes_named(name))
+
+    def near(self, value: Value) -> range:
+        index, count, reach = self._index_of(value.order), len(self._keys), Budget.NEARBY.limit
+        allows(Budget.NEARBY, max(index, count - 1 - index))
+        first, last = max(index - reach, 0), min(index + reach, count - 1)
+        self._touch_members(first, last)
+        return range(self._script.starts[first], self._script.starts[last + 1])
+
+    def calls_in(self, orders: range) -> list[Call]:
+        self._touch(orders.start, max(orders.start, orders.stop - 1))
+        return self.unwatched.calls_in(orders)
+
+    def stores_in(self, orders: range) -> list[Store]:
+        self._touch(orders.start, max(orders.start, orders.stop - 1))
+        return self.unwatched.stores_in(orders)
 
     def bindings_of(self, name: str) -> list[Binding]:
-        return self._named(name, self.unwatched.bindings_of(name))
+        return self._named(Binding, name, self.unwatched.bindings_of(name))
+
+    @property
+    def unparsed(self) -> list[Unparsed]:
+        note_read((self._code, Unparsed))
+        self.touch(self.unwatched.unparsed)
+        return self.unwatched.unparsed
 
     def touch(self, values: Iterable[Value]) -> None:
         note_read(self._code.key)
@@ -83,12 +110,18 @@ class TopLevel(Body):
         head = common_length(old, members)
         tail = common_length(old[head:][::-1], members[head:][::-1])
         old_inputs = {self._keys[index]: self._inputs(index) for index in range(len(old) - tail, len(old))}
-        changed, outline = self._edited(range(head, len(old) - tail)), self._outline()
+        changed: set[Hashable] = set(self._keys[head : len(old) - tail])
+        found_before, outline = self._searches_into(range(head, len(old) - tail)), self._outline()
         if len(old) == head + tail:  # whoever went from one neighbour to the other has passed the new place
             changed.update(self._keys[max(head - 1, 0) : head + 1] or [code.key])
         self._run(members, head)
         edited = range(head, len(members) - tail)
-        changed |= self._edited(edited) | {Renewed(code.key)} | ({code.key} if outline != self._outline() else set())
+        # A search that found something in a replaced member has read that member.
+        changed |= (
+            (self._searches_into(edited) - found_before)
+            | {Renewed(code.key)}
+            | ({code.key} if outline != self._outline() else set())
+        )
         affected = set[Hashable]()
         for index in range(head, len(members)):
             inputs = self._inputs(index)
@@ -147,16 +180,11 @@ class TopLevel(Body):
             step is None or list.__len__(step.before) > 0,
         )
 
-    def _edited(self, indices: range) -> set[Hashable]:
-        changed: set[Hashable] = set()
-        for index in indices:
-            member, (start, end) = self._script.members[index], self._script.starts[index : index + 2]
-            changed.add(self._keys[index])
-            words = member.words if isinstance(member, Unit) else [member.name]
-            changed.update((self._code, "named", word) for word in words)
-            if any(isinstance(each, Defined) for each in self.unwatched.values[start:end]):
-                changed.add((self._code, "defined"))
-        return changed
+    def _searches_into(self, members: range) -> set[Hashable]:
+        """The keys of the searches that find something in these members."""
+        values = self.unwatched.values[self._script.starts[members.start] : self._script.starts[members.stop]]
+        named = {(self._code, type(each), each.name) for each in values if isinstance(each, Name | Attr | Binding)}
+        return {*named, *((self._code, type(each)) for each in values if isinstance(each, Defined | Unparsed))}
 
     def _outline(self) -> object:
         """What is rare at the top level, and so is not watched by itself."""
@@ -164,8 +192,8 @@ class TopLevel(Body):
         rare = (*body.star_imports, *body.returns, *(loop for loops in body.rewrites.values() for loop in loops))
         return [*map(self.source_of, rare)], set(body.shared_names)
 
-    def _named(self, name: str, found: list[V]) -> list[V]:
-        note_read((self._code, "named", name))
+    def _named(self, form: type, name: str, found: list[V]) -> list[V]:
+        note_read((self._code, form, name))
         self.touch(found)
         return found
 
@@ -173,7 +201,7 @@ class TopLevel(Body):
         note_read(self._code)
 
     def _read_defined(self, found: list[Defined]) -> None:
-        note_read((self._code, "defined"))
+        note_read((self._code, Defined))
         self.touch(list.__iter__(found))
 
     def _read_uses(self, definition: Definition, reads: list[Read]) -> None:

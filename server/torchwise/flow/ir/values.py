@@ -47,6 +47,16 @@ class Statement:
                 break
             yield value
 
+    def and_later(self) -> Iterator[Statement]:
+        """This statement, then those after it in its suite that compute anything."""
+        yield (last := self)
+        for value in self.function.body.values[self.values[0].order :] if self.values else ():
+            beside = next((each for each in value.statement.lineage() if each.siblings is self.siblings), None)
+            if beside is None and self.parent:
+                return
+            if beside and beside is not last:
+                yield (last := beside)
+
     def lineage(self) -> Iterator[Statement]:
         """This statement, then those around it."""
         statement: Statement | None = self

@@ -69,8 +69,8 @@ def is_model_if_called(ref: Ref) -> bool:
 def is_switched_nearby(value: Value) -> bool:
     """Its own function calls `eval()` on the same expression, such as `trainer.model` or `nets["critic"]`."""
     path = getattr(value, "path", None)
-    switches = value.function.body.reads_of("eval") if path else ()
-    return any(isinstance(each, Attr) and getattr(each.base, "path", None) == path for each in switches)
+    calls = value.function.body.calls_near(value) if path and value.function.mentions("eval") else ()
+    return any(each.name == "eval" and getattr(each.receiver, "path", None) == path for each in calls)
 
 
 def _is_given_to_hook(source: Ref) -> bool:

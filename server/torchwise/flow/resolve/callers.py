@@ -13,7 +13,7 @@ from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.source_files import Module, is_test_file
-from torchwise.flow.ir.values import Attr, Binding, Call, Const, Name, Read, Unparsed, Value
+from torchwise.flow.ir.values import Attr, Binding, Call, Const, Name, Read, Value
 from torchwise.flow.resolve import assumptions, calls, classes, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name, files_naming, qualified_name, resolve
 from torchwise.text.words import definition_word
@@ -132,7 +132,7 @@ class _Search:
             yield from self._reads(function.name, owner.scope if owner else function)
             return
         yield from self._reads(owner.name, owner.scope)
-        for child in classes.subclasses(owner):
+        for child in first(Budget.FILES, classes.subclasses(owner)):
             constructor = classes.method(classes.lineage(child), "__init__")
             if constructor is function:
                 yield from self._reads(child.name, child.scope)
@@ -193,13 +193,12 @@ class _Search:
         if self.function.owner is None:
             return root.name != word or root.unit.text.count(word) > 1
         use = rf"\b{word}\s*\(" if self.function.name == "__init__" else rf"\.\s*{word}\b"
-        return any(re.search(use, unit.text) for unit in root.units)
+        return root.is_module_level or any(re.search(use, unit.text) for unit in root.units)
 
     def _reads_in(self, root: Function, word: str) -> Iterator[Name | Attr]:
         for inner in root.with_nested():
             if inner.is_module_level or inner.body.is_broken:
-                broken = (value for value in inner.body.values if isinstance(value, Unparsed))
-                self.has_broken_caller |= any(word in value.words for value in broken)
+                self.has_broken_caller |= any(word in value.words for value in inner.body.unparsed)
             yield from inner.body.reads_of(word)
 
     def _modules(self, name: str, home: Function) -> Iterator[Module]:

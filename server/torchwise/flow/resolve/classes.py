@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import libcst as cst
 
-from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.allowance import allows, first
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import current
@@ -18,6 +18,7 @@ from torchwise.flow.resolve.names import files_naming, resolve
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import canonical
 from torchwise.spec.pytorch.modules import OTHER_FORWARD_PACKAGES
+from torchwise.text.words import base_word
 
 #: Stands in `library_bases` for a base class that cannot be found.
 UNKNOWN_BASE = "?"
@@ -65,9 +66,12 @@ def is_abstract(function: Function) -> bool:
 @shared(on_cycle=())
 def subclasses(cls: Class) -> Sequence[Class]:
     """The project's classes that inherit from it, at any depth. Of a very common base, only the first."""
-    direct = list(_direct_subclasses(cls))
-    deeper = (each for child in first(Budget.SUBCLASSES, direct) for each in subclasses(child))
-    return list(dict.fromkeys([*direct, *deeper]))
+    found = [cls]
+    for parent in found:
+        if not allows(Budget.SUBCLASSES, len(found)):
+            break
+        found += [each for each in _direct_subclasses(parent) if each not in found]
+    return found[1:]
 
 
 @shared(on_cycle=Kind.UNKNOWN)
@@ -124,8 +128,9 @@ def _looks_like_module(cls: Class, bases: Sequence[str]) -> bool:
 
 def _direct_subclasses(cls: Class) -> Iterator[Class]:
     program = current().program
-    paths = files_naming(cls.name, cls.module)
-    if len(paths) > Budget.SUBCLASSES.limit:
+    inheriting = set(program.files_mentioning(base_word(cls.name)))
+    paths = [path for path in files_naming(cls.name, cls.module) if path in inheriting] if inheriting else []
+    if len(paths) > Budget.FILES.limit:
         importers = set(program.files_mentioning(cls.module.stem))
         paths = first(Budget.SUBCLASSES, [path for path in paths if path in importers] or paths)
     others = (program.module(path) for path in paths if path != cls.module.path)

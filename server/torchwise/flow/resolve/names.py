@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Defined, Definition, Imported, Name, Param, Value
 from torchwise.spec.names import LIBRARIES, canonical
 from torchwise.spec.tables.operations import LAYERS, OPERATIONS
-from torchwise.text.words import attribute_word, class_word, definition_word
+from torchwise.text.words import attribute_word, class_word, definition_word, star_word
 
 _STATIC = (Name, Attr, Imported, Defined)
 _BUILTINS = frozenset(dir(builtins))
@@ -174,24 +175,40 @@ def _member(base: Target, name: str) -> Target | None:
     if not isinstance(base, Package):
         return f"{base}.{name}"
     definitions = _package_definitions(base, name)
-    if target := _common_target(definitions) if definitions else None:
-        return target
-    inner = _module(f"{base.dotted}.{name}".lstrip("."), base.level, base.importer)
+    return (_common_target(definitions) if definitions else None) or _submodule(base, name)
+
+
+def _submodule(package: Package, name: str) -> Package | None:
+    inner = _module(f"{package.dotted}.{name}".lstrip("."), package.level, package.importer)
     return inner if isinstance(inner, Package) else None
 
 
 def _package_definitions(package: Package, name: str) -> Sequence[Definition]:
     module = current().program.module(package.path) if package.path.endswith(".py") else None
-    return global_definitions((module, name)) if module else ()
+    if module is None or (module.star_imports and not module.global_definitions(name) and _submodule(package, name)):
+        return ()
+    return global_definitions((module, name))
 
 
 def _star_imported(module: Module, name: str) -> Sequence[Definition]:
     for star in reversed(module.star_imports):
         package = _module(star.module, star.level, module)
-        definitions = _package_definitions(package, name) if isinstance(package, Package) else ()
+        may_offer = isinstance(package, Package) and _may_offer(package.path, name)
+        definitions = _package_definitions(package, name) if isinstance(package, Package) and may_offer else ()
         if definitions and not all(_imports_from(each.value, module) for each in definitions):
             return definitions
     return ()
+
+
+def _may_offer(path: str, name: str) -> bool:
+    """By the word index, which spares loading the thousands of modules that a large package's stars lead to."""
+    is_package = os.path.basename(path) == "__init__.py"
+    top = os.path.join(os.path.dirname(path), "") if is_package else path
+    for word in (definition_word(name) if name in _BUILTINS else name, star_word(leaves_package=is_package)):
+        paths = current().program.files_mentioning(word)
+        if (index := bisect_left(paths, top)) < len(paths) and paths[index].startswith(top):
+            return True
+    return False
 
 
 def _imports_from(value: Value, module: Module) -> bool:

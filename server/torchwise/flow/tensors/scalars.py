@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Const, Item, Op, Part, Read
@@ -18,26 +18,24 @@ _COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 _KEEP_BATCH = ("pool1d", "pool2d", "pool3d", "interpolate", "linear", "conv1d", "conv2d")
 
 
-def terms(ref: Ref) -> Sequence[Ref]:
-    """The sources of a value and, where it is a sum or a product, those of its operands."""
-    queue = list(sources.sources(ref))
-    found = []
-    for source in queue:
-        value = source.value
+def terms(ref: Ref) -> Iterator[Ref]:
+    """The sources of a value and, where it is a sum or a product, those of its operands. The nearest come first."""
+    queue, seen = [ref], {ref}
+    for each in queue:
+        value, earlier = each.value, sources.upstream(each)
         if isinstance(value, Op) and value.operator in _ARITHMETIC:
-            parts = (each for operand in value.operands for each in sources.sources(source.at(operand)))
-            queue += [each for each in dict.fromkeys(parts) if each not in queue]
-        else:
-            found.append(source)
-    return found
+            earlier = [each.at(operand) for operand in value.operands]
+        elif each in earlier:
+            yield each
+        queue += [part for part in dict.fromkeys(earlier) if part not in seen]
+        seen.update(earlier)
 
 
 def extraction(ref: Ref) -> Ref | None:
     """The `.item()` or `float(..)` that a value comes from, if it is a Python number on every path."""
-    found = terms(ref)
-    extracted = [each for each in found if _extracts(each)]
-    are_numbers = all(each in extracted or _is_plain_number(each) for each in found)
-    return extracted[0] if extracted and are_numbers else None
+    if kinds.is_tensor(ref) or not all(_extracts(each) or _is_plain_number(each) for each in terms(ref)):
+        return None
+    return next(filter(_extracts, terms(ref)), None)
 
 
 def is_used_as_tensor(ref: Ref) -> bool:

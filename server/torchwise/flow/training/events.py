@@ -85,7 +85,8 @@ def events_beside(subject: Value | Ref, *actions: Action) -> list[Event]:
     """Those written in the same function."""
     ref = as_ref(subject)
     body = ref.value.function.body
-    found = (event(ref.at(step)) for step in (*body.calls, *body.stores))
+    near = body.near(ref.value)
+    found = (event(ref.at(step)) for step in (*body.calls_in(near), *body.stores_in(near)))
     return [each for each in found if each and each.action in actions]
 
 

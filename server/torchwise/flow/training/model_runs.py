@@ -95,7 +95,7 @@ def model_of(call: Call) -> Value:
 def stretch(call: Call) -> list[Call]:
     """The calls of the same model in this function, with no training or change of mode between them and this one."""
     path = getattr(model_of(call), "path", None)
-    steps = call.function.body.calls
+    steps = call.function.body.calls_near(call)
     at = steps.index(call)
     found = [call]
     for side in (reversed(steps[:at]), steps[at + 1 :]):

@@ -52,7 +52,7 @@ def index_zero_dim(item: Item) -> Iterator[Finding]:
     if tensor is None:
         return
     is_scalar = _is_scalar(tensor)
-    terms = scalars.terms(Ref(tensor))
+    terms = list(scalars.terms(Ref(tensor)))
     criteria = (
         each.at(each.value.func) for each in terms if isinstance(each.value, Call) and layers.called_layer(each)
     )

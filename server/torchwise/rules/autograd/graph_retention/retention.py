@@ -73,7 +73,7 @@ def _may_meet_graph(function: Function) -> bool:
     """It may run a model or a backward pass. What a forward pass collects is for its caller to differentiate."""
     if function.name in ("__init__", "forward") or function.body_of or roles.is_on_forward_path(function):
         return False
-    return any(map(may_be_model_call, function.body.calls))
+    return function.is_module_level or any(map(may_be_model_call, function.body.calls))
 
 
 def _retained(total: Accumulation, loops: Sequence[Loop]) -> Retention | None:
@@ -103,7 +103,7 @@ def _retained(total: Accumulation, loops: Sequence[Loop]) -> Retention | None:
 
 
 def _trains_otherwise(step: Value) -> bool:
-    passes = filter(is_differentiation, step.function.body.calls)
+    passes = filter(is_differentiation, step.function.body.calls_near(step))
     return any(conditions.exclude_each_other(each, step) for each in passes)
 
 
@@ -113,7 +113,7 @@ def _is_short(loop: Loop, total: Accumulation) -> bool:
     listed = loop.iterable.children() if loop.iterable and is_wrapped else [loop.iterable]
     if any(getattr(each, "is_exact", False) for each in listed) or _has_few_turns(loop):
         return True
-    steps = [each for each in loop.function.body.calls if each.name == "step" and each.is_discarded]
+    steps = [each for each in loop.function.body.calls_near(loop) if each.name == "step" and each.is_discarded]
     if inside := list(filter(loop.holds, steps)):
         return any(
             each.block and totals.is_emptied(total, each.block.contents())

@@ -8,14 +8,15 @@ from torchwise.flow.ir.allowance import attempt
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call
 from torchwise.rules.autograd.missing_no_grad.harm import is_costly
-from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_passes, stands_in_training
+from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_pass, idle_passes, stands_in_training
 from torchwise.rules.autograd.missing_no_grad.regions import Region, can_decorate, regions
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
 @rule(Severity.WARNING, fixes=["with-block", "decorator"], yields_to=["graph-broken"])
-def missing_no_grad(function: Function) -> Iterator[Finding]:
+def missing_no_grad(call: Call) -> Iterator[Finding]:
     """A forward pass that is never differentiated runs with autograd on.
 
     ## Why it matters
@@ -60,18 +61,22 @@ def missing_no_grad(function: Function) -> Iterator[Finding]:
     ## When to ignore
     When code that torchwise cannot see differentiates the output, or calls this function under `no_grad`.
     """
-    passes = idle_passes(function)
-    for group in _evaluations(regions(passes)):
-        members = [each for region in group for each in region.passes]
-        costly = next((each for each in members if attempt(is_costly, each.call, False)), None)
-        shown = costly or members[0]
+    passes = idle_passes(call) if idle_pass(call) else []
+    groups = (each for each in _evaluations(regions(passes)) if any(one.call is call for one in _members(each)))
+    members = _members(group := next(groups, []))
+    costly = next((each for each in members if attempt(is_costly, each.call, False)), None)
+    if members and (shown := costly or members[0]).call is call:
         yield Finding(
             shown.call,
             _message(shown),
             related=list(_related(shown, members)),
-            fixes=[_with_blocks(group), _decorator(function, passes)],
+            fixes=[_with_blocks(group), _decorator(call.function, passes)],
             severity=None if costly else Severity.HINT,
         )
+
+
+def _members(group: Sequence[Region]) -> list[IdlePass]:
+    return [each for region in group for each in region.passes]
 
 
 def _evaluations(found: Sequence[Region]) -> list[list[Region]]:

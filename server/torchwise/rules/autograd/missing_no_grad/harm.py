@@ -18,7 +18,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.autograd.missing_no_grad.idle_passes import (
     IdlePass,
     computes_for_others,
-    idle_passes,
+    idle_pass,
     stands_in_training,
 )
 from torchwise.spec.pytorch.autograd import CHOICES, MADE_UP, TAKE_ONLY_FORM
@@ -29,7 +29,8 @@ _SIZES = ("shape", "size", "numel")
 
 @remembered(on_cycle=False, in_any_run=True)
 def is_costly(call: Call) -> bool:
-    idle = next(each for each in idle_passes(call.function) if each.call is call)
+    idle = idle_pass(call)
+    assert idle is not None
     if idle.fate.backward or computes_for_others(call.function) or _is_only_checked(idle) or _is_probe(idle):
         return False
     return any(_is_costly_in(each, idle) for each in nesting.activations(idle.model_call, _loops))

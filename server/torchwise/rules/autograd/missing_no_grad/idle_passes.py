@@ -44,22 +44,24 @@ class IdlePass(NamedTuple):
     inner: Sequence[Ref] = ()
 
 
-@remembered(on_cycle=(), in_any_run=True)
-def idle_passes(function: Function) -> Sequence[IdlePass]:
-    """A helper's pass is listed for the helper if all its callers waste it, and else for each caller that does."""
+def idle_passes(call: Call) -> list[IdlePass]:
+    """Those beside a call."""
+    return [each for each in map(idle_pass, call.function.body.calls_near(call)) if each]
+
+
+@remembered(on_cycle=None, in_any_run=True)
+def idle_pass(call: Call) -> IdlePass | None:
+    """A helper's pass counts for the helper if all its callers waste it, and else for each caller that does."""
+    function = call.function
     if function.name in ("<lambda>", "__init__") or function.body_of:
-        return ()
-    candidates = [call for call in function.body.calls if _may_run_model(call)]
-    if not candidates or roles.is_test(function):
-        return ()
+        return None
+    if not _may_run_model(call) or roles.is_test(function):
+        return None
     if computes_for_others(function):
-        found = [attempt(_detached_pass, call, None) for call in candidates if function.mentions("detach")]
-    else:
-        # A helper that is called for its effect answers for its own passes, unless its callers differ in mode.
-        may_differ = function.mentions("eval") or any(map(function.module.mentioning, SWITCH_WORDS))
-        used = (call for call in candidates if may_differ or not call.is_discarded or call.loops())
-        found = [attempt(_idle_pass, call, None) for call in used]
-    return [each for each in found if each]
+        return attempt(_detached_pass, call, None) if function.mentions("detach") else None
+    # A helper that is called for its effect answers for its own passes, unless its callers differ in mode.
+    may_differ = function.mentions("eval") or any(map(function.module.mentioning, SWITCH_WORDS))
+    return attempt(_idle_pass, call, None) if may_differ or not call.is_discarded or call.loops() else None
 
 
 def computes_for_others(function: Function) -> bool:
@@ -69,7 +71,7 @@ def computes_for_others(function: Function) -> bool:
 def stands_in_training(site: Ref) -> bool:
     """Its own loop, or without one its function, clears or computes gradients."""
     loops = site.value.loops()
-    around = (each for each in (loops[0].contents() if loops else site.value.function.body.calls))
+    around = (each for each in (loops[0].contents() if loops else site.value.function.body.calls_near(site.value)))
     steps = (
         each for each in around if isinstance(each, Call) and (each.name == "zero_grad" or is_differentiation(each))
     )
@@ -159,7 +161,7 @@ def _evaluation_switch(call: Call, model_call: Ref) -> Ref | None:
 def _last_switch(site: Ref) -> Ref | None:
     """The last `eval()` or `train()` above a call in its own function, on what it calls or a holder of that."""
     path = f"{getattr(site.value.children()[0], 'path', None)}."
-    for each in reversed(site.value.function.body.calls):
+    for each in reversed(site.value.function.body.calls_near(site.value)):
         is_above = each.order < site.value.order and modes.is_switch(each)
         if is_above and isinstance(each.receiver, Read) and path.startswith(f"{each.receiver.path}."):
             return None if conditions.extra_guards(site.at(each), site) else site.at(each)
@@ -207,7 +209,7 @@ def _model_calls(ref: Ref) -> Iterator[Ref]:
 
 
 def _is_listed(call: Value) -> bool:
-    return any(each.call is call for each in idle_passes(call.function))
+    return isinstance(call, Call) and idle_pass(call) is not None
 
 
 @remembered(on_cycle=False)

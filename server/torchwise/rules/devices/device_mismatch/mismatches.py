@@ -75,9 +75,9 @@ def is_worth_searching(function: Function) -> bool:
     if not programs.speaks_of_gpu(function.module):
         return False
     calls = function.body.calls
-    if any(map(_names_device, calls)):
+    if function.is_module_level or any(map(_names_device, calls)):
         return True
-    is_driver = function.is_module_level or any(map(function.mentions, DRIVER_WORDS))
+    is_driver = any(map(function.mentions, DRIVER_WORDS))
     return (is_driver or any(map(_makes_tensor, calls))) and roles.module_class(function) is None
 
 

@@ -48,7 +48,7 @@ def is_shown(value: Value, whole: Value) -> bool:
         return False
     if isinstance(value, Call) and value.receiver and not callee_name(value):
         return purity.is_displayed(whole)  # a method such as `x.to(d)` is meant to act
-    for each in statement.siblings[statement.siblings.index(statement) :]:
+    for each in statement.and_later():
         shown = next((part for part in each.values if part.is_discarded), None)
         if shown is None or (isinstance(shown, Call) and shown.name not in purity.PURE_NAMES):
             break

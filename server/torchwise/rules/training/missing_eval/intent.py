@@ -87,7 +87,8 @@ def _is_validation(switch: Ref, run: Run) -> bool:
         loaders.runs_over_batches(each) or events.trains(each) for each in nesting.loops_around(run.site)
     ):
         return False
-    later = list(map(run.site.at, run.site.value.function.body.values[run.site.value.order :]))
+    body = run.site.value.function.body
+    later = list(map(run.site.at, body.values[run.site.value.order : body.near(run.site.value).stop]))
     helpers = [
         Ref(value, frame)
         for each in later

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 import libcst as cst
 
 from torchwise.fixes import statements, training
@@ -24,7 +26,7 @@ def switch_to_eval(call: Call, run: Run) -> Fix | None:
     if not _training_follows(run):
         return unsafe("eval", f"Call `{model.text}.eval()` first", switch)
     later = (each for other in model_runs.stretch(call) for each in other.statement.lineage())
-    last = max((each for each in later if each.siblings is first.siblings), key=first.siblings.index)
+    last = max((each for each in later if each.siblings is first.siblings), key=lambda each: each.values[0].order)
     title = f"Call `{model.text}.eval()` first, and `train()` afterwards"
     return unsafe("eval-and-restore", title, switch, _restore(first, last, f"{model.text}.train()"))
 
@@ -53,7 +55,7 @@ def _training_follows(run: Run) -> bool:
 
 
 def _restore(first: Statement, last: Statement, text: str) -> Changes:
-    region = first.siblings[first.siblings.index(first) : first.siblings.index(last) + 1]
+    region = takewhile(lambda each: each.values[0].order <= last.values[0].order, first.and_later())
     if not any(isinstance(each, Return) for statement in region for each in statement.walk()):
         return statements.insert_below(last, text)
     opening = statements.wrap_in_block(first, last, "try:")

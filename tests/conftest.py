@@ -1,8 +1,11 @@
+import inspect
 import os
 import platform
 from datetime import date
 
 import pytest
+
+from torchwise.project.stack import on_deep_stack
 
 pytest_plugins = ["tests.runtime.fixtures"]
 
@@ -19,6 +22,16 @@ def _isolated_environment(tmp_path_factory):
     os.environ["TORCHWISE_STRICT"] = "1"
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "FORCE_COLOR"):
         os.environ.pop(name, None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """The analysis expects the deep stack that the command line and the server give it."""
+    if pyfuncitem.path.parent.name not in ("rules", "flow", "engine"):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    on_deep_stack(lambda: pyfuncitem.obj(**arguments))
+    return True
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -103,7 +103,7 @@ def test_a_keystroke_in_a_long_script_redoes_no_more_than_in_a_short_one(monkeyp
     redone, run_rules = [], checker.run_rules
     monkeypatch.setattr(checker, "run_rules", lambda *given: redone.append(given[1]) or run_rules(*given))
     counts = []
-    for size in (3, 12):
+    for size in (8, 20):
         sources = cells(size)
         workspace = workspace_of({"a.py": "".join(sources)})
         assert workspace.check(path_of("a.py")) == []

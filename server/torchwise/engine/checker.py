@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
+from torchwise.engine.catalogue import UNUSED_SUPPRESSION
 from torchwise.engine.diagnostics import Diagnostic, Location, Note, Repair
 from torchwise.engine.dispatch import Outcome, Placed, RuleSet, log, run_rules
 from torchwise.engine.scopes import Scope, scopes_of
@@ -20,7 +22,8 @@ from torchwise.syntax.units import Place
 from torchwise.text.document import Document, Edit, Span
 
 #: Less code than this, in characters, is checked within a few milliseconds.
-_WORTH_PUTTING_OFF = 4000
+_WORTH_PUTTING_OFF = 1200
+_PATIENCE_SECONDS = 0.4
 
 
 class Checker:
@@ -48,6 +51,17 @@ class Checker:
         if sum(len(unit.text) for scope in waiting for unit in scope.units) < _WORTH_PUTTING_OFF:
             return self.check(module, selection)
         return self._diagnostics(module, selection, put_off=set(waiting))
+
+    def progress(self, module: Module, selection: Selection) -> Iterator[list[Diagnostic]]:
+        """While a file's first check takes long, what has been found so far."""
+        rules, scopes, started = _rules(selection.names), scopes_of(module), time.monotonic()
+        partial = selection._replace(names=selection.names - {UNUSED_SUPPRESSION})
+        found: list[Placed] = []
+        for scope in scopes if self._scopes.get(module.path) is None else ():
+            new = self._outcome(scope, rules).findings
+            found += new
+            if new and time.monotonic() - started > _PATIENCE_SECONDS:
+                yield self._finished(module, found, partial)
 
     def outcomes(self, module: Module) -> list[Outcome]:
         """What the last check of a file read, and which rules failed in it."""
@@ -78,6 +92,9 @@ class Checker:
         self._scopes[module.path] = set(scopes)
         for scope in scopes:
             found += self._last_findings(scope) if scope in put_off else self._outcome(scope, rules).findings
+        return self._finished(module, found, selection)
+
+    def _finished(self, module: Module, found: Sequence[Placed], selection: Selection) -> list[Diagnostic]:
         diagnostics = [self._diagnostic(each, module.document, selection) for each in _root_causes(found)]
         kept = apply_suppressions(module, diagnostics, selection)
         return sorted(kept, key=lambda each: (each.location.span, each.rule))

@@ -23,6 +23,8 @@ from torchwise.project.installed import InstalledPackages
 from torchwise.project.settings import CONFIG_NAMES, SettingsError, SettingsFinder
 from torchwise.project.workspace import Change, Workspace
 
+_MOST_READERS = 6
+
 log = logging.getLogger("torchwise")
 
 
@@ -52,6 +54,7 @@ class Session:
         if self._workspace is None:
             settings = SettingsFinder(on_error=lambda error: self.complain(f"{error}. Using the defaults."))
             self._workspace = Workspace(settings, self.installed, self.options.choice, self.folders)
+            self._workspace.readers = min(os.cpu_count() or 1, _MOST_READERS)
             for buffer in self.buffers.by_uri.values():
                 self._workspace.set_text(buffer.path, buffer.analysed)
         return self._workspace

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -14,7 +15,7 @@ from torchwise.flow.ir.program import Import
 from torchwise.project.discovery import is_source, walk
 from torchwise.project.disk import Stamp, read_bytes, stamp
 from torchwise.project.settings import Settings, SettingsError, SettingsFinder
-from torchwise.project.word_index import WordIndex
+from torchwise.project.word_index import WordIndex, saved_words, words_of
 from torchwise.spec.names import FRAMEWORKS
 from torchwise.text.document import Document, InputError
 from torchwise.text.stored import decode
@@ -28,12 +29,13 @@ log = logging.getLogger("torchwise")
 
 class ProjectFiles:
     def __init__(
-        self, root: str, settings: SettingsFinder, overlays: Mapping[str, Document], annex: str | None = None
+        self, root: str, settings: SettingsFinder, overlays: Mapping[str, Document], annex: str | None, readers: int
     ) -> None:
         self.root = root
         #: A folder that the walk from the root does not reach, and that is searched first.
         self.annex = annex
         self._settings = settings
+        self._readers = readers
         #: Unsaved text, which counts instead of the disk's.
         self._overlays = overlays
         self._imports: dict[Import, str | None] = {}
@@ -98,7 +100,7 @@ class ProjectFiles:
         self._stamps.pop(path, None)
         if not self.is_indexed:
             return set()
-        return self._index.update(path, self.document(path) if path in self.scripts else None)
+        return self._index.update(path, words_of(self.document(path) if path in self.scripts else None))
 
     def relist(self, added: Collection[str], removed: Collection[str]) -> list[Import]:
         """Takes files that have come and gone, and returns the imports that now lead elsewhere."""
@@ -118,8 +120,12 @@ class ProjectFiles:
     @cached_property
     def _index(self) -> WordIndex:
         index = WordIndex()
-        for path in sorted(self.scripts):
-            index.update(path, self.document(path))
+        paths = sorted(self.scripts)
+        saved = [path for path in paths if path not in self._overlays]
+        self._stamps |= {path: stamp(path) for path in saved if path not in self._stamps}
+        with closing(saved_words(saved, self._readers)) as found:
+            for path in paths:
+                index.add(path, words_of(self._overlays[path]) if path in self._overlays else next(found))
         return index
 
     @cached_property

@@ -44,6 +44,8 @@ class Workspace:
         self.settings = settings
         self.installed = installed
         self.pins = Pins()
+        #: How many processes may read a large project's words.
+        self.readers = 1
         self._overrides = overrides
         self._folders = sorted(folders, key=len, reverse=True)
         self._overlays: dict[str, Document] = {}
@@ -66,7 +68,7 @@ class Workspace:
 
     def files_in(self, root: str, annex: str | None = None) -> ProjectFiles:
         if (root, annex) not in self._files:
-            self._files[root, annex] = ProjectFiles(root, self.settings, self._overlays, annex)
+            self._files[root, annex] = ProjectFiles(root, self.settings, self._overlays, annex, self.readers)
         return self._files[root, annex]
 
     def torch_versions(self, path: str) -> TorchVersions:
@@ -96,6 +98,8 @@ class Workspace:
 
     def stages(self, path: str) -> Iterator[list[Diagnostic]]:
         """The findings as they become known. The last are those of `check`."""
+        if module := self.module(path):
+            yield from self.checker(path).progress(module, self.selection(path))
         yield self.preview(path)
         yield self.check(path)
 

@@ -257,6 +257,11 @@ def _ends_in_tensor(transform: Ref) -> bool:
 def _operator(ref: Ref, op: Op) -> Kind:
     if op.operator in ("not", "is", "is not", "in", "not in"):
         return Kind.NUMBER
+    # One tensor settles it. What is computed in place is asked first, since a name may lead through all its callers.
+    computed = (each for each in op.operands if isinstance(each, Call | Op))
+    may_spread = op.operator == "%" or any(isinstance(each, Collection) for each in op.operands)
+    if not may_spread and any(kinds(ref.at(each)) == {Kind.TENSOR} for each in computed):
+        return Kind.TENSOR
     operands = [kinds(ref.at(operand)) for operand in op.operands]
     if op.operator == "%" and Kind.STRING in operands[0]:
         return Kind.STRING

@@ -9,7 +9,7 @@ from torchwise.flow.autograd.fate import is_differentiation
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import remembered
 from torchwise.flow.ir.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Part, Read, Value
-from torchwise.flow.resolve import kinds
+from torchwise.flow.resolve import calls, kinds
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.autograd import PASS_NAMES
@@ -29,7 +29,8 @@ def loss_of(backward: Call) -> Value | None:
     if backward.name not in PASS_NAMES or not is_differentiation(backward):
         return None
     if callee_name(backward) or (backward.args and backward.receiver and not kinds.is_tensor(backward.receiver)):
-        return backward.argument(0, "outputs")
+        is_by_hand = not callee_name(backward) and (len(backward.args) > 1 or calls.callees(backward))
+        return None if is_by_hand else backward.argument(0, "outputs")
     return backward.receiver
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torchwise.flow.autograd import losses
 from torchwise.flow.devices import device_tests, loader_batches, meetings, module_moves, placement, programs, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, presumed, union
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Collection, Const, Item, Name, Op, Part, Store, Value
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Item, Name, Op, Part, Read, Store, Value
 from torchwise.flow.resolve import containers, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import arrays, shapes
@@ -53,6 +54,8 @@ def of_selection(ref: Ref, found: Devices) -> Devices:
     """An item of a tensor on `found`."""
     value = ref.value
     if isinstance(value, Item):
+        if isinstance(value.base, Attr) and value.base.name == "data" and _is_scalar(ref.at(value.base.base)):
+            return ()  # it was the way to take a loss's number, and now raises
         indices = value.index.items if isinstance(value.index, Collection) else [value.index]
         if any(containers.is_slice(each) or (isinstance(each, Const) and each.value is None) for each in indices):
             return _with_scalar(found, may_be_scalar=False)
@@ -63,6 +66,11 @@ def of_selection(ref: Ref, found: Devices) -> Devices:
     elif isinstance(value, Part) and isinstance(value.base, Call):
         return found
     return _with_scalar(found, may_be_scalar=not (has_cpu(found) and shapes.rank(ref)))
+
+
+def _is_scalar(ref: Ref) -> bool:
+    made = ref.value.definitions if isinstance(ref.value, Read) else ()
+    return shapes.rank(ref) == 0 or any(each and each in losses.shares(each.function) for each in made)
 
 
 def _is_index_tensor(index: Ref) -> bool:

@@ -7,6 +7,8 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import leaves, nodes
 from torchwise.flow.autograd.lineage import lineage
 from torchwise.flow.control import conditions
+from torchwise.flow.devices import placement, resolution, targets
+from torchwise.flow.devices.device import Where, has_cpu
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Binding, Call, Collection, Const, Definition, Item, Op, Store, Value
 from torchwise.flow.resolve import callers, constants, kinds, objects, roles, sources, uses
@@ -110,6 +112,10 @@ def _makes_new_tensor(step: Call | Op, leaf: Call) -> bool:
 
 def _is_there_already(leaf: Ref, move: Call) -> bool:
     """The leaf is made from something that has been put where it is now sent."""
+    data = leaf.value.argument(0, "data") if isinstance(leaf.value, Call) and leaf.frame else None
+    placed = resolution.resolved(placement.devices(leaf.at(data))) if data and targets.is_move(move) else ()
+    if not has_cpu(placed) and any(each.where is Where.NAMED for each in placed):
+        return True
     made = list(lineage([leaf]))
     if move.name == "cuda":
         return any(isinstance(each.value, Call) and _places(each.value) for each in made)

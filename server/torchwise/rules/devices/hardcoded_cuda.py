@@ -6,11 +6,11 @@ from torchwise.fixes import expressions
 from torchwise.fixes.devices import input_device, tensor_device
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.control import conditions
-from torchwise.flow.devices import Where, device_tests, placement, programs, targets
+from torchwise.flow.devices import Where, device_tests, placement, programs, resolution, targets
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Choice, Const, Name, Op, Param, Read, Value, With
-from torchwise.flow.resolve import attributes, callers, classes, constants, kinds, objects, roles
+from torchwise.flow.resolve import activations, attributes, callers, classes, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.names import TENSOR_MEMBERS
@@ -26,8 +26,9 @@ def hardcoded_cuda(call: Call) -> Iterator[Finding]:
     The Module then fails on the CPU and on Apple's GPUs. `"cuda"` means the current GPU, so it also fails when the
     Module is on another one, as after `model.to("cuda:1")`.
 
-    It is a hint under a flag or a test such as `x.is_cuda`, and in a program that calls `torch.cuda.set_device`.
-    Such code runs wherever its author means it to, and fails only on a second GPU.
+    It is a hint under a flag or a test such as `x.is_cuda`, in a program that calls `torch.cuda.set_device`, and where
+    the Module itself is only ever moved by `.cuda()`. Such code runs wherever its author means it to, and fails only
+    on a second GPU.
 
     ## Example
     ```python
@@ -57,7 +58,7 @@ def hardcoded_cuda(call: Call) -> Iterator[Finding]:
         return
     index = _gpu_index(call)
     gpu = "the current GPU" if index is None else f"GPU {index}"
-    is_harmless = _is_optional(call) or programs.chooses_current_gpu(function.module)
+    is_harmless = _is_optional(call) or programs.chooses_current_gpu(function.module) or _always_runs_on_cuda(function)
     place = "GPU" if _is_optional(call) else "device"
     yield Finding(
         call,
@@ -66,6 +67,14 @@ def hardcoded_cuda(call: Call) -> Iterator[Finding]:
         [_follow_input(alike)],
         severity=Severity.HINT if is_harmless else None,
     )
+
+
+def _always_runs_on_cuda(function: Function) -> bool:
+    """Every instance that we see called is moved by a literal `.cuda()`, so the program runs nowhere else anyway."""
+    frames = activations.activations(function) if function.owner else ()
+    own = (resolution.resolved(placement.devices(Ref(function.body.params[0], frame))) for frame in frames)
+    moves = [each.origin.value if each.origin else None for found in own for each in found]
+    return bool(moves) and all(isinstance(each, Call) and _names_cuda(each) and not each.guards() for each in moves)
 
 
 def _names_cuda(call: Call) -> bool:

@@ -124,3 +124,8 @@ def affine_position(layer: str) -> int | None:
         if name.startswith(("BatchNorm", "InstanceNorm", "GroupNorm"))
         else None
     )
+
+
+def is_light_layer(dotted: str) -> bool:
+    """One of torch's layers whose activations for a sample are a few vectors."""
+    return dotted.startswith("torch.nn.") and not re.search("Conv.*[23]d|Transformer|Attention", dotted)

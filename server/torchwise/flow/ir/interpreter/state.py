@@ -150,9 +150,10 @@ class State:
             for step in self.frontier:
                 step.after.append(head)
             self._carry(head)
-            self.environment = merge([loop.before, self.environment])
+            self.environment = merge([loop.before, self.environment]) | _targets(head, self.environment)
         else:
-            self.environment, self.frontier = loop.before, [head] if head.before else []
+            is_left_at_once = head.iterable is not None and bool(loop.breaks)  # `for x in loader: break`
+            self.environment, self.frontier = loop.before, [head] if head.before and not is_left_at_once else []
         if not can_finish:
             self.frontier = []
         return [
@@ -181,6 +182,12 @@ def merge(environments: Sequence[Environment]) -> Environment:
             if ours is not theirs:
                 merged[path] = tuple(dict.fromkeys(ours + theirs))
     return merged
+
+
+def _targets(head: Loop, at_end: Environment) -> Environment:
+    """A `for` runs at least once, so its targets do not keep what they held before it."""
+    made = (each for each in head.statement.values if isinstance(each, Binding) and each.block is head)
+    return {each.name: at_end[each.name] for each in made if isinstance(head.node, cst.For) and each.name in at_end}
 
 
 def _predates(definitions: Sequence[Definition | None], head: Loop) -> bool:

@@ -94,7 +94,7 @@ def _consequence(found: Retention) -> str:
     if found.keeps_activations:
         return "no backward frees it, so all its activations stay in memory"
     if found.may_skip_backward:
-        return "on a step that skips backward, all its activations stay in memory"
+        return "its nodes pile up, and so do its activations wherever a step skips backward"
     return "backward has freed its activations, but its nodes pile up in host memory"
 
 

@@ -26,7 +26,8 @@ def missing_no_grad(call: Call) -> Iterator[Finding]:
 
     It is a warning for evaluation over data, a repeated pass after `eval()`, results that are kept with their graphs,
     and prediction with loaded weights. It is a hint where little is lost: a probe, a demo, a single sample or action,
-    a pass that runs once, or a target beside the training step. Each evaluation is reported once.
+    a pass that runs once, a target beside the training step, or samples that go one by one through a model with
+    no convolution or attention. Each evaluation is reported once.
 
     ## Example
     ```python

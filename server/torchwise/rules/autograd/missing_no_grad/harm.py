@@ -10,7 +10,7 @@ from torchwise.flow.autograd.fate import fate, fates_of_numbers, feeds_loss, out
 from torchwise.flow.autograd.lineage import lineage
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref, remembered
-from torchwise.flow.ir.values import Call, Collection, Const, Element, Item, Loop, Param, Value
+from torchwise.flow.ir.values import Call, Collection, Const, Element, Item, Loop, Param, Read, Value
 from torchwise.flow.models import trainable
 from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.resolve import sources
@@ -21,6 +21,7 @@ from torchwise.rules.autograd.missing_no_grad.idle_passes import (
     idle_pass,
     stands_in_training,
 )
+from torchwise.rules.autograd.missing_no_grad.model_size import is_light
 from torchwise.spec.pytorch.autograd import CHOICES, MADE_UP, TAKE_ONLY_FORM
 from torchwise.spec.words import Topic, suggests
 
@@ -38,16 +39,19 @@ def is_costly(call: Call) -> bool:
 
 def _is_costly_in(context: Ref, idle: IdlePass) -> bool:
     is_in_step, loops = _is_in_training_step(context), _loops(context)
-    if (is_in_step or not loops) and feeds_loss(idle.model_call):
+    if feeds_loss(idle.model_call):
         return False  # a target: the step's own graph is as large
-    if outside_models(idle.fate.kept):
-        return True
-    if (is_in_step and not idle.switch) or _steers_environment(idle):
-        return False
     assert isinstance(context.value, Call)
     given = [context.at(each) for each in context.value.arguments]
     inputs = list(lineage(given))
     is_single = any(_adds_batch_of_one(each.value) for each in inputs) or _gives_one_choice(idle)
+    is_one_sample = is_single or _steers_environment(idle) or _is_one_sequence(context, loops, inputs)
+    if is_one_sample and (module := called_module(context)) and is_light(module):
+        return bool(idle.switch) and _predicts_with_loaded_weights(context, is_made_up=False)
+    if outside_models(idle.fate.kept):
+        return True
+    if (is_in_step and not idle.switch) or _steers_environment(idle):
+        return False
     signs = bool(loops and idle.switch), any(_draws_data(each, inputs) for each in loops)
     # A helper for one sample, in a loop of its callers, needs both.
     if all(signs) or (any(signs) and (idle.call.loops() or not is_single)):
@@ -59,6 +63,14 @@ def _is_costly_in(context: Ref, idle: IdlePass) -> bool:
     outermost = nesting.sites(context)[-1].value.function
     is_open = not loops and any(isinstance(each.value, Param) and each.value.function is outermost for each in inputs)
     return is_open and not (is_single or is_made_up) and bool(idle.switch or suggests(outermost.name, Topic.EVALUATION))
+
+
+def _is_one_sequence(context: Ref, loops: Sequence[Ref], inputs: Sequence[Ref]) -> bool:
+    """Its loop feeds each output back in, and no loop around that one draws batches."""
+    site = nesting.site_beside(context, loops[0]) if loops else None
+    reads = (each for each in site.value.walk() if isinstance(each, Read)) if site else ()
+    is_fed_back = site and any(each.order > site.value.order for read in reads for each in read.carried)
+    return bool(is_fed_back) and not any(_draws_data(each, inputs) for each in loops[1:])
 
 
 def _loops(context: Ref) -> list[Ref]:

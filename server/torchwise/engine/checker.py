@@ -8,9 +8,9 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from torchwise.engine.catalogue import UNUSED_SUPPRESSION
+from torchwise.engine.check_scopes import Scope, scopes_of
 from torchwise.engine.diagnostics import Diagnostic, Location, Note, Repair
 from torchwise.engine.dispatch import Outcome, Placed, RuleSet, log, run_rules
-from torchwise.engine.scopes import Scope, scopes_of
 from torchwise.engine.selection import Selection
 from torchwise.engine.suppression import apply_suppressions
 from torchwise.fixes.fix import Fix, Replace, edits_of

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torchwise.engine import gate
-from torchwise.engine.scopes import Scope
+from torchwise.engine.check_scopes import Scope
 from torchwise.fixes.fix import Change, Fix, Indent
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function

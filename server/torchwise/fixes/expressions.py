@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import libcst as cst
 
-from torchwise.fixes.effects import effects_of
 from torchwise.fixes.fix import Changes, Replace
+from torchwise.fixes.side_effects import effects_of
 from torchwise.flow.ir.values import Attr, Call, Value
 from torchwise.syntax.units import Place
 from torchwise.text.scanner import comments_and_strings

@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import libcst as cst
 
-from torchwise.fixes.effects import effects_of
 from torchwise.fixes.expressions import comments_in
 from torchwise.fixes.fix import Changes, Indent, Replace
+from torchwise.fixes.side_effects import effects_of
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Call, Definition, Statement
 from torchwise.syntax.units import Place, Unit

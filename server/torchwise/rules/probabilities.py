@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from torchwise.fixes.activations import pass_logits
 from torchwise.fixes.fix import Fix, unsafe
+from torchwise.fixes.last_activation import pass_logits
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Call, Value
-from torchwise.flow.tensors import losses
-from torchwise.flow.tensors.losses import LossCall
+from torchwise.flow.tensors import loss_calls
+from torchwise.flow.tensors.loss_calls import LossCall
 from torchwise.rules.repeats import hint_if_repeated
 from torchwise.rules.rule import Finding, Related, Severity, quote
 from torchwise.spec.pytorch.losses import Loss, Scale
@@ -31,9 +31,9 @@ class Misfeeding(NamedTuple):
 def misfed(subject: Call | Function, fault: Misfeeding) -> Iterator[Finding]:
     """At the loss's call, or in a `forward` that makes probabilities for a loss in another file."""
     if isinstance(subject, Call):
-        if group := losses.misfed(subject, fault.loss, fault.given):
+        if group := loss_calls.misfed(subject, fault.loss, fault.given):
             yield _at_loss(subject, group, fault)
-    elif fault.given is Scale.PROBABILITIES and (group := losses.misfed_elsewhere(subject, fault.loss)):
+    elif fault.given is Scale.PROBABILITIES and (group := loss_calls.misfed_elsewhere(subject, fault.loss)):
         own = [each.origin for each in group[0].scores if each.origin.value.function.module is subject.module]
         if own:
             message = f"{quote(own[0])} makes probabilities for {quote(group[0].call)}, but {fault.damage}"
@@ -47,13 +47,13 @@ def _at_loss(call: Call, group: Sequence[LossCall], fault: Misfeeding) -> Findin
 
     def has_same_cause(other: Value) -> bool:
         is_rival = isinstance(other, Call) and other.name == call.name and not other.guards()
-        found = losses.misfed(other, fault.loss, fault.given) if is_rival and isinstance(other, Call) else ()
+        found = loss_calls.misfed(other, fault.loss, fault.given) if is_rival and isinstance(other, Call) else ()
         return any(each.scores[0].origin.value is cause.origin.value for each in found)
 
     is_reported_in_model = (
         fault.given is Scale.PROBABILITIES
         and cause.origin.value.function.module is cause.step.value.function.module is not call.function.module
-        and losses.misfed_elsewhere(cause.step.value.function, fault.loss)
+        and loss_calls.misfed_elsewhere(cause.step.value.function, fault.loss)
     )
     which = f" when the model is `{first.model.name}`" if first.model else ""
     return Finding(

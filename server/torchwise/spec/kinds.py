@@ -6,6 +6,7 @@ import enum
 import re
 from functools import lru_cache
 
+from torchwise.spec.libraries import declared
 from torchwise.spec.names import MODULE_WRAPPERS, makes_module
 from torchwise.spec.tables.operations import LAYERS
 
@@ -34,10 +35,9 @@ _MADE_BY = [
     (re.compile(pattern + "$"), kind)
     for pattern, kind in (
         (r"torch\.(?:cuda\.)?(?:[A-Z]\w+)?Tensor|torch\.nn\.(?:Parameter|Buffer)", Kind.TENSOR),
-        (r"torchvision\.(?:transforms\.functional\.to_tensor|io\.read_image|utils\.make_grid)", Kind.TENSOR),
         (r"torch\.nn\.[A-Z]\w+", Kind.MODULE),
-        (r"torch\.optim\.lr_scheduler\.\w+|transformers\.(?:\w+\.)?get_\w*schedule\w*", Kind.SCHEDULER),
-        (r"torch\.optim\.[A-Z]\w+|transformers\.(?:\w+\.)?(?:AdamW|Adafactor)", Kind.OPTIMIZER),
+        (r"torch\.optim\.lr_scheduler\.\w+", Kind.SCHEDULER),
+        (r"torch\.optim\.[A-Z]\w+", Kind.OPTIMIZER),
         (r"torch\.(?:cuda\.|cpu\.)?(?:amp\.)?GradScaler", Kind.SCALER),
         (r"torch\.utils\.data\.DataLoader", Kind.LOADER),
         (r"torch\.utils\.data\.\w*Sampler", Kind.SAMPLER),
@@ -48,8 +48,12 @@ _MADE_BY = [
         (r"numpy\.(?!load|vectorize|random\.(?:default_rng|RandomState))[\w.]+", Kind.ARRAY),
         (r"list|tuple|dict|set|sorted|range|zip|enumerate|torch\.Size", Kind.CONTAINER),
         (r"collections\.(?:OrderedDict|defaultdict|deque)", Kind.CONTAINER),
-        (r"(?:pathlib|argparse|PIL|pandas|torch\.distributions|torch_geometric\.data)\.[\w.]+|open", Kind.OTHER),
-        (r"transformers\.\w*(?:Tokenizer|Processor)\w*(?:\.from_pretrained)?|types\.SimpleNamespace", Kind.OTHER),
+        (r"(?:pathlib|argparse|PIL|pandas|torch\.distributions)\.[\w.]+|open", Kind.OTHER),
+        (r"types\.SimpleNamespace", Kind.OTHER),
+        *((pattern, Kind.TENSOR) for pattern in declared(lambda each: each.tensors)),
+        *((pattern, Kind.OPTIMIZER) for pattern in declared(lambda each: each.optimizers)),
+        *((pattern, Kind.SCHEDULER) for pattern in declared(lambda each: each.schedulers)),
+        *((pattern, Kind.OTHER) for pattern in declared(lambda each: each.plain_objects)),
     )
 ]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from torchwise.spec.libraries import declared, matcher
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _RESPELLINGS = [
@@ -21,8 +22,7 @@ _RESPELLINGS = [
         (r"^torch\.autograd\.(?:grad_mode\.)?(?=no_grad|enable_grad|set_grad_enabled|inference_mode)", "torch."),
         (r"^torch\.((?:cuda\.|cpu\.)?amp)\.(?:grad_scaler|autocast_mode)\.", r"torch.\1."),
         (r"^torch\.functional\.F\.", "torch.nn.functional."),
-        (r"^lightning\.pytorch\.", "lightning."),
-        (r"^pytorch_lightning\.", "lightning."),
+        *((f"^{old}", new) for old, new in declared(lambda each: each.respellings.items())),
         (r"^tqdm\.(?:auto|notebook|autonotebook|std|rich)\.", "tqdm."),
         (r"^builtins\.", ""),
     )
@@ -41,29 +41,14 @@ PARALLEL_WRAPPERS = frozenset(
 )
 MODULE_WRAPPERS = PARALLEL_WRAPPERS | {"torch.compile", "torch.distributed.fsdp.FullyShardedDataParallel"}
 
-#: Methods of Accelerate and Fabric that return their arguments, ready to use.
-PREPARING_METHODS = frozenset(
-    {"prepare", "prepare_model", "unwrap_model", "setup", "setup_module", "setup_optimizers", "setup_dataloaders"}
-)
-
+PREPARING_METHODS = frozenset(declared(lambda each: each.preparing_methods))
 #: Packages that move data, set modes and clear gradients for the user.
-FRAMEWORKS = frozenset(
-    {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed", "fastai", "ignite", "skorch"}
-)
+FRAMEWORKS = frozenset(declared(lambda each: each.framework_packages))
+is_framework_class = matcher(lambda each: each.framework_classes)
+#: A well-known class or function outside `torch.nn` whose result is a Module, installed or not.
+makes_module = matcher(lambda each: each.modules, r"torch\.jit\.(?:ScriptModule|load)")
 #: Libraries whose tensors, layers and optimizers are spelled like torch's, and behave otherwise.
 LOOKALIKES = ("chainer", "jittor", "megengine", "mindspore", "mlx", "mxnet", "oneflow", "paddle", "tinygrad")
-_FRAMEWORK_CLASS = re.compile(r"lightning\.|transformers\.(?:\w+\.)*\w*Trainer$|trl\.\w*Trainer$|fastai\.")
-
-_MODULE_BASE = re.compile(
-    r"torch\.jit\.ScriptModule$|lightning\.(?:\w+\.)*LightningModule$|transformers\.(?:\w+\.)*\w*PreTrainedModel$"
-    r"|torch_geometric\.nn\.(?:\w+\.)*MessagePassing$"
-)
-_MODULE_FACTORY = re.compile(
-    r"torchvision\.models\.(?:\w+\.)?(?:(?:alex|dense|efficient|google|mnas|mobile|reg|res|wide_res|shuffle|squeeze)net"
-    r"|resnext|convnext|inception|vgg|vit_|swin_|maxvit|get_model$|\w+_(?:resnet|mobilenet))\w*$"
-    r"|timm\.(?:models\.)?create_model$|transformers\.AutoModel\w*\.from_(?:pretrained|config)$"
-    r"|torch\.jit\.load$"
-)
 
 # Names that arrays, data frames, images, distributions, batches or Python's own types also use.
 _SHARED_METHOD_TEXT = """
@@ -114,15 +99,6 @@ def canonical(dotted: str) -> str:
     for pattern, replacement in _RESPELLINGS:
         dotted = pattern.sub(replacement, dotted)
     return dotted
-
-
-def is_framework_class(dotted: str) -> bool:
-    return _FRAMEWORK_CLASS.match(dotted) is not None
-
-
-def makes_module(dotted: str) -> bool:
-    """A well-known class or function outside `torch.nn` whose result is a Module, installed or not."""
-    return bool(_MODULE_BASE.match(dotted) or _MODULE_FACTORY.match(dotted))
 
 
 def returns_one_tensor(factory: str) -> bool:

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchwise.flow.autograd import graph_guards, losses
+from torchwise.flow.autograd import graph_guards, loss_terms
 from torchwise.flow.autograd.fate import is_integer_cast, selects_indices
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.control.nesting import sites
@@ -87,7 +87,7 @@ def graph(ref: Ref) -> Graph:
         return found
     if isinstance(value, Call) and calls.callees(ref) and _is_model_call(ref):
         return _model_output(ref, value)._replace(certainty=Certainty.PRESUMED) if _is_float_result(ref) else found
-    if isinstance(value, Attr | Item | Part | Element) and (holder := losses.backpropagated_holder(value)):
+    if isinstance(value, Attr | Item | Part | Element) and (holder := loss_terms.backpropagated_holder(value)):
         return _recorded(ref, Graph(State.ATTACHED, ref.at(holder.value), Certainty.PRESUMED))
     if isinstance(value, Definition) and _is_backpropagated(ref, value) and grad_mode(ref).mode is not Mode.OFF:
         return Graph(State.ATTACHED, ref.at(value.value))
@@ -124,7 +124,7 @@ def _highest(options: Iterable[Graph]) -> Graph:
 
 def _is_backpropagated(ref: Ref, definition: Definition) -> bool:
     """It is a loss, or a term of one that an unseen criterion computes from an attached tensor."""
-    share, call = losses.shares(definition.function).get(definition), definition.value
+    share, call = loss_terms.shares(definition.function).get(definition), definition.value
     given = call.arguments if share and isinstance(call, Call) else ()
     return share is not None and (not share.is_term or any(is_attached(ref.at(each)) for each in given))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchwise.flow.autograd import graph, losses
+from torchwise.flow.autograd import graph, loss_terms
 from torchwise.flow.autograd.fate import is_integer_cast
 from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
 from torchwise.flow.control import nesting
@@ -164,7 +164,9 @@ def _call_inputs(ref: Ref, call: Call) -> Inputs:
     if called and all(layers.layer_of(each) for each in called):
         return Inputs(given)
     is_named = isinstance(call.func, Name) or (call.receiver is not None and objects.is_self(call.receiver))
-    is_criterion = is_named and len(call.args) == 2 and not calls.callees(ref) and call in losses.shares(call.function)
+    is_criterion = (
+        is_named and len(call.args) == 2 and not calls.callees(ref) and call in loss_terms.shares(call.function)
+    )
     return Inputs(given if is_criterion or is_unseen_module_call(ref) else (), Certainty.PRESUMED)
 
 

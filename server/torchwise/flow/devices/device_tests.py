@@ -14,7 +14,7 @@ from torchwise.flow.resolve import constants, kinds, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import devices as table
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 _NEGATIONS = ("!=", "not in", "is not")
 

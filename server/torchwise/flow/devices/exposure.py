@@ -14,7 +14,7 @@ from torchwise.flow.ir.values import Attr, Binding, Call, Const, Op, Param, Read
 from torchwise.flow.resolve import activations, attributes, callers, calls, classes, kinds, roles
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.pytorch import devices as table
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 def exposed_in(clash: Clash) -> Device | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow.devices import device_tests, loader_batches, module_moves, results
+from torchwise.flow.devices import device_tests, loader_batches, module_moves, result_devices
 from torchwise.flow.devices.device import (
     UNKNOWN,
     Device,
@@ -57,9 +57,9 @@ def devices(ref: Ref) -> Devices:
         found = module_moves.at_read(ref, value)
         return UNKNOWN if has_cpu(found) and loader_batches.may_be_refilled(ref, value) else found
     if isinstance(value, Call):
-        return results.of_call(ref, value)
+        return result_devices.of_call(ref, value)
     if isinstance(value, Op):
-        return results.of_operator(ref, value)
+        return result_devices.of_operator(ref, value)
     if isinstance(value, Collection):
         return union(devices(entry.value) for entry in containers.entries(ref))
     if isinstance(value, Part | Element):
@@ -189,10 +189,10 @@ def _selection(ref: Ref, value: Item | Part | Element) -> Devices:
     if found := loader_batches.of_batch(ref):
         return found
     if _is_argument(base):
-        return results.of_selection(ref, devices(base)) if kinds.is_tensor(base) else following(ref)
+        return result_devices.of_selection(ref, devices(base)) if kinds.is_tensor(base) else following(ref)
     if ref not in sources.upstream(ref):
         return from_upstream(ref)
-    return from_upstream(ref, results.of_selection(ref, devices(base)))
+    return from_upstream(ref, result_devices.of_selection(ref, devices(base)))
 
 
 def _registered_container(selected: Ref) -> Ref | None:

@@ -16,7 +16,7 @@ from torchwise.flow.resolve import kinds
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import devices as table
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 def default_may_differ(maker: Ref) -> bool:

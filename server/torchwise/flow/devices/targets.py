@@ -16,7 +16,7 @@ from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind, is_dtype
 from torchwise.spec.names import PARALLEL_WRAPPERS
 from torchwise.spec.pytorch.devices import CPU_CONSTRUCTORS, MOVES, names_gpu
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 _DEVICE_KEYS = ("device", "map_location")
 

@@ -29,7 +29,7 @@ from torchwise.spec.pytorch.autograd import (
     makes_model_without_gradients,
 )
 from torchwise.spec.tables.operations import LAYERS
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 #: Nobody calls these on a criterion or a transform.
 _SHOW_WEIGHTS = frozenset({"eval", "train", "parameters", "named_parameters", "state_dict", "load_state_dict"})

@@ -16,7 +16,7 @@ from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import dtypes as table
 from torchwise.spec.pytorch.dtypes import Dtype
 from torchwise.spec.pytorch.shapes import EXPANSIONS, LAYERS_KEEPING_SHAPE, REARRANGING, UNARY
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 _KEEP_ANY = (
     REARRANGING

@@ -21,7 +21,7 @@ from torchwise.spec.pytorch.training import (
     STEPPING_FUNCTIONS,
     is_scheduler_maker,
 )
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 class Action(enum.Enum):

@@ -16,6 +16,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside
 from torchwise.flow.training.watch import Gradients
+from torchwise.spec.pytorch.autograd import LOSS_HOOKS
 
 _RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
 _VIEWS = frozenset({"range", "len", "enumerate", "zip", "values", "items", "parameters", "named_parameters"})
@@ -172,7 +173,7 @@ def _is_called_repeatedly(step: Ref, holder: Ref) -> bool:
         return False
     if roles.is_framework_method(outermost):
         # With manual optimisation, the framework leaves the clearing to the user.
-        return outermost.name == "training_step" and any(each.mentions("manual_backward") for each in functions)
+        return outermost.name in LOSS_HOOKS and any(each.mentions("manual_backward") for each in functions)
     known = callers.callers(outermost)
     owner = _holding_class(holder)
     # Callers are left only where the chain of calls grew too long to follow.

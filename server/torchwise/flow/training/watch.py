@@ -16,7 +16,7 @@ from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, event
 from torchwise.spec.pytorch.bystanders import is_bystander
 from torchwise.spec.pytorch.training import KEEP_THE_GRADIENTS
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 class Nearest(NamedTuple):

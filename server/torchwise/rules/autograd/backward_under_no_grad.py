@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.autograd.graph import State, graph
-from torchwise.flow.autograd.losses import loss_of
+from torchwise.flow.autograd.loss_terms import loss_of
 from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call

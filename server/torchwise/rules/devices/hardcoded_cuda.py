@@ -15,7 +15,7 @@ from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.names import TENSOR_MEMBERS
 from torchwise.spec.pytorch.devices import COLLECTIVES, KERNEL_WORDS
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 @rule(Severity.WARNING, needs={"cuda"}, fixes=["follow"])

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from torchwise.fixes.activations import use_logits_loss
 from torchwise.fixes.fix import Fix, unsafe
+from torchwise.fixes.last_activation import use_logits_loss
 from torchwise.flow.ir.values import Call
-from torchwise.flow.tensors import losses, scores
-from torchwise.flow.tensors.losses import LossCall
+from torchwise.flow.tensors import loss_calls, scores
+from torchwise.flow.tensors.loss_calls import LossCall
 from torchwise.rules.probabilities import Misfeeding, misfed
 from torchwise.rules.rule import Finding, Severity, rule
 from torchwise.spec.pytorch.losses import Loss, Scale
@@ -44,5 +44,5 @@ def bce_on_logits(call: Call) -> Iterator[Finding]:
 def _fix(group: Sequence[LossCall]) -> Fix | None:
     call = group[0].call.value
     assert isinstance(call, Call)
-    is_always = all(scores.scale(each.input) is Scale.LOGITS for each in losses.loss_calls(call, Loss.BCE))
+    is_always = all(scores.scale(each.input) is Scale.LOGITS for each in loss_calls.loss_calls(call, Loss.BCE))
     return unsafe("logits-loss", "Use the loss that takes logits", use_logits_loss(group)) if is_always else None

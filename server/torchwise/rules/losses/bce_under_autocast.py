@@ -2,14 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.fixes.activations import pass_logits, use_logits_loss
 from torchwise.fixes.fix import unsafe
+from torchwise.fixes.last_activation import pass_logits, use_logits_loss
 from torchwise.flow.devices.autocast import cuda_autocast
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import roles
-from torchwise.flow.tensors import losses
+from torchwise.flow.tensors import loss_calls
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.losses import SIGMOIDS, Loss
 
@@ -41,7 +41,7 @@ def bce_under_autocast(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the loss's tensors are on the CPU.
     """
-    found = losses.loss_calls(call, Loss.BCE)
+    found = loss_calls.loss_calls(call, Loss.BCE)
     if not found or roles.expects_failure(call):
         return
     if not (call.function.module.mentioning("autocast") or current().program.files_mentioning("autocast")):

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from torchwise.fixes import expressions
-from torchwise.fixes.activations import take_logarithm
 from torchwise.fixes.fix import Fix, unsafe
+from torchwise.fixes.last_activation import take_logarithm
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.values import Call, Op
 from torchwise.flow.tensors import scores, shapes
-from torchwise.flow.tensors.losses import LossCall
+from torchwise.flow.tensors.loss_calls import LossCall
 from torchwise.rules.probabilities import Misfeeding, misfed
 from torchwise.rules.rule import Finding, Severity, rule
 from torchwise.spec.pytorch.losses import Loss, Scale

@@ -30,7 +30,7 @@ from torchwise.flow.tensors import purity
 from torchwise.rules.remarks import comments_at
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.modules import CONTAINER_METHODS
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 @rule(Severity.WARNING, on={"append"}, fixes=["comprehension"])

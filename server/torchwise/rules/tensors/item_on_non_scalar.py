@@ -13,7 +13,7 @@ from torchwise.flow.tensors import checks, purity, scalars
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.shapes import SHAPE_QUERIES
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 @rule(Severity.ERROR, on={"item"}, fixes=["tolist", "reduce"])

@@ -12,7 +12,7 @@ from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.training import events, loaders, model_runs
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.training import is_whole_dataset
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 _DDP = "torch.nn.parallel.DistributedDataParallel"
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 
+from torchwise.spec.libraries import declared
+from torchwise.spec.topics import Topic, suggests
+
 #: Operators whose result has a graph if an operand has.
 DIFFERENTIABLE_OPERATORS = frozenset({"+", "-", "*", "/", "@", "**"})
 
@@ -63,7 +66,6 @@ _ONLY_READS = re.compile(
 _INTEGER_TYPE = re.compile(
     r"(?:torch\.(?:u?int\d*|long|short|bool|(?:cuda\.)?(?:Long|Int|Short|Byte|Bool)Tensor)|int|bool)$"
 )
-_FREEZES = re.compile(r"(?:^|_)(?:(?:un)?freeze|requires_grad)(?![a-z])")
 _WITHOUT_GRADIENTS = re.compile(r"quantiz|onnx|tensorrt|torch\.jit\.(?:freeze|optimize_for_inference)|keras|tensorflow")
 
 #: Meters whose `update` adds its first argument to a running total, as it is.
@@ -75,18 +77,19 @@ SWITCHES = {"torch.no_grad": False, "torch.inference_mode": False, "torch.enable
 SWITCH_WORDS = ("no_grad", "inference_mode", "set_grad_enabled")
 #: Methods of libraries' objects that give a context which leaves the grad mode alone.
 NEUTRAL_CONTEXTS = frozenset(
-    {"autocast", "accumulate", "no_sync", "no_backward_sync", "join", "main_process_first", "disable_adapter"}
-    | {"average_parameters", "ema_scope", "profile", "start_run", "open", "lock"}
+    {"join", "average_parameters", "ema_scope", "profile", "start_run", "open", "lock"}
+    | {*declared(lambda each: each.neutral_contexts)}
 )
+_HOOKS = declared(lambda each: each.hooks.items())
 #: Hooks that frameworks call with autograd off, and those whose result they backpropagate.
-EVALUATION_HOOKS = frozenset({"validation_step", "val_step", "eval_step", "test_step", "predict_step"})
-LOSS_HOOKS = frozenset({"training_step", "compute_loss"})
+EVALUATION_HOOKS = frozenset(name for name, hook in _HOOKS if not hook.has_autograd)
+LOSS_HOOKS = frozenset(name for name, hook in _HOOKS if hook.has_autograd)
 MODEL_TAKING_HOOK = "compute_loss"
 #: The last names of the calls that backpropagate a loss.
 BACKWARD_NAMES = frozenset({"backward", "manual_backward"})
 PASS_NAMES = BACKWARD_NAMES | {"grad"}
 #: Their `backward` takes the loss as an argument.
-BACKWARD_RUNNERS = (".Accelerator", ".Fabric")
+BACKWARD_RUNNERS = tuple(f".{name}" for name in declared(lambda each: each.backward_runners))
 #: Keys under which a model returns what it has computed.
 RESULT_KEYS = frozenset(
     {"out", "output", "outputs", "loss", "losses", "logit", "logits", "score", "scores", "hidden_states"}
@@ -130,7 +133,7 @@ def is_integer_type(dotted: str) -> bool:
 
 def may_freeze(name: str) -> bool:
     """Libraries give such names to the functions that turn `requires_grad` off."""
-    return _FREEZES.search(name) is not None
+    return suggests(name, Topic.FREEZING)
 
 
 def makes_model_without_gradients(dotted: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from torchwise.spec.libraries import declared, matcher
 from torchwise.spec.tables.operations import OPERATIONS
 
 
@@ -17,8 +18,7 @@ MOVES = _names("to cuda cpu xpu to_empty")
 #: With one of these, a constructor or a loading function may put the weights anywhere.
 PLACING_KEYWORDS = _names("device_map map_location quantization_config load_in_8bit load_in_4bit **")
 DEFAULT_SETTERS = ("set_default_device", "set_default_tensor_type")
-#: Fabric's contexts, which act like `with torch.device(..)`.
-DEVICE_CONTEXTS = _names("init_module init_tensor")
+DEVICE_CONTEXTS = frozenset(declared(lambda each: each.device_contexts))
 #: A file that uses a GPU holds one of these, or calls `.to()`.
 GPU_WORDS = ("cuda", "device", "mps", "gpu", "Trainer", "Accelerator", "Fabric", "DataParallel", "deepspeed")
 
@@ -96,8 +96,8 @@ REDUCTIONS = _names(
 #: Their result has a dimension, whatever their input.
 ADD_DIMENSIONS = JOINS | _names("unsqueeze view reshape expand repeat tile flatten repeat_interleave expand_as one_hot")
 
-#: These work on tensors without being in the table of operations.
-_HANDS_ON = re.compile(r"einops\.(?:einops\.)?(?:rearrange|repeat|reduce)$|copy\.(?:deep)?copy$|abs$|sum$")
+#: Its result lies where its first argument does, though it is not in the table of operations.
+hands_on_device = matcher(lambda each: each.rearrangers, r"copy\.(?:deep)?copy|abs|sum")
 _OUTSIDE_STRICT = re.compile(r"torch_scatter\.scatter\w*$|einops\.einsum$|torch\.sparse\.mm$")
 _GPU_NAME = re.compile(r"(?:cuda|mps|xpu)\b")
 _READS_AS_ARRAY = re.compile(
@@ -113,11 +113,6 @@ ARRAY_READER_WORDS = _names(
     confusion_matrix classification_report mean_squared_error mean_absolute_error r2_score average_precision_score"""
 )
 DATA_KEYWORDS = _names("y_true y_pred y_score x y X")
-
-
-def hands_on_device(dotted: str) -> bool:
-    """Its result lies where its first argument does."""
-    return _HANDS_ON.match(dotted) is not None
 
 
 def is_strict_outside_table(dotted: str) -> bool:

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
-DROPOUT, BATCH_NORM, EITHER = "dropout", "batch norm", "dropout or batch norm"
+from torchwise.spec.libraries import declared, matcher
+from torchwise.spec.library import BATCH_NORM as BATCH_NORM
+from torchwise.spec.library import DROPOUT as DROPOUT
+from torchwise.spec.library import Rate as Rate
 
-
-class Rate(NamedTuple):
-    """Where a layer or function takes its dropout rate, and whether it drops anything without one."""
-
-    position: int | None
-    keyword: str
-    is_on_by_default: bool
-
+EITHER = f"{DROPOUT} or {BATCH_NORM}"
 
 _RATES = [
     (re.compile(pattern + "$"), rate)
@@ -25,24 +20,16 @@ _RATES = [
         (r"torch\.nn\.Transformer", Rate(5, "dropout", True)),
         (r"torch\.nn\.MultiheadAttention", Rate(2, "dropout", False)),
         (r"torch\.nn\.(?:LSTM|GRU)", Rate(5, "dropout", False)),
-        (r"torch\.nn\.RNN|torch_geometric\.nn\.[\w.]*[A-Z]\w+", Rate(None, "dropout", False)),
-        (r"torchvision\.ops\.StochasticDepth", Rate(0, "p", True)),
-        (r"timm\.(?:\w+\.)+DropPath", Rate(0, "drop_prob", False)),
+        (r"torch\.nn\.RNN", Rate(None, "dropout", False)),
+        *declared(lambda each: each.dropout_rates.items()),
     )
 ]
-
-_TORCHVISION = r"torchvision\.models\.(?:\w+\.)?(?i:{})\w*"
 _ALWAYS = [
     (re.compile(pattern + "$"), layers)
     for pattern, layers in (
-        (r"torch\.nn\.(?:Lazy|Sync)?BatchNorm(?:\dd)?|torch_geometric\.nn\.(?:\w+\.)?BatchNorm", BATCH_NORM),
+        (r"torch\.nn\.(?:Lazy|Sync)?BatchNorm(?:\dd)?", BATCH_NORM),
         (r"torch\.nn\.RReLU", "a random activation"),
-        (_TORCHVISION.format("alexnet|vgg|squeezenet|convnext|swin_"), DROPOUT),
-        (_TORCHVISION.format("(?:dense|efficient|google|mnas|mobile|reg|res|wide_res|shuffle)net"), BATCH_NORM),
-        (_TORCHVISION.format("resnext|inception|maxvit|deeplabv3_|fcn_|lraspp_|r3d_|mc3_|r2plus1d_"), BATCH_NORM),
-        (r"segmentation_models_pytorch\.(?:Unet\w*|Linknet|PSPNet|DeepLabV3\w*|PAN|MAnet)", BATCH_NORM),
-        (r"efficientnet_pytorch\.(?:model\.)?EfficientNet\.from_(?:pretrained|name)", BATCH_NORM),
-        (r"pytorch_fid\.inception\.InceptionV3", BATCH_NORM),
+        *declared(lambda each: each.mode_layers.items()),
     )
 ]
 
@@ -51,8 +38,8 @@ _NAMED_WITH_BATCH_NORM = re.compile(
     r"(?:tf_|se|wide_)?(?:resnet\d|resnext\d|resnest|densenet|efficientnet|mobilenet|regnet[xy_]|inception|xception)"
     r"(?!.*_(?:gn|ln|evos))"
 )
-_BUILDS_BY_NAME = re.compile(r"timm\.(?:models\.)?create_model$|torchvision\.models\.get_model$")
-_STARTS_IN_EVAL = re.compile(r"(?:transformers|diffusers)\.[\w.]+\.from_pretrained$")
+builds_by_name = matcher(lambda each: each.builders_by_name)
+starts_in_eval_mode = matcher(lambda each: each.start_in_eval_mode)
 
 #: Besides the bystanders of every kind of state.
 KEEP_THE_MODE = frozenset({"prepare", "setup", "setup_module", "initialize", "backward", "update", "update_parameters"})
@@ -71,16 +58,8 @@ def mode_dependent_layers(dotted: str) -> str | None:
     return next((layers for pattern, layers in _ALWAYS if pattern.match(dotted)), None)
 
 
-def builds_by_name(dotted: str) -> bool:
-    return _BUILDS_BY_NAME.match(dotted) is not None
-
-
 def names_model_with_batch_norm(name: str) -> bool:
     return _NAMED_WITH_BATCH_NORM.match(name) is not None
-
-
-def starts_in_eval_mode(dotted: str) -> bool:
-    return _STARTS_IN_EVAL.match(dotted) is not None
 
 
 def starts_in_train_mode(dotted: str) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from torchwise.spec.libraries import declared, matcher
 from torchwise.spec.names import LOOKALIKES
+from torchwise.spec.topics import Topic, suggests
 
 #: The methods of a list or dict that each registering container has too.
 CONTAINER_METHODS = {
@@ -63,22 +65,10 @@ WRAPPER_ATTRIBUTES = {
     "torch.nn.parallel.DistributedDataParallel": MODULE_ATTRIBUTES.union(_DISTRIBUTED_TEXT.split()),
 }
 
-_LIBRARY_LAYER = re.compile(
-    r"torch_geometric\.nn\.(?:\w+\.)*(?:(?!Simple|LG|WL|Point|PPF|\w*Edge|GIN|Hetero)\w+Conv|\w*Linear|MLP|BatchNorm)$"
-    r"|dgl\.nn\.(?:\w+\.)*(?:Graph|GAT|GATv2|SAGE|RelGraph|Cheb|TAG|SG|GatedGraph|HGT)Conv$"
-    r"|timm\.(?:\w+\.)+(?:\w*Block|Bottleneck|\w*Attention|\w*Mlp|PatchEmbed|Conv\w+|LayerNorm\w*|SEModule)$"
-    r"|torchvision\.(?:models|ops)\.(?:\w+\.)*(?:\w*Block|Bottleneck|InvertedResidual|Conv\w+|DeformConv2d|MLP)$"
-    r"|(?:transformers|diffusers)\.models\.(?:\w+\.)+[A-Z]\w*(?:Layer|Block\w*|Attention|MLP)$"
-)
-
-
-def is_library_layer(dotted: str) -> bool:
-    """A well-known building block outside `torch.nn` that has weights."""
-    return _LIBRARY_LAYER.match(dotted) is not None
-
-
-#: Lightning runs a Module through these.
-STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
+#: A well-known building block outside `torch.nn` that has weights.
+is_library_layer = matcher(lambda each: each.layers)
+#: A framework runs a Module through these.
+STEP_HOOKS = tuple(name for name, hook in declared(lambda each: each.hooks.items()) if hook.is_step)
 #: A class that has one of these, and a base that we cannot see, is a LightningModule.
 FRAMEWORK_HOOKS = ("training_step", "validation_step", "configure_optimizers")
 #: The usual names of the objects through which Accelerate and Fabric are used.
@@ -102,16 +92,9 @@ def is_called_a_module(base: str) -> bool:
     return re.search(r"(?:Module|Model|MessagePassing)(?:Mixin|Base)?$", base) is not None
 
 
-_LASTING_DROPOUT = re.compile(
-    r"\b(?:always (?:on|active|appl\w+|enabled|drop\w*|used?)|monte carlo|mc ?(?:drop\w*)?|bayesian|pre ?net"
-    r"|(?:also|even) (?:at|in|during) (?:the )?(?:test|eval|infer)\w*|(?:at|during) (?:test|inference) time too)\b"
-)
-
-
 def speaks_of_lasting_dropout(text: str) -> bool:
     """A comment, or the name of a method such as Monte Carlo dropout or Tacotron's prenet, says that it stays on."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)
-    return _LASTING_DROPOUT.search(" ".join(words).lower()) is not None
+    return suggests(text, Topic.LASTING_DROPOUT)
 
 
 def affine_position(layer: str) -> int | None:

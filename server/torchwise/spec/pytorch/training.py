@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 
+from torchwise.spec.libraries import declared
+
 CLIPPING_FUNCTIONS = frozenset(
     {"torch.nn.utils.clip_grad_norm_", "torch.nn.utils.clip_grad_value_", "torch.nn.utils.clip_grad_norm"}
 )
-#: Of Accelerate, Fabric, Lightning and FSDP.
-CLIPPING_METHODS = frozenset({"clip_grad_norm_", "clip_grad_value_", "clip_gradients"})
+#: FSDP's, and the libraries'.
+CLIPPING_METHODS = frozenset({"clip_grad_norm_", *declared(lambda each: each.clipping_methods)})
 CLIPPING_NAMES = CLIPPING_METHODS | {"clip_grad_norm"}
 
 #: Besides the bystanders of every kind of state, these neither clear gradients nor step an optimizer.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 #: Given a library's module, class or function, these tell whether it has a feature.
 FEATURE_PROBES = frozenset({"hasattr", "getattr", "dir", "signature", "getfullargspec", "find_spec"})

@@ -6,7 +6,7 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.fixes.imports import spell
 from torchwise.flow.autograd.graph import graph, is_attached
-from torchwise.flow.autograd.losses import loss_of
+from torchwise.flow.autograd.loss_terms import loss_of
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection
 from torchwise.flow.models.model_calls import model_call_of

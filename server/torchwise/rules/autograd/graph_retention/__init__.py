@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, safe, unsafe
-from torchwise.flow.autograd import losses
+from torchwise.flow.autograd import loss_terms
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.graph import is_attached
 from torchwise.flow.ir.inquiry import Ref
@@ -135,7 +135,7 @@ def _is_always_tensor(value: Value) -> bool:
 def _is_loss(value: Value) -> bool:
     """It is what the function backpropagates, scaled or not."""
     definitions = value.definitions if isinstance(value, Read) else (None,)
-    return all(each and losses.shares(value.function).get(each) == losses.Share() for each in definitions)
+    return all(each and loss_terms.shares(value.function).get(each) == loss_terms.Share() for each in definitions)
 
 
 def _is_scalar(value: Value) -> bool:

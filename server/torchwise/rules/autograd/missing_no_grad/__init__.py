@@ -9,7 +9,7 @@ from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
-from torchwise.rules.autograd.missing_no_grad.harm import is_costly
+from torchwise.rules.autograd.missing_no_grad.cost import is_costly
 from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_pass, idle_passes, stands_in_training
 from torchwise.rules.autograd.missing_no_grad.regions import Region, can_decorate, regions
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule

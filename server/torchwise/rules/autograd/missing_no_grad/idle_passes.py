@@ -22,11 +22,11 @@ from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import callers, calls, constants, kinds, layers, objects, roles
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
-from torchwise.rules.autograd.missing_no_grad.targets import is_target
+from torchwise.rules.autograd.missing_no_grad.target_networks import is_target
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch.autograd import CUTTERS, SWITCH_WORDS
 from torchwise.spec.tables.operations import TENSOR_METHODS
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 _READING_WORDS = CUTTERS | {"eval", "volatile", "backward", "cpu", "max", "topk", "print", "save_image", "imshow"}
 _NEVER_PASSES = RETURN_THEIR_MODULE | {"append", "extend", "format", "items", "get", "zero_grad", "parameters"}

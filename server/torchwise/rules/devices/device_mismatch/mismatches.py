@@ -18,7 +18,7 @@ from torchwise.flow.resolve import calls, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import qualified_name
 from torchwise.spec.kinds import is_dtype
 from torchwise.spec.pytorch.devices import MAKER_WORDS
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 #: Code that holds one of these feeds a model.
 DRIVER_WORDS = frozenset({"backward", "eval", "no_grad", "inference_mode", "DataLoader", "from_numpy"})

@@ -12,7 +12,7 @@ from torchwise.flow.resolve import activations, attributes, callers, constants, 
 from torchwise.flow.tensors import purity
 from torchwise.rules.remarks import comments_at
 from torchwise.spec.pytorch.modules import speaks_of_lasting_dropout
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 
 @fact(on_cycle=False)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torchwise.fixes import expressions
-from torchwise.fixes.activations import joined
 from torchwise.fixes.fix import Changes
 from torchwise.fixes.imports import spell
+from torchwise.fixes.last_activation import joined
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Const, Value
 from torchwise.flow.models import members

@@ -5,7 +5,7 @@ from itertools import starmap
 
 import libcst as cst
 
-from torchwise.fixes import results
+from torchwise.fixes import dropped_results
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.devices import rebinding
 from torchwise.flow.ir.inquiry import Ref
@@ -14,7 +14,7 @@ from torchwise.flow.resolve import kinds, layers, objects, roles
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.rules.tensors.discarded_result import harm, intent
+from torchwise.rules.tensors.discarded_result import consequence, on_purpose
 
 _COMBINE_SEVERAL = frozenset(
     {"where", "einsum", "meshgrid", "normal", "cosine_similarity", "pairwise_distance", "cdist"}
@@ -56,7 +56,7 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     When the operation runs only to be timed, to warm up the GPU, or to see whether it raises.
     """
     whole = _dropped_expression(value)
-    if whole is None or intent.is_shown(value, whole) or roles.expects_failure(value):
+    if whole is None or on_purpose.is_shown(value, whole) or roles.expects_failure(value):
         return
     parts = _parts(whole)
     wasted = list(filter(_is_wasted, parts))
@@ -64,7 +64,9 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
         return
     subject = _input_of(value)
     later = rebinding.next_read(subject) if subject else None
-    is_harmless = all(harm.is_harmless(each, _input_of(each) if _replaces_input(each) else None) for each in wasted)
+    is_harmless = all(
+        consequence.is_harmless(each, _input_of(each) if _replaces_input(each) else None) for each in wasted
+    )
     yield Finding(
         value,
         _message(value, subject),
@@ -107,7 +109,7 @@ def _skips_layer(value: Value) -> bool:
 def _is_wasted(value: Value) -> bool:
     if _skips_layer(value):
         return True
-    if not purity.is_pure(value) or intent.is_measured(value):
+    if not purity.is_pure(value) or on_purpose.is_measured(value):
         return False
     # `x.add_(1).to(dtype)` has had its effect, and a draw advances its generator.
     steps = (each for each in purity.steps_of(value) if isinstance(each, Call))
@@ -116,10 +118,10 @@ def _is_wasted(value: Value) -> bool:
     subject = purity.input_of(value)
     if subject is None:
         # `torch.zeros(1).cuda()` starts CUDA.
-        return any(isinstance(each, Read) and _holds_tensor(each) for each in value.walk()) and not intent.may_probe(
-            value
-        )
-    return not intent.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
+        return any(
+            isinstance(each, Read) and _holds_tensor(each) for each in value.walk()
+        ) and not on_purpose.may_probe(value)
+    return not on_purpose.may_probe(value) or (rebinding.next_read(subject) is not None and _replaces_input(value))
 
 
 def _holds_tensor(read: Read) -> bool:
@@ -160,18 +162,20 @@ def _assignment(whole: Value, parts: Sequence[Value]) -> Fix | None:
     elif isinstance(whole, Collection) and not (whole.form == "tuple" and whole.is_exact and len(parts) > 1):
         return None
     changed = [(target, part) for target, part in zip(targets, parts, strict=False) if not isinstance(part, Read)]
-    if not all(starmap(results.can_assign, changed)):
+    if not all(starmap(dropped_results.can_assign, changed)):
         return None
     # Tensors that move together may each seem to need the old place of the other.
     if changed and all(starmap(rebinding.needs_old_value, changed)):
         return None
     title = f"Assign the result{'s' * (len(targets) > 1)} to {', '.join(map(quote, targets))}"
-    return unsafe("assign", title, results.assign_result(whole, targets))
+    return unsafe("assign", title, dropped_results.assign_result(whole, targets))
 
 
 def _in_place(value: Value, subject: Read | None) -> Fix | None:
     if not (isinstance(value, Call) and subject) or purity.layer_input(value):
         return None
     return unsafe(
-        "in-place", f"Change {quote(subject)} in place with `{value.name}_`", results.make_in_place(value, subject)
+        "in-place",
+        f"Change {quote(subject)} in place with `{value.name}_`",
+        dropped_results.make_in_place(value, subject),
     )

@@ -11,7 +11,7 @@ from torchwise.flow.resolve import roles
 from torchwise.flow.training import model_runs
 from torchwise.flow.training.model_runs import Run
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.rules.training.missing_eval import intent, purpose, repair
+from torchwise.rules.training.missing_eval import oversight, purpose, repair
 
 #: A unit that evaluates a model turns autograd off, or takes numbers out of the result.
 _WORDS = {"no_grad", "inference_mode", "set_grad_enabled", "volatile", "load_state_dict", "item", "numpy", "cpu"}
@@ -75,7 +75,7 @@ def missing_eval(call: Call) -> Iterator[Finding]:
 def _fault(call: Ref) -> tuple[Run, Setting[Mode]] | None:
     if model_runs.is_outer_call(call.value) and not purpose.is_plainly_training(call):
         for run in filter(purpose.evaluates, model_runs.runs(call)):
-            if (setting := _train_mode(run)) and intent.is_oversight(run, setting):
+            if (setting := _train_mode(run)) and oversight.is_oversight(run, setting):
                 return run, setting
     return None
 
@@ -86,7 +86,7 @@ def _train_mode(run: Run) -> Setting[Mode] | None:
     # A path that gets its model in another way, such as `torch.load`, excuses no other path.
     settings = [each for each in reached.settings if each.state is Mode.TRAIN or not each.is_creation]
     if not settings:
-        return None if reached.settings else intent.left_by_other_method(run)
+        return None if reached.settings else oversight.left_by_other_method(run)
     if any(each.state is not Mode.TRAIN for each in settings):
         return None
     setting = min(settings, key=lambda each: each.is_creation)

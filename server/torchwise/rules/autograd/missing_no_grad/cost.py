@@ -23,7 +23,7 @@ from torchwise.rules.autograd.missing_no_grad.idle_passes import (
 )
 from torchwise.rules.autograd.missing_no_grad.model_size import is_light
 from torchwise.spec.pytorch.autograd import CHOICES, MADE_UP, TAKE_ONLY_FORM
-from torchwise.spec.words import Topic, suggests
+from torchwise.spec.topics import Topic, suggests
 
 _SIZES = ("shape", "size", "numel")
 

@@ -13,8 +13,8 @@ from torchwise.flow.ir.values import Attr, Binding, Call, Delete, Item, Name, Va
 from torchwise.flow.resolve import activations
 from torchwise.flow.resolve.layers import SEQUENTIAL
 from torchwise.flow.resolve.names import callee_name, qualified_name
-from torchwise.flow.tensors import losses, scores
-from torchwise.flow.tensors.losses import LossCall
+from torchwise.flow.tensors import loss_calls, scores
+from torchwise.flow.tensors.loss_calls import LossCall
 from torchwise.flow.tensors.scores import Score
 from torchwise.spec.pytorch.losses import LOSS_FUNCTIONS, SIGMOIDS, SOFTMAXES, Loss
 
@@ -79,7 +79,7 @@ def _input_of(score: Score) -> Value | None:
 
 
 def _remove(score: Score, loss: Loss) -> Changes:
-    if not losses.only_feeds(score, loss):
+    if not loss_calls.only_feeds(score, loss):
         return None
     if inner := _input_of(score):
         return expressions.keep_only(score.step.value, inner)
@@ -95,7 +95,7 @@ def _as_log_softmax(score: Score, loss: Loss) -> Changes:
     origin = score.origin.value
     if score.name not in ("softmax", "Softmax") or not isinstance(origin, Call):
         return None
-    if not losses.only_feeds(score, loss):
+    if not loss_calls.only_feeds(score, loss):
         return None
     return respell(origin.func, "torch.nn.LogSoftmax" if score.name == "Softmax" else "torch.nn.functional.log_softmax")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchwise.flow.autograd import losses
+from torchwise.flow.autograd import loss_terms
 from torchwise.flow.devices import device_tests, loader_batches, meetings, module_moves, placement, programs, targets
 from torchwise.flow.devices.device import UNKNOWN, Devices, Where, has_cpu, off_cpu, on_cpu, presumed, union
 from torchwise.flow.ir.inquiry import Ref
@@ -70,7 +70,7 @@ def of_selection(ref: Ref, found: Devices) -> Devices:
 
 def _is_scalar(ref: Ref) -> bool:
     made = ref.value.definitions if isinstance(ref.value, Read) else ()
-    return shapes.rank(ref) == 0 or any(each and each in losses.shares(each.function) for each in made)
+    return shapes.rank(ref) == 0 or any(each and each in loss_terms.shares(each.function) for each in made)
 
 
 def _is_index_tensor(index: Ref) -> bool:

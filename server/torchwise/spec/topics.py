@@ -20,13 +20,21 @@ class Topic(enum.Enum):
     TRAINING = "train training"
     EVALUATION = "eval evaluate evaluation val valid validate validation test testing predict infer inference"
     GRADIENT = "grad grads gradient gradients"
-    LOADER = "loader loaders dataloader dataloaders"
     LOADING = "load loads restore resume"
     SHARING = "share shared sharing tie tied tying"
     SHARDING = "rank shard shards sharded world replica replicas partition chunk"
     BATCH_SIZE = "batch-size bs"
-    DROPOUT = "dropout drop"
-    TIMING = "timer timeit profile profiler benchmark"
+    FREEZING = "freeze unfreeze requires-grad"
+    LASTING_DROPOUT = (
+        "monte-carlo mc mcdropout bayesian prenet pre-net always-on always-active always-apply always-applied "
+        "always-enabled always-drop always-dropout always-use always-used time-too "
+        + " ".join(
+            f"{also}-{when}-{phase}"
+            for also in ("also", "even")
+            for when in ("at", "in", "during")
+            for phase in ("test", "testing", "eval", "evaluation", "inference")
+        )
+    )
 
     def __init__(self, entries: str) -> None:
         self.entries = [f"-{entry}-" for entry in entries.split()]

@@ -14,9 +14,12 @@ from statistics import median, quantiles
 
 import psutil
 
+from tests.benchmarks import scripts
+from tests.benchmarks.figures import report
 from tests.benchmarks.packages import tool, unpacked
 from tests.support.commands import COMMAND
 from tests.support.editor import SOURCE, Editor, source_environment
+from tests.support.experiments import cells
 from tests.support.projects import REPOSITORY
 
 WHEELS = ("stable-baselines3==2.9.2", "peft==0.21.2", "lightly==1.6.0")
@@ -34,6 +37,7 @@ print(time.perf_counter() - start)
 
 def main():
     parts = {"editor": measure_editors, "busy": measure_busy_server, "batch": measure_batch, "scale": measure_scaling}
+    parts |= {"scripts": scripts.measure_scripts, "library": scripts.measure_library}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--slow-peers", action="store_true", help="also time TorchFix and torch-preflight")
@@ -47,11 +51,6 @@ def main():
     if options.slow_peers:
         report("TorchFix", _seconds([tool("torchfix", "torchfix"), "--select", "ALL", "."], corpus), "s")
         report("torch-preflight", _seconds([tool("torch-preflight", "torch-preflight"), "check", "."], corpus), "s")
-
-
-def report(what, value, unit, **baselines):
-    ratios = ", ".join(f"{value / base:.2f} x {name.replace('_', ' ')}" for name, base in baselines.items())
-    print(f"{what:72}{value:9.2f} {unit:3} {ratios}", flush=True)
 
 
 class Typist:
@@ -179,6 +178,23 @@ def measure_scaling(corpus):
                     shutil.copytree(corpus / "stable_baselines3", folder / f"copy{number}/stable_baselines3")
                 times.append(_seconds(check, folder) - start_up)
             report(f"torchwise: Ten times the input, as {shape}", times[1], "s", the_input_once=times[0])
+        for shape, (write, size) in {"a long script": (_script, 7), "a call tree": (_call_tree, 30)}.items():
+            times = []
+            for copies in (1, 10):
+                (folder := home / f"{shape}{copies}").mkdir()
+                (folder / "all.py").write_text(write(size * copies))
+                times.append(_seconds(check, folder) - start_up)
+            report(f"torchwise: Ten times the input, as {shape}", times[1], "s", the_input_once=times[0])
+
+
+def _script(experiments):
+    return "".join(cells(experiments))
+
+
+def _call_tree(depth):
+    """Each function calls the next twice."""
+    links = "".join(f"def f{i}(x):\n    return f{i + 1}(x) + f{i + 1}(x.cuda())\n" for i in range(depth))
+    return f"import torch\n{links}def f{depth}(x):\n    return x\nf0(torch.ones(2))\n"
 
 
 def _renamed(program, number):

@@ -6,4 +6,5 @@ def test_findings_in_the_small_corpus_are_those_that_were_read():
     assert reported(SMALL) == verdicts.keys(), (
         "read the difference, then run python -m tests.benchmarks.verdicts --update"
     )
-    assert set(verdicts.values()) == {"true"}
+    assert len(verdicts) >= 50
+    assert set(verdicts.values()) <= {"worth", "harmless"}

@@ -12,7 +12,10 @@ from tests.benchmarks.packages import tool, unpacked
 from tests.support.commands import findings
 
 #: CI runs these.
-SMALL = ("deepctr-torch==0.2.9", "ogb==1.3.6", "denoising-diffusion-pytorch==1.10.0")
+SMALL = (
+    *("deepctr-torch==0.2.9", "deepod==0.4.1", "deeprobust==0.2.11", "denoising-diffusion-pytorch==1.10.0"),
+    *("ogb==1.3.6", "pygod==1.1.0", "torch-rechub==0.0.3"),
+)
 PACKAGES = (
     *SMALL,
     *("avalanche-lib==0.6.0", "lightly==1.6.0", "lightning-bolts==0.7.0", "OpenNMT-py==2.3.0", "peft==0.21.2"),
@@ -32,7 +35,7 @@ def main():
     for key in sorted(verdicts.keys() - found):
         print("removed", *key, f"was {verdicts[key]}", sep="\t")
     labels = [verdicts.get(key, "unread") for key in sorted(found)]
-    print(", ".join(f"{labels.count(label)} {label}" for label in ("true", "false", "unread")))
+    print(", ".join(f"{labels.count(label)} {label}" for label in ("worth", "harmless", "false", "unread")))
     if options.update:
         with TABLE.open("w", newline="") as file:
             rows = ((*key, label) for key, label in zip(sorted(found), labels, strict=True))

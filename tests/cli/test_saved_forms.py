@@ -119,3 +119,45 @@ def test_the_walk_agrees_with_git(tmp_path, seed):
         assert set(walk(str(tmp_path), SettingsFinder())) == expected, rules
         sizes.add(len(expected))
     assert len(sizes) > 5
+
+
+MARIMO = """import marimo
+
+app = marimo.App()
+
+
+@app.cell(hide_code=True)
+def _():
+    import torch as th
+
+    x = th.ones(2)
+    x.view(1, 2)
+    return (
+        th,
+        x,
+    )
+
+
+@app.cell
+def _():
+    return
+
+
+@app.cell
+async def _(
+    th,
+    x,
+):
+    y = x * th.ones(2)
+    y.to("cuda")
+    print(y)
+    return
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_marimo_cells_share_their_values_and_show_their_last(tmp_path, newline):
+    (tmp_path / "a.py").write_bytes(MARIMO.replace("\n", newline).encode())
+    assert rules_by_file(tmp_path) == [("a.py", "discarded-result")]
+    torchwise(tmp_path, "check", "--fix", "--unsafe-fixes")
+    assert (tmp_path / "a.py").read_bytes().decode() == MARIMO.replace("y.to", "y = y.to").replace("\n", newline)

@@ -95,6 +95,45 @@ def test_notebook_fix_on_save_commands_and_settings_in_a_workspace_of_two_roots(
         wait_until(lambda: window.page.locator(".squiggly-error").count() == 0)
 
 
+def test_problems_outlast_a_preview_follow_the_disk_and_ignore_a_git_diff(vscode, bare_path, tmp_path):
+    project = write_files(tmp_path / "project", {"first.py": "x = 1\n" + DROPPED, "second.py": DROPPED})
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "start"]):
+        subprocess.run([*git, *arguments], cwd=project, check=True)
+    (project / "first.py").write_text("x = 2\n" + DROPPED)
+    with vscode.window(project, bare_path, {"git.path": shutil.which("git")}) as window:
+        rows = window.page.locator(".markers-panel .monaco-list-row", has_text="returns a")
+        window.open("first.py")
+        window.see(".squiggly-warning")
+        window.command("View: Close All Editors")
+        window.command("torchwise: Check Workspace")
+        window.see(".notification-list-item-message", "2 findings")
+        window.command("View: Focus Problems")
+        for index, name in enumerate(("first.py", "second.py")):
+            rows.nth(index).click()
+            window.see(f".tab.active[data-resource-name='{name}']")
+        window.see(".squiggly-warning")
+        assert rows.count() == 2
+        window.open("first.py")
+        window.command("Git: Open Changes")
+        window.see(".monaco-diff-editor .squiggly-warning")
+        (project / "third.py").write_text(DROPPED)
+        window.see(".markers-panel .monaco-list-row", "third.py")
+        assert rows.count() == 3
+
+
+def test_squiggles_stay_while_a_line_is_typed(vscode, bare_path, tmp_path):
+    loop = "import torch\nfor step in range(3):\n    x = torch.ones(2)\n    x.to('cuda')\n    print(x)\n    "
+    with vscode.window(write_files(tmp_path / "project", {"a.py": loop}), bare_path) as window:
+        window.open("a.py")
+        window.see(".squiggly-warning")
+        window.page.keyboard.press("Control+End")
+        for key in "y = x.sum() + 1":
+            window.page.keyboard.type(key)
+            window.page.wait_for_timeout(150)
+            assert window.page.locator(".squiggly-warning").count() == 1, key
+
+
 def test_restricted_mode_works_and_never_runs_the_workspaces_interpreter(vscode, bare_path, tmp_path):
     project = tmp_path / "project"
     settings = json.dumps({"torchwise.interpreter": str(project / "bin/python3")})

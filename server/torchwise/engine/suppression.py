@@ -12,7 +12,6 @@ from torchwise.engine.selection import Selection
 from torchwise.flow.ir.source_files import Module
 from torchwise.syntax.units import Place
 from torchwise.text.document import Document, Edit, Span
-from torchwise.text.magics import mask_magics
 from torchwise.text.scanner import comments_and_strings
 
 _DIRECTIVE = re.compile(r"#[ \t]*torchwise:[ \t]*ignore(-file)?(?![\w-])(?:[ \t]*\[([^\]\r\n]*)\])?")
@@ -69,7 +68,7 @@ def _directives(document: Document) -> Iterator[Directive]:
     for cell, text in enumerate(document.cells):
         if "torchwise:" not in text:
             continue
-        for is_comment, start, end in comments_and_strings(mask_magics(text) if document.has_magics else text):
+        for is_comment, start, end in comments_and_strings(document.code(cell)):
             if is_comment and (match := _DIRECTIVE.search(text, start, end)):
                 names = tuple((match[2] or "").replace(",", " ").split())
                 yield Directive(Span(cell, *match.span()), document.lines(cell).row(start), bool(match[1]), names)

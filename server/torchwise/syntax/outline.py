@@ -10,7 +10,6 @@ from typing import NamedTuple
 from torchwise.syntax.limits import check_nesting, check_size
 from torchwise.syntax.units import Unit, UnitKind
 from torchwise.text.document import Document
-from torchwise.text.magics import mask_magics
 from torchwise.text.scanner import logical_line_end, logical_lines, next_code
 
 _DEFINITION = re.compile(r"(?:(?:async[ \t]+)?(def)|class)[ \t]+(\w+)")
@@ -45,8 +44,8 @@ def outline(document: Document, valid: Iterable[Unit] = ()) -> list[Piece]:
             known.setdefault(unit.text[:_KEY_LENGTH], []).append(unit)
     check_size(document)
     pieces: list[Piece] = []
-    for cell, source in enumerate(document.cells):
-        text = mask_magics(source) if document.has_magics else source
+    for cell in range(len(document.cells)):
+        text = document.code(cell)
         lines = list(_lines(text, known) if known else logical_lines(text))
         check_nesting(text, lines)
         # IPython strips an indentation that a whole cell shares.

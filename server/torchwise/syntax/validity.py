@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from torchwise.syntax.outline import Piece, outline
 from torchwise.syntax.units import Unit
 from torchwise.text.document import Document, Span
-from torchwise.text.magics import mask_magics
 
 
 def syntax_errors(document: Document) -> Iterator[tuple[Span, str]]:
     """The first error of each cell. The document must be within the limits of size and nesting."""
     for cell, source in enumerate(document.cells):
         # Python's own parser is ten times as fast, but libcst also knows the syntax of newer versions.
-        complaint = _complaint(mask_magics(source) if document.has_magics else source)
+        complaint = _complaint(document.code(cell))
         if complaint is None:
             continue
         alone = Document(document.path, (source,), document.is_notebook)

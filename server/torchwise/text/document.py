@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torchwise.text.exports import Export, export_of
 from torchwise.text.lines import LineIndex, common_length, split_lines
+from torchwise.text.magics import mask_magics
 
 
 class InputError(Exception):
@@ -50,6 +51,11 @@ class Document:
     @property
     def has_magics(self) -> bool:
         return self.is_notebook or self.export is not None
+
+    def code(self, cell: int) -> str:
+        """A cell as Python of the same length, without what only its notebook understands."""
+        text = self.cells[cell]
+        return mask_magics(text) if self.is_notebook else self.export.mask(text) if self.export else text
 
     @cached_property
     def _indexes(self) -> dict[int, LineIndex]:

@@ -8,12 +8,13 @@ from torchwise.flow.devices import placement, programs, targets
 from torchwise.flow.devices.clashes import Clash
 from torchwise.flow.devices.device import Device, Devices, Gpu, Where, all_cpu
 from torchwise.flow.devices.resolution import resolved
-from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, remembered
-from torchwise.flow.ir.values import Attr, Binding, Call, Const, Op, Param, Read, Value
+from torchwise.flow.ir.values import Attr, Binding, Call, Collection, Const, Op, Param, Read, Value
 from torchwise.flow.resolve import activations, attributes, callers, calls, classes, kinds, roles
-from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.spec.pytorch import devices as table
+from torchwise.spec.pytorch.library_results import COMPOSE, is_transform
 from torchwise.spec.topics import Topic, suggests
 
 
@@ -47,19 +48,27 @@ def is_data_code(function: Function) -> bool:
     return is_dataset or classes.method(classes.lineage(cls), "__getitem__") is not None
 
 
+@remembered(on_cycle=False, in_any_run=True)
+def _is_sample_transform(cls: Class) -> bool:
+    """It is only ever built as one in a list of a dataset's transforms."""
+    lists = [each.value.parent for each in activations.instances(cls)] if is_mentioned(COMPOSE) else []
+    beside = ((*each.items, each.parent or each) if isinstance(each, Collection) else () for each in lists)
+    return bool(lists) and all(any(map(is_transform, map(callee_name, each))) for each in beside)
+
+
 def _is_module_bound(device: Device) -> bool:
     """It is the device of a Module, or of what that is called with, and the Module may be moved anywhere."""
     if device.where is not Where.FOLLOWS or device.subject is None:
         return False
     function = device.subject.value.function
     cls = roles.module_class(function)
-    if cls is None or programs.is_cpu_program(cls):
+    if cls is None or programs.is_cpu_program(cls) or _is_sample_transform(cls):
         return False
     if roles.is_on_forward_path(function):
         return not _is_kept_on_host(device.subject.value)
     has_forward = classes.method(classes.lineage(cls), "forward") is not None
-    is_transform = not has_forward and any(map(table.is_transform_base, classes.library_bases(cls)))
-    return not (is_transform or is_data_code(function) or _sets_up(function))
+    is_step = not has_forward and any(map(table.is_transform_base, classes.library_bases(cls)))
+    return not (is_step or is_data_code(function) or _sets_up(function))
 
 
 @remembered(on_cycle=False, in_any_run=True)

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from torchwise.flow.control import conditions
+from torchwise.flow.control.versions import torch_version
 from torchwise.flow.devices import device_tests, placement, ties
 from torchwise.flow.devices.device import Devices, Where, all_cpu
 from torchwise.flow.ir.certainty import Certainty
@@ -43,6 +44,7 @@ from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS
 
 OPERATORS = frozenset({"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<", "<=", ">", ">=", "==", "!="})
 _MEASURES = frozenset({"shape", "size", "ndim", "device", "dtype"})
+_INDEX_CHECKED_SINCE = 1, 13
 _LOSS_WEIGHTS = ("weight", "pos_weight")
 
 
@@ -141,6 +143,8 @@ def _forward(module: Ref) -> Function | None:
 
 def _indexing(ref: Ref, item: Item) -> Meeting | None:
     """A CPU index suits any tensor, but a CPU tensor cannot be read with an index from another device."""
+    if torch_version() < _INDEX_CHECKED_SINCE:
+        return None
     indices = item.index.items if isinstance(item.index, Collection) else [item.index]
     indices = [each for each in indices if not isinstance(each, Const) and not containers.is_slice(each)]
     base = ref.at(item.base)

@@ -82,7 +82,7 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
     options = [(each, own if each == ref else devices(each)) for each in sources.upstream(ref)]
     if len(options) == 1:
         return options[0][1]
-    options = [option for option in options if not constants.is_dead(option[0])] or options
+    options = [option for option in options if not _is_passed_by(option[0])] or options
     found = union(option[1] for option in options)
     if isinstance(ref.value, Item | Element) and has_cpu(found) and not all_cpu(found):
         return UNKNOWN  # we cannot tell which entry is read
@@ -93,6 +93,13 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
     if not has_cpu(found) or _is_brought_back(ref, options):
         return found
     return without_cpu(found) if any(_supersedes(each, ref) for each in moved) else found
+
+
+def _is_passed_by(option: Ref) -> bool:
+    """A condition around it fails, as `x.is_cuda` does for a tensor that is on the CPU."""
+    asked = (test for test, outcome in constants.conditions(option.value) if outcome and isinstance(test, Attr))
+    on_gpu = (option.at(each.base) for each in asked if each.name == "is_cuda")
+    return constants.is_dead(option) or any(all_cpu(devices(each)) for each in on_gpu)
 
 
 def is_open(ref: Ref) -> bool:

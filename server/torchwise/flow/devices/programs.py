@@ -12,7 +12,7 @@ from torchwise.flow.ir.inquiry import Ref, current, remembered
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.source_files import Module, is_test_file
 from torchwise.flow.ir.values import Call, Const, Imported, With
-from torchwise.flow.resolve import kinds
+from torchwise.flow.resolve import activations, kinds
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import devices as table
@@ -36,7 +36,10 @@ def chooses_current_gpu(module: Module) -> bool:
 
 @remembered(on_cycle=False, in_any_run=True)
 def is_cpu_program(cls: Class) -> bool:
-    """Neither the class's file nor any that imports it speaks of a device, and they train it, or run it alone."""
+    """The files that build the class, or all that can, never speak of a device, and they train it or run it alone."""
+    builders = {each.value.function.module for each in activations.instances(cls)}
+    if builders and all(each is not cls.module and _trains_on_cpu(each) for each in builders):
+        return True
     files = [cls.module]
     for module in files:
         if speaks_of_gpu(module) or not allows(Budget.FILES, len(files)):
@@ -49,6 +52,10 @@ def is_cpu_program(cls: Class) -> bool:
         return True
     starts = (root for root in cls.module.mentioning(cls.name) if root.is_module_level or root.name == "main")
     return len(files) == 1 and any(call.name == cls.name for root in starts for call in root.body.calls)
+
+
+def _trains_on_cpu(module: Module) -> bool:
+    return not (speaks_of_gpu(module) or any(_importers(module))) and _spells(module, "backward")
 
 
 def speaks_of_gpu(module: Module) -> bool:

@@ -434,6 +434,11 @@ class Loop(Block):
         self.iterable = iterable
         self.element: Element | None = None
 
+    @property
+    def repeats(self) -> bool:
+        """Unlike `for batch in loader: ...; break`."""
+        return any(each.order >= self.order for each in self.before)
+
 
 class With(Block):
     """One item of a `with` statement."""

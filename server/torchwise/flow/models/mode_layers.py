@@ -92,7 +92,16 @@ def _in_library_call(ref: Ref, call: Call) -> ModeLayer | None:
     if is_picked_from_zoo(call):
         return ModeLayer(spec.EITHER, call)
     what = spec.mode_dependent_layers(name)
-    return ModeLayer(what, call) if what and "norm_layer" not in call.keywords else None
+    return ModeLayer(what, call) if what and not _lacks_usual_layers(ref, call, what) else None
+
+
+def _lacks_usual_layers(ref: Ref, call: Call, what: str) -> bool:
+    """Its norm is another or keeps no statistics beyond the last batch, or the head with its dropout is replaced."""
+    momentum = call.keywords.get("momentum")
+    if "norm_layer" in call.keywords or (momentum and getattr(constants.constant(ref.at(momentum)), "value", 0) == 1):
+        return True
+    heads = attributes.outside_stores(ref, spec.DROPOUT_HEAD) if what == spec.DROPOUT else ()
+    return any(not mode_layer(each) for each in heads)
 
 
 def _is_single_recurrent_layer(ref: Ref, call: Call, name: str) -> bool:

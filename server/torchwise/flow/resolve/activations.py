@@ -20,7 +20,7 @@ def activations(function: Function) -> Sequence[Frame]:
     """The known ones. There may be others."""
     if function.owner is None or function.name not in ("forward", "__call__"):
         return callers.callers(function).frames
-    entered = (calls.callees(call) for instance in _instances(function.owner) for call in calls_of(instance))
+    entered = (calls.callees(call) for instance in instances(function.owner) for call in calls_of(instance))
     found = dict.fromkeys(frame for frames in entered for frame in frames if frame.function is function)
     return assumptions.entrances(function, first(Budget.CALLERS, found))
 
@@ -66,7 +66,8 @@ def same_module(use: uses.Use) -> Iterator[Ref]:
         yield use.ref.at(call)
 
 
-def _instances(cls: Class) -> Iterator[Ref]:
+def instances(cls: Class) -> Iterator[Ref]:
+    """The known calls that construct it."""
     constructor = classes.method(classes.lineage(cls), "__init__")
     if constructor and constructor.owner is cls:
         frames = callers.callers(constructor).frames

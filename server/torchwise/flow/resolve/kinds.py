@@ -373,9 +373,7 @@ def _class_kind(value: Value) -> Kind | None:
 def _type_tests(read: Read) -> Iterable[tuple[Kind | None, bool]]:
     """The classes that conditions around a read have tested it for, and the outcomes."""
     for test, outcome in constants.conditions(read) if read.statement.guards or read.block else ():
-        subject = test.argument(0) if isinstance(test, Call) and test.name in ("isinstance", "is_tensor") else None
-        is_same = isinstance(subject, Read) and subject.path == read.path and subject.definitions == read.definitions
-        if is_same and read.path and isinstance(test, Call):
+        if _tests(test, read) and isinstance(test, Call):
             tested = test.argument(1)
             options = tested.items if isinstance(tested, Collection) else [tested] if tested else []
             found = {_class_kind(option) for option in options} or {Kind.TENSOR}
@@ -384,6 +382,22 @@ def _type_tests(read: Read) -> Iterable[tuple[Kind | None, bool]]:
 
 def _tested_kind(read: Read) -> Kind | None:
     return next((tested or Kind.UNKNOWN for tested, outcome in _type_tests(read) if outcome), None)
+
+
+def is_shown_no_module(read: Read) -> bool:
+    """It stands in the `else` of `isinstance(net, nn.Module)`, which the Modules that it may be never reach."""
+    if not (read.statement.guards and read.function.mentions("Module")):
+        return False
+    tests = (test for test, outcome in constants.conditions(read) if not outcome and callee_name(test) == "isinstance")
+    return any(
+        _tests(test, read) and any(qualified_name(each) == "torch.nn.Module" for each in test.walk()) for test in tests
+    )
+
+
+def _tests(test: Value, read: Read) -> bool:
+    subject = test.argument(0) if isinstance(test, Call) and test.name in ("isinstance", "is_tensor") else None
+    is_same = isinstance(subject, Read) and subject.path == read.path and subject.definitions == read.definitions
+    return is_same and bool(read.path)
 
 
 def _excluded_kinds(read: Read) -> set[Kind | None]:

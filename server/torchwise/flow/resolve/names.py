@@ -75,7 +75,7 @@ def resolve(value: Value) -> Target | None:
     # Most names are variables. This is asked of nearly every call, so they are turned away before any bookkeeping.
     if isinstance(root, Name):
         only = root.definitions[0] if len(root.definitions) == 1 else None
-        is_variable = only and not (isinstance(only.value, _STATIC) or _may_be_module(only.value))
+        is_variable = only and not (isinstance(only.value, _STATIC) or _is_torch_parameter(only.value))
         return None if is_variable else _resolve(value)
     return _resolve(value) if isinstance(value, _STATIC) and root is value else None
 
@@ -136,8 +136,8 @@ def _name(name: Name) -> Target | None:
 
 def _common_target(definitions: Sequence[Definition]) -> Target | None:
     values = [each.value for each in definitions]
-    if len(values) == 1 and _may_be_module(values[0]):
-        return _handed_over(definitions[0])
+    if len(values) == 1 and _is_torch_parameter(values[0]):
+        return "torch"
     if imports := [value for value in values if isinstance(value, Imported)]:
         return resolve(imports[0])  # the others are fallbacks
     if not all(isinstance(value, Name | Attr | Defined) for value in values):
@@ -146,23 +146,9 @@ def _common_target(definitions: Sequence[Definition]) -> Target | None:
     return targets.pop() if len(targets) == 1 else None
 
 
-def _may_be_module(value: Value) -> bool:
-    if not isinstance(value, Param):
-        return False
-    return value.name == "torch" or (value.function.owner is None and bool(value.function.body.decorators))
-
-
-def _handed_over(parameter: Definition) -> Target | None:
-    """A decorated function, such as a notebook's cell, gets by name what another one imports and returns."""
-    name, function = parameter.path or "", parameter.function
-    if name == "torch":
-        return name
-    for other in function.module.mentioning(name):
-        if other.mentions("import") and other.body.decorators and name in other.body.imported_names:
-            returned = (each for step in other.body.returns if step.value for each in step.value.walk())
-            if any(isinstance(each, Name) and each.name == name for each in returned):
-                return resolve(other.body.bindings_of(name)[0].value)
-    return None
+def _is_torch_parameter(value: Value) -> bool:
+    """Code that imports torch lazily hands it on under its own name."""
+    return isinstance(value, Param) and value.name == "torch"
 
 
 def _module(dotted: str, level: int, importer: Module) -> str | Package | None:

@@ -24,7 +24,7 @@ from torchwise.flow.ir.values import (
     Read,
     Value,
 )
-from torchwise.flow.resolve import assumptions, attributes, callers, calls, constants, containers, layers
+from torchwise.flow.resolve import assumptions, attributes, callers, calls, constants, containers, kinds, layers
 from torchwise.flow.resolve.names import imported_definitions, outer_definitions, qualified_name
 
 
@@ -38,7 +38,8 @@ def upstream(ref: Ref) -> Sequence[Ref]:
     if isinstance(value, Definition):
         return (ref.at(value.value),)
     if isinstance(value, Read):
-        return _read(ref, value)
+        found = _read(ref, value)
+        return _without_modules(ref, found) if value.statement.guards and kinds.is_shown_no_module(value) else found
     if isinstance(value, Call):
         return containers.next_result(ref) or layers.sequential_result(ref) or calls.results(ref)
     if isinstance(value, Param):
@@ -130,6 +131,12 @@ def _read(ref: Ref, read: Read) -> Sequence[Ref]:
         return (ref,)
     found = containers.selected(ref) if isinstance(read, Item) else attributes.assigned(ref)
     return list(dict.fromkeys([*local, *found]))
+
+
+def _without_modules(ref: Ref, options: Sequence[Ref]) -> Sequence[Ref]:
+    """What may be a Module is unknown."""
+    made = (each for option in options for each in ((ref,) if option == ref else local_sources(option)))
+    return [each for each in made if each != ref and kinds.is_tensor(each)] or (ref,)
 
 
 def _is_rewritten(read: Read, loop: Loop) -> bool:

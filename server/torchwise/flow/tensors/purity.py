@@ -6,7 +6,8 @@ import libcst as cst
 
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, remembered
-from torchwise.flow.ir.values import Binding, Call, Const, Entered, Loop, Op, Read, Return, Try, Value
+from torchwise.flow.ir.interpreter.statements import is_unconditional
+from torchwise.flow.ir.values import Binding, Call, Const, Entered, Loop, Op, Read, Return, Statement, Try, Value
 from torchwise.flow.resolve import callers, calls, constants, kinds, layers, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project
 from torchwise.flow.tensors import copies
@@ -110,10 +111,17 @@ def _operand(step: Call | Op) -> Value | None:
     return step.argument(0, "input") if row and not (row.is_factory or step.name in _JOINS) else None
 
 
+def stands_in_cell(statement: Statement) -> bool:
+    """No function, loop or branch lies around it."""
+    outer = statement.parent
+    return statement.function.is_module_level and (not outer or (not outer.parent and is_unconditional(outer.node)))
+
+
 def is_displayed(whole: Value) -> bool:
     """A notebook shows the last expression of a cell, unless a semicolon follows it."""
     statement = whole.statement
-    is_last = statement.parent is None and statement.unit.ends_cell and statement.function.is_module_level
+    is_last = stands_in_cell(statement) and statement.unit.ends_cell
+    is_last &= statement.parent is None or statement is statement.siblings[-1]
     ends_line = isinstance(statement.line, cst.SimpleStatementLine) and statement.line.body[-1] is statement.node
     return is_last and ends_line and not isinstance(getattr(statement.node, "semicolon", None), cst.Semicolon)
 

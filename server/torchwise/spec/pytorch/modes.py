@@ -45,6 +45,8 @@ starts_in_eval_mode = matcher(lambda each: each.start_in_eval_mode)
 KEEP_THE_MODE = frozenset({"prepare", "setup", "setup_module", "initialize", "backward", "update", "update_parameters"})
 #: We know the layers of the models that these make.
 KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
+#: Holds all the dropout of the published models that have no batch norm.
+DROPOUT_HEAD = "classifier"
 #: A package whose models are commonly looked up by name.
 MODEL_ZOO = "torchvision.models"
 

@@ -139,7 +139,17 @@ def _import_from(state: State, node: cst.ImportFrom) -> None:
         state.define(Binding(alias.evaluated_alias or alias.evaluated_name, imported), alias.name)
 
 
+def is_unconditional(node: cst.CSTNode) -> bool:
+    """`if 1:`, which is also what a marimo cell is read as."""
+    return (
+        isinstance(node, cst.If) and not node.orelse and isinstance(node.test, cst.Integer) and node.test.value == "1"
+    )
+
+
 def _if(state: State, node: cst.If) -> None:
+    if is_unconditional(node):
+        _suite(state, node.body)
+        return
     test = evaluate(state, node.test)
     first = branch(state, test, lambda: _suite(state, node.body), taken=True)
     otherwise = len(state.body.values)

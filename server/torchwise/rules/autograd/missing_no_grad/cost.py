@@ -47,7 +47,8 @@ def _is_costly_in(context: Ref, idle: IdlePass) -> bool:
     is_single = any(_adds_batch_of_one(each.value) for each in inputs) or _gives_one_choice(idle)
     is_one_sample = is_single or _steers_environment(idle) or _is_one_sequence(context, loops, inputs)
     if is_one_sample and (module := called_module(context)) and is_light(module):
-        return bool(idle.switch) and _predicts_with_loaded_weights(context, is_made_up=False)
+        is_prediction = bool(idle.switch) and not _steers_environment(idle)
+        return is_prediction and _predicts_with_loaded_weights(context, is_made_up=False)
     if outside_models(idle.fate.kept):
         return True
     if (is_in_step and not idle.switch) or _steers_environment(idle):
@@ -74,14 +75,13 @@ def _is_one_sequence(context: Ref, loops: Sequence[Ref], inputs: Sequence[Ref]) 
 
 
 def _loops(context: Ref) -> list[Ref]:
-    """A loop over a few things that are written out is as good as none."""
-    return [
-        each for each in nesting.loops_around(context) if not _is_written_out(getattr(each.value, "iterable", None))
-    ]
+    return [each for each in nesting.loops_around(context) if _is_long(each.value)]
 
 
-def _is_written_out(iterable: Value | None) -> bool:
-    return isinstance(iterable, Collection) and iterable.is_exact
+def _is_long(loop: Value) -> bool:
+    """A loop that is left at once, or runs over a few things that are written out, is as good as none."""
+    assert isinstance(loop, Loop)
+    return loop.repeats and not (isinstance(loop.iterable, Collection) and loop.iterable.is_exact)
 
 
 def _is_in_training_step(context: Ref) -> bool:

@@ -146,7 +146,10 @@ def _left_by_callers(meeting: Meeting, local: list[Devices]) -> Iterator[Clash]:
         return
     found = [passed if all_cpu(passed := resolved(each)) else each for each in local]
     for clash in clashes.clashes_among(meeting, found):
-        if (moved := _named(clash.elsewhere)) and clashes.blame(clash) is Cause.MISSING_MOVE:
+        moved = _named(clash.elsewhere)
+        # A caller that asks for the CPU passes that on, unless the program names a GPU.
+        is_apart = moved and (clash.cpu.is_default or moved[0].gpu >= Gpu.POSSIBLE)
+        if is_apart and clashes.blame(clash) is Cause.MISSING_MOVE:
             yield clash._replace(elsewhere=moved)
 
 

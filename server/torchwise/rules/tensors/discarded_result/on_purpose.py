@@ -44,7 +44,7 @@ def may_probe(value: Value) -> bool:
 def is_shown(value: Value, whole: Value) -> bool:
     """It ends a notebook's cell, alone or among several results, as in notes that try operations out."""
     statement = whole.statement
-    if statement.parent or not statement.function.is_module_level:
+    if not purity.stands_in_cell(statement):
         return False
     if isinstance(value, Call) and value.receiver and not callee_name(value):
         return purity.is_displayed(whole)  # a method such as `x.to(d)` is meant to act

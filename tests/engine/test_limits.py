@@ -31,7 +31,7 @@ def test_a_chain_of_helpers():
 
 
 def test_a_long_chain_of_steps():
-    assert rules_in("x = torch.ones(2, device='cuda')\n" + "x = x.relu() + 1\n" * 80 + "print(x.numpy())\n") == [
+    assert rules_in("x = torch.ones(2, device='cuda')\n" + "x = x.relu() + 1\n" * 500 + "print(x.numpy())\n") == [
         "numpy-on-cuda"
     ]
 

@@ -50,11 +50,13 @@ def _at_loss(call: Call, group: Sequence[LossCall], fault: Misfeeding) -> Findin
         found = loss_calls.misfed(other, fault.loss, fault.given) if is_rival and isinstance(other, Call) else ()
         return any(each.scores[0].origin.value is cause.origin.value for each in found)
 
-    is_reported_in_model = (
-        fault.given is Scale.PROBABILITIES
-        and cause.origin.value.function.module is cause.step.value.function.module is not call.function.module
-        and loss_calls.misfed_elsewhere(cause.step.value.function, fault.loss)
+    is_made_elsewhere = (
+        cause.origin.value.function.module is cause.step.value.function.module is not call.function.module
     )
+    is_shared = fault.given is Scale.PROBABILITIES and is_made_elsewhere
+    # Of the files that feed one model's output to a loss, the one that the model's own finding names gets the warning.
+    named = loss_calls.misfed_elsewhere(cause.step.value.function, fault.loss)[:1] if is_shared else ()
+    is_repeat = any(each.call.value.function.module is not call.function.module for each in named)
     which = f" when the model is `{first.model.name}`" if first.model else ""
     return Finding(
         call,
@@ -64,6 +66,6 @@ def _at_loss(call: Call, group: Sequence[LossCall], fault: Misfeeding) -> Findin
             *(Related(each.call, "This loss gets them too", is_witness=False) for each in group[1:]),
         ],
         [fault.fix(group)],
-        severity=Severity.HINT if is_reported_in_model else hint_if_repeated(call, call.name, has_same_cause),
+        severity=Severity.HINT if is_repeat else hint_if_repeated(call, call.name, has_same_cause),
         witnesses=[first.call],
     )

@@ -8,7 +8,7 @@ from itertools import chain
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.control.object_state import Aspect, Change, Reached, Watch
 from torchwise.flow.devices import meetings, placement, programs, targets
-from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, all_cpu, has_cpu, named, off_cpu, on_cpu, union
+from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, Where, all_cpu, has_cpu, named, off_cpu, on_cpu, union
 from torchwise.flow.devices.module_history import history
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact
@@ -120,10 +120,14 @@ def _as_built(maker: Ref) -> Devices | None:
         return targets.target(maker.at(call.keywords["device"]), maker)
     elif kind_made_by(callee_name(call)) is not Kind.MODULE or call.name == "load" or targets.places(call):
         return None
-    is_given_placed = any(
-        off_cpu(placement.devices(each)) and kinds.is_module(each) for each in map(maker.at, call.arguments)
-    )
+    is_given_placed = any(map(_is_placed_part, map(maker.at, call.arguments)))
     return None if is_given_placed or programs.default_may_differ(maker) else on_cpu(maker, is_default=True)
+
+
+def _is_placed_part(argument: Ref) -> bool:
+    """A Module, or a tensor that may become a weight, which is elsewhere already."""
+    found = off_cpu(placement.devices(argument))
+    return any(each.where is Where.NAMED for each in found) or bool(found and kinds.is_module(argument))
 
 
 _PLACE = Aspect(_placing, words=MOVES, initial=_as_built)

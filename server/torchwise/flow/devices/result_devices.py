@@ -102,7 +102,7 @@ def _library_call(ref: Ref, call: Call, name: str) -> Devices:
         return _factory(ref, call, name)
     if name.startswith("torch.cuda.") and name.endswith("Tensor"):
         return targets.legacy_type(ref.at(call.func), ref)
-    if name in ("torch.nn.Parameter", "torch.nn.Buffer") and roles.module_class(call.function):
+    if name in ("torch.nn.Parameter", "torch.nn.Buffer") and _joins_module(call):
         return UNKNOWN  # it goes where its Module goes, which `module_moves.of_member` says where it is read
     if kind_made_by(name) is Kind.MODULE:
         return module_moves.of_new_module(ref)
@@ -119,6 +119,13 @@ def _library_call(ref: Ref, call: Call, name: str) -> Devices:
         found = placement.devices(ref.at(first))
         return _with_scalar(found, may_be_scalar=True) if call.name in ("sum", "reduce") else found
     return () if kind_made_by(name) in _NOT_TENSORS else placement.from_upstream(ref)
+
+
+def _joins_module(weight: Call) -> bool:
+    holders = ("torch.nn.ParameterList", "torch.nn.ParameterDict")
+    return bool(roles.module_class(weight.function)) or any(
+        callee_name(each) in holders for each in weight.statement.values
+    )
 
 
 def _factory(ref: Ref, call: Call, name: str) -> Devices:

@@ -9,7 +9,7 @@ class Budget(enum.Enum):
     """A question that runs out of one is unknown, never "absent". Running out is noted like a read."""
 
     STEPS = 20_000, "questions about one value"
-    NESTING = 1_500, "questions that rest on one another"
+    NESTING = 4_000, "questions that rest on one another"
     CALL_DEPTH = 12, "calls inside one another"
     CALLERS = 48, "calls of one function"
     CHAINS = 12, "different ways to reach one function"

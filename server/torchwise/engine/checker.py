@@ -23,6 +23,8 @@ from torchwise.text.document import Document, Edit, Span
 
 #: Less code than this, in characters, is checked within a few milliseconds.
 _WORTH_PUTTING_OFF = 1200
+#: A shorter file gets its first findings all at once, however busy the machine is.
+_WORTH_SHOWING_IN_PARTS = 8000
 _PATIENCE_SECONDS = 0.4
 
 
@@ -57,7 +59,8 @@ class Checker:
         rules, scopes, started = _rules(selection.names), scopes_of(module), time.monotonic()
         partial = selection._replace(names=selection.names - {UNUSED_SUPPRESSION})
         found: list[Placed] = []
-        for scope in scopes if self._scopes.get(module.path) is None else ():
+        is_long = sum(map(len, module.document.cells)) > _WORTH_SHOWING_IN_PARTS
+        for scope in scopes if is_long and module.path not in self._scopes else ():
             new = self._outcome(scope, rules).findings
             found += new
             if new and time.monotonic() - started > _PATIENCE_SECONDS:

@@ -6,6 +6,7 @@ from torchwise.flow.autograd import graph
 from torchwise.flow.control import conditions
 from torchwise.flow.devices import placement, targets
 from torchwise.flow.devices.device import Where, all_cpu, off_cpu
+from torchwise.flow.ir.allowance import attempt
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import (
@@ -110,7 +111,7 @@ def _ties_to(side: Where, use: uses.Use) -> bool:
         return side is Where.CPU
     parts = [step.receiver or step.func, *step.args] if isinstance(step, Call) else getattr(step, "operands", ())
     others = (use.ref.at(each) for each in parts if each is not use.ref.value)
-    return any(_side(each) is side and not _is_moved_in_vain(each) for each in others)
+    return any(attempt(_side, each, None) is side and not _is_moved_in_vain(each) for each in others)
 
 
 def _is_moved_in_vain(ref: Ref) -> bool:

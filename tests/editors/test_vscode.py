@@ -58,7 +58,7 @@ def test_squiggles_hovers_hints_and_both_signature_fixes(vscode, bare_path, tmp_
         assert "no assignment is needed" in window.hover("model.|to(device)", "Module")
     saved = script.read_text()
     assert "        images = images.to(device)\n" in saved
-    assert "    with torch.no_grad():\n        for images, labels in loader:\n            predictions" in saved
+    assert "    for images, labels in loader:\n        with torch.no_grad():\n            predictions" in saved
 
 
 def test_notebook_fix_on_save_commands_and_settings_in_a_workspace_of_two_roots(vscode, bare_path, tmp_path):

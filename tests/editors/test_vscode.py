@@ -115,7 +115,7 @@ def test_problems_outlast_a_preview_follow_the_disk_and_ignore_a_git_diff(vscode
         window.see(".squiggly-warning")
         assert rows.count() == 2
         window.open("first.py")
-        window.command("Git: Open Changes")
+        window.page.locator(".editor-actions [aria-label^='Open Changes']").click()
         window.see(".monaco-diff-editor .squiggly-warning")
         (project / "third.py").write_text(DROPPED)
         window.see(".markers-panel .monaco-list-row", "third.py")

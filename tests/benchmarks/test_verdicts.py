@@ -7,4 +7,4 @@ def test_findings_in_the_small_corpus_are_those_that_were_read():
         "read the difference, then run python -m tests.benchmarks.verdicts --update"
     )
     assert len(verdicts) >= 50
-    assert set(verdicts.values()) <= {"worth", "harmless"}
+    assert set(verdicts.values()) <= {"worth", "harmless", "false"}

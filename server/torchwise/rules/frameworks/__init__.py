@@ -1,0 +1,1 @@
+"""Lightning, Accelerate, Hugging Face and the libraries around them."""

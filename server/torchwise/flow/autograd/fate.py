@@ -10,7 +10,7 @@ from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Op, Part, Return, Store, Value, With
 from torchwise.flow.models.model_calls import model_call_of
 from torchwise.flow.resolve import callers, calls, constants, kinds, layers, objects, roles, uses
-from torchwise.flow.resolve.containers import is_slice
+from torchwise.flow.resolve.containers import is_slice, takes_only_numbers
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.spec.kinds import Kind
@@ -124,7 +124,8 @@ def _collects(use: Use) -> bool:
     if not use.ref.value.loops():
         return False
     if isinstance(step, Store) and isinstance(step.target, Item):
-        return not (isinstance(step.target.index, Const | Collection) or is_slice(step.target.index))
+        is_overwritten = isinstance(step.target.index, Const | Collection) or is_slice(step.target.index)
+        return not (is_overwritten or takes_only_numbers(use.ref.at(step)))
     if isinstance(step, Op):
         return step.in_place and use.ref.value is step.operands[1]
     if isinstance(step, Collection):

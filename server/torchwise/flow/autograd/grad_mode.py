@@ -147,6 +147,8 @@ def _on_entry(function: Function) -> GradMode:
         _ON if grad_mode(each).mode is Mode.ON else _UNKNOWN for each in known.indirect or _lambda_calls(function)
     )
     found = [*map(grad_mode, sites), *handed]
+    if not found and known.namesakes and all(grad_mode(each).mode is Mode.OFF for each in known.namesakes):
+        return _UNKNOWN  # its class is written to be swapped in
     return _joined(found) if found else _without_callers(function)
 
 

@@ -11,7 +11,7 @@ from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, remembered
 from torchwise.flow.ir.values import Attr, Binding, Call, Collection, Const, Op, Param, Read, Value
-from torchwise.flow.resolve import activations, attributes, callers, calls, classes, kinds, roles
+from torchwise.flow.resolve import activations, attributes, callers, calls, classes, kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.spec.pytorch import devices as table
 from torchwise.spec.pytorch.library_results import COMPOSE, is_transform
@@ -74,12 +74,20 @@ def _is_module_bound(device: Device) -> bool:
 @remembered(on_cycle=False, in_any_run=True)
 def _sets_up(function: Function) -> bool:
     """It builds, fills, loads or exports its Module, which is commonly done before the Module is moved."""
-    if function.name in table.SETUP_METHODS or suggests(function.name, Topic.LOADING) or function.mentions("onnx"):
+    if function.name in table.SETUP_METHODS or suggests(function.name, Topic.LOADING) or _exports(function):
         return True
     sites = [frame.call.function for frame in callers.callers(function).frames if frame.call]
     if sites:
         return all(roles.module_class(each) and _sets_up(each) for each in sites)
     return not (any(each.value for each in function.body.returns) or function.mentions("backward"))
+
+
+def _exports(function: Function) -> bool:
+    """Itself, or through a helper that it hands its Module to."""
+    handing = [call for call in function.body.calls if any(map(objects.is_self, call.arguments))]
+    helpers = (frame.function for call in handing for frame in calls.helpers_called(Ref(call)))
+    is_traced = any(call.name in table.EXPORTERS for call in handing)
+    return is_traced or function.mentions("onnx") or any(each.mentions("onnx") for each in helpers)
 
 
 def _is_kept_on_host(param: Value) -> bool:

@@ -54,6 +54,28 @@ def is_cpu_program(cls: Class) -> bool:
     return len(files) == 1 and any(call.name == cls.name for root in starts for call in root.body.calls)
 
 
+def entry_points(module: Module) -> list[Module]:
+    """The files that nothing imports, and whose imports lead to this one. Empty if there are too many to tell."""
+    files, found = [module], []
+    for each in files:
+        if not allows(Budget.PROGRAM, len(files)):
+            return []
+        importers = [importer for importer in _importers(each) if importer is not each]
+        files += [importer for importer in importers if importer not in files]
+        found += [] if importers else [each]
+    return found
+
+
+def files_run_by(entry: Module) -> list[Module]:
+    """A file with all that it imports. Empty if that is too much to read."""
+    paths = [entry.path]
+    for module in filter(None, map(current().program.module, paths)):
+        paths += [path for path in _imported_paths(module.code) if path not in paths]
+        if not allows(Budget.PROGRAM, len(paths)):
+            return []
+    return list(filter(None, map(current().program.module, paths)))
+
+
 def _trains_on_cpu(module: Module) -> bool:
     return not (speaks_of_gpu(module) or any(_importers(module))) and _spells(module, "backward")
 

@@ -13,12 +13,14 @@ from torchwise.flow.ir.values import (
     Attr,
     Binding,
     Call,
+    Collection,
     Defined,
     Definition,
     Imported,
     Item,
     Loop,
     Name,
+    Op,
     Param,
     Return,
     Statement,
@@ -130,9 +132,26 @@ class Body:
                     listed = loop.iterable
                     if isinstance(listed, Call) and listed.name in ("items", "keys"):
                         listed = listed.receiver
+                    elif _is_list(holder):
+                        listed = _indexed_by(loop) or listed
                     if isinstance(listed, Name) and listed.name == holder.name:
                         found.setdefault(holder.name, []).append(loop)
         return found
+
+
+def _indexed_by(loop: Loop) -> Value | None:
+    """`items`, for a loop over `range(len(items))` or `enumerate(items)`."""
+    listed = loop.iterable
+    for name in ("range", "len") if getattr(listed, "name", "") == "range" else ("enumerate",):
+        listed = listed.args[0] if isinstance(listed, Call) and listed.name == name and len(listed.args) == 1 else None
+    return listed
+
+
+def _is_list(holder: Name) -> bool:
+    """As opposed to a tensor, whose kind, shape and device outlast the writing of its rows."""
+    made = [each.value if each else None for each in holder.definitions]
+    parts = (each.operands[0] if isinstance(each, Op) else each for each in made)
+    return all(isinstance(each, Collection) or (isinstance(each, Call) and each.name == "list") for each in parts)
 
 
 def _within(steps: list[S], orders: range) -> list[S]:

@@ -14,6 +14,7 @@ class Budget(enum.Enum):
     CALLERS = 48, "calls of one function"
     CHAINS = 12, "different ways to reach one function"
     FILES = 16, "files searched for one name"
+    PROGRAM = 150, "files that run as one program"
     SUBCLASSES = 24, "subclasses of one class"
     ALTERNATIVES = 8, "alternatives for one value"
     SEARCHES = 3, "searches for callers that rest on one another"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypeVar
 
 from torchwise.flow.ir.inquiry import Ref, remembered
-from torchwise.flow.ir.values import Call, Element, Part, Value
+from torchwise.flow.ir.values import Call, Collection, Element, Part, Value
 
 V = TypeVar("V", bound=Value)
 
@@ -32,6 +32,11 @@ def call_of(callee: Ref, argument: Ref, where: Ref) -> Ref:
     return where.at(_call((callee, argument, where.value)))
 
 
+def list_of(item: Ref) -> Ref:
+    """A list of any number of such items."""
+    return item.at(_list(item.value))
+
+
 def is_derived(value: Value) -> bool:
     return value.function.body.values[value.order] is not value
 
@@ -49,6 +54,11 @@ def _call(subject: tuple[Ref, Ref, Value]) -> Value:
     call.before, call.after = (where.before, where.after) if isinstance(where, Call) else ([], [])
     call.func.parent = call.args[0].parent = call
     return call
+
+
+@remembered(on_cycle=Value(), in_any_run=True)
+def _list(item: Value) -> Value:
+    return _placed(Collection("list", [item], is_exact=False), item)
 
 
 def _placed(value: V, anchor: Value) -> V:

@@ -27,6 +27,8 @@ def assigned(ref: Ref) -> Sequence[Ref]:
     if isinstance(owner, Class):
         return [Ref(each) for each in classes.class_attribute(classes.lineage(owner), read.name)] or (ref,)
     is_assigned_here = any(read.definitions)
+    if is_assigned_here and _keeps_own_assignment(read):
+        return ()
     found: list[Ref] = []
     for instance in objects.prototypes(ref.at(read.base)):
         held = attribute_of((instance, read.name))
@@ -37,6 +39,38 @@ def assigned(ref: Ref) -> Sequence[Ref]:
         else:
             found += held or (ref,)
     return (_set_by_last_helper(read, found) or found) if found or is_assigned_here else (ref,)
+
+
+def _keeps_own_assignment(read: Attr) -> bool:
+    """Every path assigns it in this method, and the methods that run since then leave it alone."""
+    owner = read.function.owner
+    later = (each for each in read.statement.values if isinstance(each, Step) and each.order > read.order)
+    start = next(later, None)
+    if not (owner and start and objects.is_self(read.base)):
+        return False
+    pending = list(start.before)
+    seen = set(pending)
+    for step in pending:
+        if isinstance(step, Store) and step.path == read.path:
+            continue
+        if not step.before or (isinstance(step, Call) and _may_assign(step, owner, read.name)):
+            return False
+        pending += [each for each in step.before if each not in seen]
+        seen.update(step.before)
+    return True
+
+
+def _may_assign(call: Call, owner: Class, name: str) -> bool:
+    if not _hands_on_self(call):
+        return False
+    method = classes.method(classes.lineage(owner), call.name) if call.receiver else None
+    if method is None or method.mentions(name) or classes.is_abstract(method):
+        return True
+    return any(map(_hands_on_self, method.body.calls))
+
+
+def _hands_on_self(call: Call) -> bool:
+    return calls.is_super_call(call) or any(each and objects.is_self(each) for each in (call.receiver, *call.arguments))
 
 
 def _set_by_last_helper(read: Attr, held: Sequence[Ref]) -> list[Ref]:

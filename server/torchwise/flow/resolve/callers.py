@@ -37,6 +37,8 @@ class Callers(NamedTuple):
     escapes: bool = False
     #: Calls that run it with arguments that we cannot match: of a partial, or of a library that is handed it.
     indirect: Sequence[Ref] = ()
+    #: Calls of a method of this name on an object of a class that this one's could take the place of.
+    namesakes: Sequence[Call] = ()
 
 
 def callers(function: Function) -> Callers:
@@ -60,9 +62,8 @@ def _callers(function: Function) -> Callers:
             search.is_complete = False
             break
     is_complete = search.is_complete and not search.possible and not (search.has_broken_caller or search.escapes)
-    return Callers(
-        search.frames, search.possible, is_complete, search.has_broken_caller, search.escapes, search.indirect
-    )
+    found = search.frames, search.possible, is_complete, search.has_broken_caller, search.escapes
+    return Callers(*found, search.indirect, search.namesakes)
 
 
 def uses_of_callable(function: Value) -> uses.Uses:
@@ -120,6 +121,7 @@ class _Search:
         self.frames: list[Frame] = []
         self.possible: list[Call] = []
         self.indirect: list[Ref] = []
+        self.namesakes: list[Call] = []
         self.is_complete = True
         self.has_broken_caller = False
         self.escapes = not all(map(_leaves_calls_alone, function.body.decorators))
@@ -151,8 +153,12 @@ class _Search:
             return
         entered = calls.callees(call)
         self.frames += [frame for frame in entered if frame.function is function and call.function is not function]
-        if is_method and not any(frame.function is function for frame in entered) and self._may_be_owner(read):
+        if not is_method or any(frame.function is function for frame in entered):
+            return
+        if self._may_be_owner(read):
             self.possible.append(call)
+        elif isinstance(read, Attr) and not objects.is_self(read.base) and not calls.is_super_call(call):
+            self.namesakes += [call] * any(_are_interchangeable(function, frame.function) for frame in entered)
 
     def _follow(self, read: Name | Attr) -> None:
         """Calls under another name, and by a helper that is handed the function, are calls too."""
@@ -221,6 +227,14 @@ class _Search:
         for path in first(Budget.FILES, paths):
             if (own.is_test or not is_test_file(path)) and (module := program.module(path)):
                 yield module
+
+
+def _are_interchangeable(first: Function, second: Function) -> bool:
+    """They are methods of one name, of two Modules or of two classes with a common base."""
+    if not (first.owner and second.owner and first.name == second.name):
+        return False
+    is_kin = not set(classes.lineage(first.owner)).isdisjoint(classes.lineage(second.owner))
+    return is_kin or (classes.is_module_class(first.owner) and classes.is_module_class(second.owner))
 
 
 def _leaves_calls_alone(decorator: Value) -> bool:

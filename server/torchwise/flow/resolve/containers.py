@@ -23,8 +23,9 @@ from torchwise.flow.ir.values import (
     Store,
     Value,
 )
-from torchwise.flow.resolve import attributes, calls, classes, layers, objects, sources
+from torchwise.flow.resolve import attributes, calls, classes, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.library_results import PROGRESS_BARS
 
 #: Keys of `select`: an element met by iterating, and one under an index that we do not know.
@@ -115,6 +116,24 @@ def entries(source: Ref) -> Sequence[Entry]:
 def is_mapping(source: Ref) -> bool:
     value = source.value
     return value.form == "dict" if isinstance(value, Collection) else callee_name(value) in _DICTS
+
+
+def takes_only_numbers(step: Ref) -> bool:
+    """It writes into a NumPy array, which keeps the numbers and not the object."""
+    store = step.value
+    if not (isinstance(store, Store) and isinstance(store.target, Item)):
+        return False
+    holder = store.target.base
+    while isinstance(holder, Item) and kinds.kind(step.at(holder.base)) is Kind.ARRAY:
+        holder = holder.base
+    if kinds.kind(step.at(holder)) is not Kind.ARRAY:
+        return False
+    made = (each.value for each in sources.local_sources(step.at(holder)))
+    return not any(_names_objects(each) for call in made if isinstance(call, Call) for each in call.arguments)
+
+
+def _names_objects(dtype: Value) -> bool:
+    return getattr(dtype, "name", getattr(dtype, "value", None)) in ("object", "object_", "O")
 
 
 def is_slice(index: Value) -> bool:

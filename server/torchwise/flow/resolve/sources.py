@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.derived import Proxy
+from torchwise.flow.ir.derived import Proxy, list_of
 from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, current, fact
 from torchwise.flow.ir.values import (
     Attr,
@@ -22,6 +22,7 @@ from torchwise.flow.ir.values import (
     Param,
     Part,
     Read,
+    Store,
     Value,
 )
 from torchwise.flow.resolve import assumptions, attributes, callers, calls, constants, containers, kinds, layers
@@ -114,10 +115,10 @@ def is_open_parameter(ref: Ref) -> bool:
 
 
 def _read(ref: Ref, read: Read) -> Sequence[Ref]:
-    if (rewrites := read.function.body.rewrites) and any(
-        _is_rewritten(read, each) for each in rewrites.get(read.path, ())
+    if (rewrites := read.function.body.rewrites) and (
+        loops := [each for each in rewrites.get(read.path, ()) if _is_rewritten(read, each)]
     ):
-        return (ref,)
+        return (_converted(ref, read, loops[-1]) or ref,)
     if len(read.definitions) == 1 and not read.carried and (only := read.definitions[0]):
         return (ref.at(only),)
     assigned = [ref.at(each) for each in (*read.definitions, *read.carried) if each]
@@ -142,6 +143,16 @@ def _without_modules(ref: Ref, options: Sequence[Ref]) -> Sequence[Ref]:
 def _is_rewritten(read: Read, loop: Loop) -> bool:
     """Since it was assigned, a loop has replaced its entries, so what was put into it no longer counts."""
     return loop.end < read.order and all(each is None or each.order < loop.order for each in read.definitions)
+
+
+def _converted(ref: Ref, read: Read, loop: Loop) -> Ref | None:
+    """The list that a loop over its indices leaves, if that is sure to replace each item."""
+    if getattr(loop.iterable, "name", "") not in ("range", "enumerate") or not isinstance(loop.iterable, Call):
+        return None
+    stores = [each for each in loop.contents() if isinstance(each, Store) and isinstance(each.target, Item)]
+    own = [each for each in stores if getattr(each.target.base, "path", None) == read.path]
+    is_sure = len(own) == 1 and own[0].block is loop and set(own[0].guards()) <= set(read.guards())
+    return list_of(ref.at(own[0].value)) if is_sure else None
 
 
 def _outer(ref: Ref, name: Name) -> list[Ref]:

@@ -7,11 +7,12 @@ from torchwise.fixes.devices import input_device, tensor_device
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.control import conditions
 from torchwise.flow.devices import Where, device_tests, placement, programs, resolution, targets
+from torchwise.flow.devices.commitment import literal_device, names_cuda, runs_on_current_gpu
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Choice, Const, Name, Op, Param, Read, Value, With
+from torchwise.flow.ir.values import Attr, Call, Choice, Const, Op, Param, Read, Value, With
 from torchwise.flow.resolve import activations, attributes, callers, classes, constants, kinds, objects, roles
-from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.resolve.names import callee_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.names import TENSOR_MEMBERS
 from torchwise.spec.pytorch.devices import COLLECTIVES, KERNEL_WORDS
@@ -26,9 +27,9 @@ def hardcoded_cuda(call: Call) -> Iterator[Finding]:
     The Module then fails on the CPU and on Apple's GPUs. `"cuda"` means the current GPU, so it also fails when the
     Module is on another one, as after `model.to("cuda:1")`.
 
-    It is a hint under a flag or a test such as `x.is_cuda`, in a program that calls `torch.cuda.set_device`, and where
-    the Module itself is only ever moved by `.cuda()`. Such code runs wherever its author means it to, and fails only
-    on a second GPU.
+    It is a hint under a flag or a test such as `x.is_cuda`, in a program that calls `torch.cuda.set_device`, in one
+    that cannot run without CUDA anyway and names no other GPU, and where the Module itself is only ever moved by
+    `.cuda()`. Such code runs wherever its author means it to, and fails only on a second GPU.
 
     ## Example
     ```python
@@ -51,14 +52,15 @@ def hardcoded_cuda(call: Call) -> Iterator[Finding]:
     When the Module needs CUDA anyway, or is split over several GPUs on purpose.
     """
     function = call.function
-    if not _names_cuda(call) or (cls := roles.module_class(function)) is None or not _is_reported(call, cls):
+    if not names_cuda(call) or (cls := roles.module_class(function)) is None or not _is_reported(call, cls):
         return
-    alike = [each for each in function.body.calls if _names_cuda(each) and _is_reported(each, cls)]
+    alike = [each for each in function.body.calls if names_cuda(each) and _is_reported(each, cls)]
     if call is not min(alike, key=_is_optional):
         return
     index = _gpu_index(call)
     gpu = "the current GPU" if index is None else f"GPU {index}"
     is_harmless = _is_optional(call) or programs.chooses_current_gpu(function.module) or _always_runs_on_cuda(function)
+    is_harmless = is_harmless or runs_on_current_gpu(function.module)
     place = "GPU" if _is_optional(call) else "device"
     yield Finding(
         call,
@@ -74,31 +76,7 @@ def _always_runs_on_cuda(function: Function) -> bool:
     frames = activations.activations(function) if function.owner else ()
     own = (resolution.resolved(placement.devices(Ref(function.body.params[0], frame))) for frame in frames)
     moves = [each.origin.value if each.origin else None for found in own for each in found]
-    return bool(moves) and all(isinstance(each, Call) and _names_cuda(each) and not each.guards() for each in moves)
-
-
-def _names_cuda(call: Call) -> bool:
-    if call.name == "cuda":
-        return targets.is_move(call) and all(isinstance(each, Const) for each in call.arguments)
-    if call.name == "type" and call.args:
-        return qualified_name(call.args[0]).startswith("torch.cuda.")
-    if call.name.endswith("Tensor"):
-        return callee_name(call).startswith("torch.cuda.") and "device" not in call.keywords
-    return _literal_device(call) is not None
-
-
-def _literal_device(call: Call) -> Value | None:
-    """The argument that is `"cuda"`, `"cuda:0"` or a `torch.device` of one, also by a local name."""
-    is_placing = call.name == "to" or ("device" in call.keywords and kinds.operation(call) is not None)
-    argument = call.argument(0 if call.name == "to" else None, "device") if is_placing else None
-    made = (*argument.definitions, *argument.carried) if isinstance(argument, Name) else ()
-    given = made[0].value if len(made) == 1 and made[0] else argument
-    text = given.argument(0) if isinstance(given, Call) and _is_plain_device(given) else given
-    return argument if isinstance(text, Const) and str(text.value).partition(":")[0] == "cuda" else None
-
-
-def _is_plain_device(call: Call) -> bool:
-    return callee_name(call) == "torch.device" and len(call.arguments) == 1
+    return bool(moves) and all(isinstance(each, Call) and names_cuda(each) and not each.guards() for each in moves)
 
 
 def _is_reported(call: Call, cls: Class) -> bool:
@@ -133,7 +111,7 @@ def _is_optional(ref: Ref) -> bool:
     ):
         return True
     lines = {each.line for each in value.statement.siblings} - {value.statement.line}
-    is_for_cuda = lines <= {each.statement.line for each in value.function.body.calls if _names_cuda(each)}
+    is_for_cuda = lines <= {each.statement.line for each in value.function.body.calls if names_cuda(each)}
     if any(
         _is_flag(test) or (is_for_cuda and _picks_option(test)) for each in value.guards() for test in _parts(each.test)
     ):
@@ -174,7 +152,7 @@ def _needs_cuda(cls: Class) -> bool:
         return True
     for method in attributes.methods_mentioning(classes.lineage(cls), "cuda"):
         for call in method.body.calls:
-            if _names_cuda(call) and (_gpu_index(call) or (call.receiver and _is_layer(call.receiver))):
+            if names_cuda(call) and (_gpu_index(call) or (call.receiver and _is_layer(call.receiver))):
                 return True
     return False
 
@@ -196,7 +174,7 @@ def _follow_input(calls: list[Call]) -> Fix | None:
         device = tensor_device((each for each in tested if isinstance(each, Read)), call) or input_device(call)
         if device is None or any(map(_moves_argument, calls)):
             return None
-        if literal := _literal_device(call):
+        if literal := literal_device(call):
             changes.append(expressions.replace(literal, device))
         elif call.name == "cuda" and not call.arguments:
             changes += [expressions.rename(call, "to"), expressions.add_argument(call, device)]

@@ -35,10 +35,14 @@ TYPE_TESTS = _names("isinstance is_tensor type hasattr issparse isscalar")
 
 #: torch, transformers or Lightning calls these before a Module is moved.
 SETUP_METHODS = _names("__init__ reset_parameters _init_weights init_weights setup configure_model state_dict")
+#: These run a Module on sample inputs, to record what it does.
+EXPORTERS = _names("export trace trace_module")
 #: The position of the `lengths` that must be on the CPU.
 HOST_LENGTHS = {"torch.nn.utils.rnn.pack_padded_sequence": 1}
 #: The fields of transformers' outputs, and of torch's named tuples.
 OUTPUT_FIELDS = _names("values indices logits loss last_hidden_state")
+#: These raise on a machine with no GPU.
+START_CUDA = frozenset(f"torch.cuda.{name}" for name in ("get_device_name", "get_device_properties", "current_device"))
 #: NCCL takes tensors on the current GPU.
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 KERNEL_WORDS = ("triton", "megatron", "cupy", "flash_attn", "cpp_extension", "Stream", "CUDAGraph")

@@ -25,7 +25,7 @@ from torchwise.flow.ir.values import (
     Store,
     Value,
 )
-from torchwise.flow.resolve import calls, constants, kinds, objects, sources
+from torchwise.flow.resolve import calls, constants, containers, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, outer_definitions
 from torchwise.spec.pytorch.autograd import DIFFERENTIABLE_OPERATORS, LIBRARY_METERS, LOSS_HOOKS
 
@@ -194,7 +194,9 @@ def is_lasting(accumulation: Accumulation) -> bool:
 
 
 def is_copied_without_graph(accumulation: Accumulation) -> bool:
-    """With autograd off or through `.data`, a sum or a write takes only the numbers. A list still takes the object."""
+    """An array, and a sum or a write with autograd off or through `.data`, take only the numbers. A list does not."""
+    if containers.takes_only_numbers(accumulation.inner or Ref(accumulation.step)):
+        return True
     holders = _chain(accumulation.holder)
     if any(isinstance(each, Attr) and each.name == "data" and not objects.is_self(each.base) for each in holders):
         return isinstance(accumulation.step, Definition)

@@ -28,6 +28,8 @@ def missing_eval(call: Call) -> Iterator[Finding]:
     random activations, so the same input gives a different result each time. Batch norm uses the statistics of the
     batch, and mixes the evaluation data into its running statistics, which end up in the checkpoint.
 
+    It is a hint where the output is never read, and where a function that only evaluates calls `train()` itself.
+
     ## Example
     ```python
     model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 2))
@@ -68,6 +70,7 @@ def missing_eval(call: Call) -> Iterator[Finding]:
             Related(run.layer.origin, f"It has {run.layer.what}"),
         ],
         fixes=[repair.switch_to_eval(call, run)],
+        severity=Severity.HINT if oversight.is_asked_for(run, setting) or purpose.is_never_read(call) else None,
     )
 
 

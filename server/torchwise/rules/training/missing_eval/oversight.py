@@ -26,6 +26,17 @@ def is_oversight(run: Run, setting: Setting[Mode]) -> bool:
     return (is_slip or _has_learned(run, setting)) and not purpose.suits_train_mode(run)
 
 
+def is_asked_for(run: Run, setting: Setting[Mode]) -> bool:
+    """A function that does no training calls `train()` itself for this pass."""
+    switch = setting.at.value
+    function = switch.function
+    if setting.is_creation or function is not run.site.value.function or function.is_module_level:
+        return False
+    if switch.order > run.site.value.order or function.mentions("eval"):
+        return False
+    return not any(map(events.trains, function.body.calls))
+
+
 def left_by_other_method(run: Run) -> Setting[Mode] | None:
     """With no caller in sight: its class switches the model both ways, but not before this pass over a dataset."""
     model, function = run.module.value, run.site.value.function

@@ -6,8 +6,8 @@ from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.grad_mode import local_grad_mode
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Const, Read
-from torchwise.flow.resolve import sources
+from torchwise.flow.ir.values import Binding, Call, Const, Delete, Part, Read, Value
+from torchwise.flow.resolve import constants, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events, loaders, model_runs
 from torchwise.flow.training.events import Action
@@ -32,7 +32,30 @@ def is_plainly_training(call: Ref) -> bool:
 
 def suits_train_mode(run: Run) -> bool:
     is_sampled = run.forward == run.site and _is_sampled_repeatedly(run.site)
-    return is_sampled or _shows_generated_images(run.site) or _is_part_of_training_step(run.site)
+    if is_sampled or _shows_generated_images(run.site):
+        return True
+    return _is_part_of_training_step(run.site) or _previews_gradient_pass(run.site)
+
+
+def is_never_read(call: Call) -> bool:
+    """The output is only deleted or overwritten, so the mode changes no result."""
+    found = uses.follow(call)
+    unread = (isinstance(use.consumer, Delete) or _is_unread_part(use.consumer) for use in found.uses)
+    return not found.escapes and all(unread) and isinstance(call.statement.values[-1], Binding)
+
+
+def _is_unread_part(consumer: Value) -> bool:
+    holder = consumer.parent if isinstance(consumer, Part) else None
+    return isinstance(holder, Binding) and all(isinstance(each.parent, Delete) for each in holder.reads)
+
+
+def _previews_gradient_pass(site: Ref) -> bool:
+    """A loop with no optimizer, such as an attack's, also differentiates the very same pass."""
+    call, loops = site.value, site.value.loops()
+    if not (loops and call.function.mentions("backward")) or events.events_in(site.at(loops[0]), Action.STEP):
+        return False
+    twins = (each for each in loops[0].contents() if each is not call and constants.is_same_expression(each, call))
+    return any(fate(site.at(each)).backward for each in twins if each.block is call.block)
 
 
 def _is_in_other_phase(site: Ref) -> bool:
@@ -48,7 +71,10 @@ def _is_in_other_phase(site: Ref) -> bool:
 
 def _is_part_of_training_step(site: Ref) -> bool:
     """It runs with every training batch, or looks at that batch, or stands between the parts of a step."""
-    loop = next(iter(nesting.loops_around(site)), None)
+    around = nesting.loops_around(site)
+    # A `while` loop that takes no new batch retries the step.
+    is_retry = around[1:] and loaders.iterated(around[0]) is None and events.trains(around[0])
+    loop = around[1] if is_retry and loaders.takes_batch(site, around[1]) else next(iter(around), None)
     if loop is None or _is_in_other_phase(site):
         return False
     is_on_batches = loaders.runs_over_batches(loop) and events.trains(loop)

@@ -147,9 +147,7 @@ def _is_cuda(value: Value | None) -> bool:
 def _names_other_gpu(value: Value) -> bool:
     if isinstance(value, Call):
         is_device = callee_name(value) == "torch.device" and _is_cuda(value.argument(0))
-        is_move = (
-            value.name == "cuda" and value.receiver and not (callee_name(value) or objects.is_self(value.receiver))
-        )
+        is_move = value.name == "cuda" and targets.is_move(value) and not objects.is_own_method(value.func)
         index = value.argument(1, "index") if is_device else value.argument(0, "device") if is_move else None
         is_followed = any(getattr(each, "name", "") in table.DEVICE_MEMBERS for each in index.walk()) if index else True
         return not (is_followed or (isinstance(index, Const) and not index.value))

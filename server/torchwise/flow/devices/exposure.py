@@ -74,7 +74,7 @@ def _is_module_bound(device: Device) -> bool:
 @remembered(on_cycle=False, in_any_run=True)
 def _sets_up(function: Function) -> bool:
     """It builds, fills, loads or exports its Module, which is commonly done before the Module is moved."""
-    if function.name in table.SETUP_METHODS or suggests(function.name, Topic.LOADING) or _exports(function):
+    if function.name in table.SETUP_METHODS or suggests(function.name, Topic.LOADING) or exports(function):
         return True
     sites = [frame.call.function for frame in callers.callers(function).frames if frame.call]
     if sites:
@@ -82,8 +82,10 @@ def _sets_up(function: Function) -> bool:
     return not (any(each.value for each in function.body.returns) or function.mentions("backward"))
 
 
-def _exports(function: Function) -> bool:
-    """Itself, or through a helper that it hands its Module to."""
+def exports(function: Function) -> bool:
+    """It traces its Module, itself or through a helper. A `forward` only asks whether it is being traced."""
+    if roles.is_on_forward_path(function):
+        return False
     handing = [call for call in function.body.calls if any(map(objects.is_self, call.arguments))]
     helpers = (frame.function for call in handing for frame in calls.helpers_called(Ref(call)))
     is_traced = any(call.name in table.EXPORTERS for call in handing)

@@ -51,7 +51,7 @@ def tensor_without_device(call: Call) -> Iterator[Finding]:
         return
     if clashes.is_moved_at_once(call) or roles.is_test(function) or exposure.is_data_code(function):
         return
-    if _converts_other_input(call):
+    if _converts_other_input(call) or (roles.module_class(function) and exposure.exports(function)):
         return
     if entry := _entry_beside_placeholder(call):
         yield Finding(

@@ -28,7 +28,8 @@ def missing_eval(call: Call) -> Iterator[Finding]:
     random activations, so the same input gives a different result each time. Batch norm uses the statistics of the
     batch, and mixes the evaluation data into its running statistics, which end up in the checkpoint.
 
-    It is a hint where the output is never read, and where a function that only evaluates calls `train()` itself.
+    It is a hint where the output is never read, and where the function calls `train()` itself for a model that
+    is not seen to learn, as an architecture search does.
 
     ## Example
     ```python

@@ -27,14 +27,17 @@ def is_oversight(run: Run, setting: Setting[Mode]) -> bool:
 
 
 def is_asked_for(run: Run, setting: Setting[Mode]) -> bool:
-    """A function that does no training calls `train()` itself for this pass."""
+    """The function calls `train()` itself for this pass, and nothing in sight trains the model or loads it."""
     switch = setting.at.value
     function = switch.function
     if setting.is_creation or function is not run.site.value.function or function.is_module_level:
         return False
     if switch.order > run.site.value.order or function.mentions("eval"):
         return False
-    return not any(map(events.trains, function.body.calls))
+    files = dict.fromkeys(site.value.function.module for site in nesting.sites(run.site))
+    if any(each.mentioning("backward") for each in files):
+        return False
+    return not paths.look_back(run.forward, lambda step: _teaches(step, run.module)).hits
 
 
 def left_by_other_method(run: Run) -> Setting[Mode] | None:

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support.commands import empty_environment, findings, patched, rules_by_file, torchwise
+from tests.support.commands import empty_environment, findings, on_terminal, patched, rules_by_file, torchwise
 from tests.support.editor import source_environment
 from tests.support.projects import REPOSITORY
 from tests.support.samples import DROPPED, EMPTIES, PAIR, install_package, notebook, write_files
@@ -42,6 +42,9 @@ def test_json(tmp_path):
         (EMPTIES, [], 0, "1 hint"),
         (DROPPED, [], 1, "1 warning"),
         (DROPPED, ["--exit-zero"], 0, "1 warning"),
+        (DROPPED, ["--fail-on", "error"], 0, "1 warning"),
+        ("def broken(:\n", ["--fail-on", "error"], 1, "1 error"),
+        (EMPTIES, ["--fail-on", "hint"], 1, "1 hint"),
         (DROPPED, ["--select", "discarded-reslut"], 2, "Did you mean `discarded-result`?"),
         (DROPPED, ["missing.py"], 2, "missing.py: no such file"),
         (DROPPED, ["--python", "nowhere"], 2, "Cannot use the interpreter nowhere"),
@@ -67,6 +70,18 @@ def test_frames_are_coloured_only_on_request_and_hold_no_control_characters(tmp_
     assert torchwise(tmp_path, "check", "--output-format", "concise").out.startswith(
         "a.py:3:10: warning[discarded-result] "
     )
+
+
+def test_a_terminal_gets_many_hints_as_counts_after_what_matters(tmp_path):
+    write_files(tmp_path, {f"{number}.py": EMPTIES for number in range(11)} | {"z.py": DROPPED})
+    frame = "hint[empty-cache-in-loop]"
+    shown = on_terminal(tmp_path, "check")
+    assert shown.startswith("warning[discarded-result]") and "3 | x.to('cuda')" in shown and frame not in shown
+    assert "11 hints. `--show-hints` lists them" in shown and "    11  empty-cache-in-loop  " in shown
+    assert on_terminal(tmp_path, "check", "1.py", "z.py").count(frame) == 1
+    for flag in ("--show-hints", "--fail-on=hint", "--select=empty-cache-in-loop", "--output-format=concise"):
+        assert on_terminal(tmp_path, "check", flag).count(frame) == 11
+    assert torchwise(tmp_path, "check", env={"FORCE_COLOR": "1"}).out.count(frame) == 11
 
 
 def test_statistics(tmp_path):

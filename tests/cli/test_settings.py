@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.commands import empty_environment, findings, rules_by_file, torchwise
-from tests.support.projects import path_of, workspace_of
+from tests.support.commands import empty_environment, findings, ruff_format, rules_by_file, torchwise
+from tests.support.projects import REPOSITORY, path_of, workspace_of
 from tests.support.samples import DROPPED, EMPTIES, notebook, write_files
 from torchwise.engine.selection import Choice, select
 from torchwise.project.environment import find_environment
@@ -47,12 +47,21 @@ severity.empty-cache-in-loop = "error"
         ('severity.discarded-result = "warn"', "Did you mean `warning`?"),
         ("torch-version = 2.10", 'a string such as "2.6"'),
         ("select = [", "torchwise.toml: "),
+        ('fail-on = "warnings"', "Did you mean `warning`?"),
+        ("baseline = true", "must be the path of a file"),
     ],
 )
 def test_a_bad_setting_names_its_cause(tmp_path, config, words):
     with pytest.raises(SettingsError) as raised:
         read_settings(write_files(tmp_path, {"torchwise.toml": config}) / "torchwise.toml")
     assert words in str(raised.value)
+
+
+def test_fail_on_is_each_files_own_setting_and_the_flag_wins(tmp_path):
+    files = {"lax/torchwise.toml": "fail-on = 'error'", "strict/torchwise.toml": "fail-on = 'hint'"}
+    write_files(tmp_path, files | {"lax/a.py": DROPPED, "strict/a.py": EMPTIES})
+    runs = (["lax"], ["."], ["strict", "--fail-on", "warning"])
+    assert [torchwise(tmp_path, "check", *arguments).returncode for arguments in runs] == [0, 1, 0]
 
 
 def test_a_rules_name_wins_over_its_group_and_later_choices_over_earlier():
@@ -105,6 +114,34 @@ def test_ignored_files_environments_and_build_folders_are_skipped(tmp_path):
 def test_suppression_comments(comment, expected):
     workspace = workspace_of({"a.py": DROPPED.replace("('cuda')", f"('cuda')  {comment}")})
     assert [each.rule for each in workspace.check(path_of("a.py"))] == expected
+
+
+IGNORE = "  # torchwise: ignore[discarded-result]"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (f"({IGNORE}\n  x.to('cuda')\n)", []),
+        (f"(\n  x.to('cuda')\n){IGNORE}", []),
+        (f"x.to(\n{IGNORE}\n  'cuda',\n)", []),
+        (f"x.to('cuda')  # torchwise: ignore[missing-eval]{IGNORE}", []),
+        (f"if x.any():{IGNORE}\n  x.to('cuda')", ["unused-suppression", "discarded-result"]),
+        (f"x.to('cuda')\nprint(\n  x){IGNORE}", ["discarded-result", "unused-suppression"]),
+    ],
+)
+def test_a_comment_covers_its_whole_statement_and_no_other(code, expected):
+    workspace = workspace_of({"a.py": DROPPED.replace("x.to('cuda')", code)}, ["discarded-result", "files"])
+    assert [each.rule for each in workspace.check(path_of("a.py"))] == expected
+
+
+def test_added_comments_outlast_a_formatter(tmp_path):
+    write_files(tmp_path, {"train.py": (REPOSITORY / "examples/train.py").read_text()})
+    assert "Added " in torchwise(tmp_path, "check", "--add-ignore").err
+    for width in (30, 200):
+        ruff_format(tmp_path, f"line-length = {width}", "format.skip-magic-trailing-comma = true")
+        assert (" )  # torchwise: ignore" in (tmp_path / "train.py").read_text()) == (width == 30)
+        assert findings(tmp_path) == []
 
 
 def test_add_ignore_lets_a_codebase_start_clean(tmp_path):

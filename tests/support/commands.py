@@ -1,10 +1,14 @@
 """Runs the command line, and makes Python environments for it."""
 
 import json
+import os
+import pty
+import re
 import subprocess
 import sys
 import sysconfig
 import venv
+from contextlib import suppress
 from pathlib import Path
 
 from tests.support.editor import source_environment
@@ -49,3 +53,26 @@ def empty_environment(folder, with_pip=False):
     venv.create(folder, with_pip=with_pip, symlinks=True)
     site = sysconfig.get_path("purelib", "posix_prefix", {"base": str(folder)})
     return folder / "bin" / "python", Path(site)
+
+
+def on_terminal(folder, *arguments):
+    """What the command prints to a terminal, without colours."""
+    ours, theirs = pty.openpty()
+    environment = source_environment() | {"TERM": "xterm", "COLUMNS": "200"}
+    with subprocess.Popen(
+        [*COMMAND, *arguments], cwd=folder, stdout=theirs, stderr=subprocess.DEVNULL, env=environment
+    ):
+        os.close(theirs)
+        output = b""
+        with suppress(OSError):  # how Linux says that the other end has closed
+            while chunk := os.read(ours, 65536):
+                output += chunk
+    os.close(ours)
+    return re.sub(r"\x1b\[[\d;]*m|\r", "", output.decode())
+
+
+def ruff_format(folder, *settings):
+    options = [part for setting in settings for part in ("--config", setting)]
+    subprocess.run(
+        [sys.executable, "-m", "ruff", "format", "-q", "--no-cache", "--isolated", *options, folder], check=True
+    )

@@ -11,17 +11,20 @@ from functools import partial
 from pathlib import Path
 
 from torchwise.cli import report
+from torchwise.cli.baseline import BaselineRun
 from torchwise.cli.terminal import with_progress
 from torchwise.engine.selection import Choice, select
 from torchwise.project.batch import Setup, Task, run_batch
 from torchwise.project.discovery import walk
-from torchwise.project.disk import WriteError, identity, replace_file
+from torchwise.project.disk import WriteError, identity, read_bytes, replace_file
 from torchwise.project.environment import find_environment
 from torchwise.project.records import Record
 from torchwise.project.results import Kept, ResultCache
+from torchwise.project.schema import FAILING_LEVELS
 from torchwise.project.settings import Settings, SettingsFinder, read_settings
 from torchwise.project.tasks import FileResult, Rewrite, add_ignores, check_file, fix_file
 from torchwise.project.workspace import Workspace
+from torchwise.text.document import InputError
 
 #: A fix in one file can reveal a finding in another.
 _FIX_ROUNDS = 3
@@ -34,22 +37,27 @@ class UsageError(Exception):
 def check(options: Namespace) -> int:
     if options.fix and options.add_ignore:
         raise UsageError("Use either --fix or --add-ignore")
+    if options.update_baseline and (options.diff or options.add_ignore):
+        raise UsageError("--update-baseline cannot be used with --diff or --add-ignore")
     run = _Run(options)
     if options.diff:
         rewrites = run.rewrites()
         report.print_diffs(rewrites)
         return run.exit_code(has_findings=bool(rewrites))
     changes = run.rewrite_files() if options.fix or options.add_ignore else 0
-    records = run.findings()
+    found = run.findings()
+    notes = run.baseline.settle(found) if not run.failures else []
+    records = [record for record in found if not record["is_baselined"]]
     # With text from stdin, the rewritten text takes stdout.
     is_filter = run.stdin is not None and (options.fix or options.add_ignore)
     if is_filter and run.stdin is not None:
         sys.stdout.buffer.write(run.stdin)
-    report.print_findings(records, options, sys.stderr if is_filter else sys.stdout)
+    failing = [record for record in records if run.fails_on(record)]
+    report.print_findings(records, failing, options, sys.stderr if is_filter else sys.stdout, run.content)
     if options.statistics:
         report.print_limits(run.limits)
-    report.print_summary(records, options, len(run.paths), changes)
-    return run.exit_code(has_findings=any(record["severity"] != "hint" for record in records))
+    report.print_summary(records, options, len(run.paths), changes, notes)
+    return run.exit_code(has_findings=bool(failing))
 
 
 class _Run:
@@ -57,11 +65,12 @@ class _Run:
         self.options = options
         overrides = Choice(options.select, options.extend_select or (), options.ignore or ())
         select([overrides])
-        self.setup = Setup(find_environment(options.python), overrides, _fixed_settings(options))
+        baseline = "" if options.update_baseline else options.baseline
+        self.setup = Setup(find_environment(options.python), overrides, _fixed_settings(options), baseline=baseline)
         self.failures: list[str] = []
         self.limits: dict[str, Sequence[str]] = {}
         self.stdin: bytes | None = None
-        settings = SettingsFinder(self.setup.fixed_settings)
+        self.settings = settings = SettingsFinder(self.setup.fixed_settings)
         if "-" in options.paths or (options.stdin_filename and not options.paths):
             if len(options.paths) > 1:
                 raise UsageError('"-" cannot be checked together with other paths')
@@ -71,6 +80,9 @@ class _Run:
             self.paths = sorted(set(_expand(options.paths or ["."], settings, force=options.force_exclude)))
         for path in self.paths:
             settings.for_file(path)  # a broken config stops the run before anything is changed
+        self.baseline = BaselineRun(options, settings, overrides, self.paths)
+        if options.update_baseline and not self.baseline.has_files:
+            raise UsageError("--update-baseline needs --baseline FILE, or the `baseline` setting")
 
     def findings(self) -> list[Record]:
         workspace = self.setup.workspace()
@@ -104,6 +116,19 @@ class _Run:
                 break
             paths = [path for path in paths if path not in refused]
         return changes
+
+    def fails_on(self, record: Record) -> bool:
+        lowest = self.options.fail_on or self.settings.for_file(record["filename"]).fail_on
+        return FAILING_LEVELS.index(record["severity"]) <= FAILING_LEVELS.index(lowest)
+
+    def content(self, path: str) -> bytes:
+        """Empty if it cannot be read."""
+        if self.stdin is not None and os.path.abspath(path) in self.paths:
+            return self.stdin
+        try:
+            return read_bytes(path)
+        except InputError:
+            return b""
 
     def exit_code(self, *, has_findings: bool) -> int:
         for failure in self.failures:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from torchwise import __version__
 
 FORMATS = ("full", "concise", "json", "github", "sarif")
+LEVELS = ("error", "warning", "hint")
 USAGE_OR_FAILURE = 2
 INTERRUPTED = 130
 
@@ -90,7 +91,14 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
     output = check.add_argument_group("output")
     output.add_argument("--output-format", choices=FORMATS, default="full")
     output.add_argument("--statistics", action="store_true", help="count the findings per rule")
+    output.add_argument("--show-hints", action="store_true", help="list every hint, also on a terminal")
+    output.add_argument("--fail-on", choices=LEVELS, help="the lowest level that fails the run (default: warning)")
     output.add_argument("--exit-zero", action="store_true", help="exit 0 even with errors or warnings left")
+    baseline = check.add_argument_group("baseline", "a file of old findings, so that only new ones are reported")
+    which = baseline.add_mutually_exclusive_group()
+    which.add_argument("--baseline", type=_file, metavar="FILE", help="hide the findings that this file lists")
+    which.add_argument("--no-baseline", dest="baseline", action="store_const", const="", help="hide none")
+    baseline.add_argument("--update-baseline", action="store_true", help="write today's findings to the baseline")
     setup = check.add_argument_group("set-up")
     setup.add_argument("--python", metavar="PATH", help="the interpreter whose packages your code imports")
     setup.add_argument("--jobs", type=_positive, metavar="N", help="how many processes to use (default: all cores)")
@@ -103,6 +111,12 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _file(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must name a file")
+    return os.path.abspath(text)
 
 
 def _positive(text: str) -> int:

@@ -8,37 +8,54 @@ import os
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TextIO
 
-from torchwise.cli.formats import github_annotation, sarif
-from torchwise.cli.terminal import print_concise, print_frames
-from torchwise.project.records import Record
+from torchwise.cli.github import github_annotation
+from torchwise.cli.sarif import sarif
+from torchwise.cli.terminal import print_concise, print_frames, print_hint_counts
+from torchwise.project.records import PRIVATE_FIELDS, Record
 from torchwise.project.tasks import Rewrite
 from torchwise.text.lines import split_lines
 from torchwise.text.words import counted
 
+#: More hints than this would push the errors and warnings off a terminal's screen.
+_FEW_HINTS = 10
 
-def print_findings(records: Sequence[Record], options: Namespace, stream: TextIO) -> None:
-    shown = [{**_relative(record), "related": list(map(_relative, record["related"]))} for record in records]
+
+def print_findings(
+    records: Sequence[Record],
+    failing: Sequence[Record],
+    options: Namespace,
+    stream: TextIO,
+    content: Callable[[str], bytes],
+) -> None:
+    """`content` gives the bytes of a file."""
+    is_read_live = options.output_format == "full" and stream.isatty() and not options.statistics
+    listed, folded = _fold_hints(records, failing, options) if is_read_live else (records, [])
+    shown = [{**_relative(record), "related": list(map(_relative, record["related"]))} for record in listed]
     if options.statistics:
         _print_statistics(shown, stream, as_json=options.output_format == "json")
     elif options.output_format == "json":
-        public = [{key: value for key, value in record.items() if key != "source"} for record in shown]
+        public = [{key: value for key, value in record.items() if key not in PRIVATE_FIELDS} for record in shown]
         print(json.dumps(public, indent=2), file=stream)
     elif options.output_format == "sarif":
-        print(json.dumps(sarif(shown), indent=2), file=stream)
+        print(json.dumps(sarif(shown, content), indent=2), file=stream)
     elif options.output_format == "github":
         stream.writelines(f"{github_annotation(record)}\n" for record in shown)
     elif shown:
         (print_concise if options.output_format == "concise" else print_frames)(shown, stream)
+    if folded:
+        print_hint_counts(folded, stream)
 
 
-def print_summary(records: Sequence[Record], options: Namespace, files: int, changes: int) -> None:
+def print_summary(
+    records: Sequence[Record], options: Namespace, files: int, changes: int, notes: Sequence[str]
+) -> None:
     sys.stdout.flush()
     levels = Counter(record["severity"] for record in records)
     found = ", ".join(counted(levels[level], level) for level in ("error", "warning", "hint") if levels[level])
-    parts = [f"Checked {counted(files, 'file')}: {found or 'no findings'}."]
+    parts = [f"Checked {counted(files, 'file')}: {found or ('no new findings' if notes else 'no findings')}.", *notes]
     if changes:
         parts.insert(0, f"Added {counted(changes, 'ignore comment')}." if options.add_ignore else f"Fixed {changes}.")
     safeties = [{fix["safety"] for fix in record["fixes"]} for record in records if record["fixes"]]
@@ -72,6 +89,18 @@ def print_diffs(rewrites: Sequence[Rewrite]) -> None:
 
 def shown_path(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _fold_hints(
+    records: Sequence[Record], failing: Sequence[Record], options: Namespace
+) -> tuple[Sequence[Record], Sequence[Record]]:
+    """The findings to list, and the hints to count. One that fails the run, or was asked for by name, is listed."""
+    asked, fails = {*(options.select or ()), *(options.extend_select or ())}, set(map(id, failing))
+    listed, hints = list[Record](), list[Record]()
+    for record in records:
+        is_minor = record["severity"] == "hint" and record["rule"] not in asked and id(record) not in fails
+        (hints if is_minor else listed).append(record)
+    return (records, []) if options.show_hints or len(hints) <= _FEW_HINTS else (listed, hints)
 
 
 def _relative(record: Record) -> Record:

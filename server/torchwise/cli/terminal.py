@@ -6,15 +6,17 @@ import os
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TextIO, TypeVar
 
+from torchwise.engine.catalogue import catalogue
 from torchwise.project.records import Record
 
 T = TypeVar("T")
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "hint": "bold cyan"}
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _QUIET_SECONDS = 1.0
 
 _Line = Sequence[tuple[str, str]]  # pieces of text, each with its style
@@ -26,6 +28,20 @@ def print_concise(records: Sequence[Record], stream: TextIO) -> None:
 
 def print_frames(records: Sequence[Record], stream: TextIO) -> None:
     _print([line for record in records for line in _frame(record)], stream)
+
+
+def print_hint_counts(records: Sequence[Record], stream: TextIO) -> None:
+    counts = Counter(record["rule"] for record in records).most_common()
+    width = max(len(rule) for rule, _ in counts)
+    rows = [
+        [(f"{count:6}  ", "bold"), (f"{rule:{width}}  ", "cyan"), (catalogue()[rule].summary, "")]
+        for rule, count in counts
+    ]
+    heading = [
+        (f"{len(records)} hints", _COLOURS["hint"]),
+        (". `--show-hints` lists them, and `--select RULE` one rule's.", ""),
+    ]
+    _print([heading, *rows, []], stream)
 
 
 def with_progress(results: Iterator[T], total: int) -> Iterator[T]:
@@ -59,7 +75,7 @@ def _frame(record: Record) -> Iterator[_Line]:
     for row, line in enumerate(record["source"] if any(record["source"]) else (), start["row"]):
         first = start["column"] - 1 if row == start["row"] else len(line) - len(line.lstrip())
         last = end["column"] - 1 if row == end["row"] else len(line)
-        before, through = (cell_len(_printable(line[:column]).expandtabs(4)) for column in (first, last))
+        before, through = (cell_len(printable(line[:column]).expandtabs(4)) for column in (first, last))
         yield [(f"{row:>{len(margin)}} | ", "blue"), (line.expandtabs(4), "")]
         yield [(f"{margin} | ", "blue"), (" " * before + "^" * max(through - before, 1), colour)]
     for note in record["related"]:
@@ -78,18 +94,18 @@ def _where(record: Record) -> str:
     return f"{record['filename']}{cell}:{record['location']['row']}:{record['location']['column']}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """The user's text must not move the cursor, or start a line that a CI runner obeys."""
     return _CONTROL.sub("\ufffd", text)
 
 
 def _print(lines: Sequence[_Line], stream: TextIO) -> None:
     if not (stream.isatty() or os.environ.get("FORCE_COLOR")):
-        stream.writelines("".join(_printable(text) for text, _ in line) + "\n" for line in lines)
+        stream.writelines("".join(printable(text) for text, _ in line) + "\n" for line in lines)
         return
     from rich.console import Console
     from rich.text import Text
 
     console = Console(file=stream, soft_wrap=True)
     for line in lines:
-        console.print(Text.assemble(*((_printable(text), style) for text, style in line)))
+        console.print(Text.assemble(*((printable(text), style) for text, style in line)))

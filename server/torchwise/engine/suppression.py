@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from torchwise.engine.catalogue import INPUT_FAULTS, UNUSED_SUPPRESSION, UnknownNameError, catalogue
 from torchwise.engine.diagnostics import Diagnostic, Location
 from torchwise.engine.selection import Selection
+from torchwise.engine.statements import logical_line, logical_line_in, unit_at
 from torchwise.flow.ir.source_files import Module
 from torchwise.syntax.units import Place
 from torchwise.text.document import Document, Edit, Span
@@ -30,12 +32,14 @@ def apply_suppressions(module: Module, diagnostics: Sequence[Diagnostic], select
     directives = list(_directives(document))
     if not directives:
         return list(diagnostics)
-    by_row = {(each.span.cell, each.row): each for each in directives}
+    by_cell: dict[int, list[Directive]] = {}
+    for directive in directives:
+        by_cell.setdefault(directive.span.cell, []).append(directive)
     for_file = [each for each in directives if each.is_for_file]
     used: set[tuple[Directive, str]] = set()
     kept = []
     for diagnostic in diagnostics:
-        nearby = (by_row[key] for key in _rows(diagnostic.location) if key in by_row)
+        nearby = _covering(module, by_cell.get(diagnostic.location.span.cell, ()), diagnostic.location)
         silencers = [each for each in (*nearby, *for_file) if diagnostic.rule in each.names or not each.names]
         used.update((each, name) for each in silencers for name in (diagnostic.rule, ""))
         kept += [] if silencers else [diagnostic]
@@ -46,21 +50,23 @@ def apply_suppressions(module: Module, diagnostics: Sequence[Diagnostic], select
 
 
 def ignore_edits(document: Document, diagnostics: Iterable[Diagnostic]) -> list[Edit]:
-    """Adds each finding's rule to the comment on its line."""
-    wanted: dict[tuple[int, int], dict[str, None]] = {}
+    """Adds each finding's rule to the comment of its statement. A new one goes on the line of the first finding."""
+    wanted: dict[Span, list[Diagnostic]] = {}
+    code = cache(document.code)
     for diagnostic in diagnostics:
         if diagnostic.rule not in (*INPUT_FAULTS, UNUSED_SUPPRESSION):
-            wanted.setdefault(_rows(diagnostic.location)[1], {})[diagnostic.rule] = None
-    existing = {
-        (each.span.cell, each.row): each for each in _directives(document) if each.names and not each.is_for_file
-    }
+            cell, start, _ = span = diagnostic.location.span
+            line = logical_line(code(cell), start)
+            wanted.setdefault(Span(cell, *line) if line else span, []).append(diagnostic)
+    existing = [each.span for each in _directives(document) if each.names and not each.is_for_file]
     edits = []
-    for (cell, row), names in wanted.items():
-        if directive := existing.get((cell, row)):
-            end, content = directive.span.end - 1, f", {', '.join(names)}"
+    for (cell, start, end), found in wanted.items():
+        names = ", ".join(dict.fromkeys(each.rule for each in found))
+        if comment := next((each for each in existing if each.cell == cell and start <= each.start < end), None):
+            offset, content = comment.end - 1, f", {names}"
         else:
-            end, content = document.lines(cell).line_end(row), f"  # torchwise: ignore[{', '.join(names)}]"
-        edits.append(Edit(Span(cell, end, end), content))
+            offset, content = _comment_offset(found[0].location), f"  # torchwise: ignore[{names}]"
+        edits.append(Edit(Span(cell, offset, offset), content))
     return edits
 
 
@@ -69,19 +75,34 @@ def _directives(document: Document) -> Iterator[Directive]:
         if "torchwise:" not in text:
             continue
         for is_comment, start, end in comments_and_strings(document.code(cell)):
-            if is_comment and (match := _DIRECTIVE.search(text, start, end)):
+            # A formatter that joins two lines joins their comments too.
+            for match in _DIRECTIVE.finditer(text, start, end) if is_comment else ():
                 names = tuple((match[2] or "").replace(",", " ").split())
                 yield Directive(Span(cell, *match.span()), document.lines(cell).row(start), bool(match[1]), names)
 
 
-def _rows(location: Location) -> list[tuple[int, int]]:
-    """A finding's first row, the first from there that can end in a comment, and its last row."""
+def _covering(module: Module, directives: Sequence[Directive], location: Location) -> list[Directive]:
+    """Those on any line of the statements in which a finding starts and ends, since formatters move comments."""
+    if not directives:
+        return []
     cell, start, end = location.span
+    row = location.document.lines(cell).row
+    stretches = [(row(start), row(start)), (row(end), row(end))]
+    for offset in (start, max(end - 1, start)):
+        unit = unit_at(module, cell, offset)
+        if line := logical_line_in(unit, offset) if unit else None:
+            stretches.append((row(line.start), row(line.end - 1)))
+    return [each for each in directives if any(first <= each.row <= last for first, last in stretches)]
+
+
+def _comment_offset(location: Location) -> int:
+    """The end of the first line, from a finding's start, that can end in a comment."""
+    cell, start, _ = location.span
     lines = location.document.lines(cell)
-    first = row = lines.row(start)
+    row = lines.row(start)
     while row + 1 < len(lines.starts) and _is_continued(lines.text[start : lines.line_end(row)]):
         row += 1
-    return [(cell, first), (cell, row), (cell, lines.row(end))]
+    return lines.line_end(row)
 
 
 def _is_continued(text: str) -> bool:

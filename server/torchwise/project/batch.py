@@ -47,11 +47,15 @@ class Setup:
     folders: Sequence[str] = ()
     #: An editor's open files.
     unsaved: Sequence[Document] = ()
+    #: Replaces the baseline that the settings name. Empty for none.
+    baseline: str | None = None
 
     def workspace(self) -> Workspace:
         # The server has told the user of a broken config already.
         settings = SettingsFinder(self.fixed_settings, on_error=log.debug if self.folders else None)
-        workspace = Workspace(settings, InstalledPackages(self.environment), self.overrides, self.folders)
+        workspace = Workspace(
+            settings, InstalledPackages(self.environment), self.overrides, self.folders, self.baseline
+        )
         for document in self.unsaved:
             workspace.set_text(document.path, document)
         return workspace

@@ -9,6 +9,9 @@ from torchwise.text.document import Edit
 
 Record = dict[str, Any]
 
+#: Ours, and no part of the JSON that is printed.
+PRIVATE_FIELDS = ("source", "fingerprint", "is_baselined")
+
 _FRAME_ROWS = 4
 _FRAME_COLUMNS = 2000
 
@@ -31,6 +34,12 @@ def record_of(diagnostic: Diagnostic) -> Record:
         "fixes": [_fix(repair, diagnostic.location) for repair in diagnostic.repairs],
         "source": [lines.line(row)[:_FRAME_COLUMNS] for row in rows],
     }
+
+
+def message_with_cell(record: Record) -> str:
+    """For a reader who is shown the notebook's file, and not its cells."""
+    prefix = f"Cell {record['cell']}, line {record['location']['row']}: " if record["cell"] else ""
+    return f"{prefix}{record['message']}"
 
 
 def _fix(repair: Repair, where: Location) -> Record:

@@ -52,7 +52,8 @@ class ResultCache:
 
     def _settings(self, path: str) -> str:
         names, levels = self._workspace.selection(path)
-        return digest(repr((sorted(names), sorted(map(repr, levels)), self._workspace.torch_versions(path))))
+        versions, listed = self._workspace.torch_versions(path), self._workspace.baselines.listed(path)
+        return digest(repr((sorted(names), sorted(map(repr, levels)), versions, list(listed))))
 
 
 class _ProjectCache:

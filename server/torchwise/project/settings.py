@@ -16,6 +16,7 @@ from torchwise.engine.catalogue import UnknownNameError, entry_named
 from torchwise.engine.diagnostics import Severity
 from torchwise.engine.selection import Choice, Selection, expand, select
 from torchwise.project.disk import Stamp, stamp
+from torchwise.project.schema import FAILING_LEVELS, SETTINGS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,20 +24,19 @@ else:
     import tomli as tomllib
 
 CONFIG_NAMES = ("torchwise.toml", "pyproject.toml")
-_KEYS = (
-    "select",
-    "extend-select",
-    "ignore",
-    "per-file-ignores",
-    "exclude",
-    "severity",
-    "unsafe-fixes",
-    "torch-version",
-)
 
 
 class SettingsError(Exception):
-    """The message names the file and the cause."""
+    """The message names the cause."""
+
+
+class SettingsFileError(SettingsError):
+    def __init__(self, file: str | Path, cause: str) -> None:
+        super().__init__(file, cause)
+        self.file, self.cause = str(file), cause
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.cause}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,9 @@ class Settings:
     severity: Mapping[str, Severity] = field(default_factory=dict)
     unsafe_fixes: bool = False
     torch_version: tuple[int, ...] | None = None
+    fail_on: str = "warning"
+    #: An absolute path.
+    baseline: str | None = None
 
     def selection(self, path: str, overrides: Choice) -> Selection:
         ignored = [name for spec, names in self.per_file_ignores if self._matches(spec, path) for name in names]
@@ -68,9 +71,11 @@ class SettingsFinder:
     A broken file raises `SettingsError`, unless `on_error` is there to take it. Then the defaults apply.
     """
 
-    def __init__(self, fixed: Settings | None = None, on_error: Callable[[SettingsError], None] | None = None) -> None:
+    def __init__(
+        self, fixed: Settings | None = None, on_error: Callable[[SettingsFileError], None] | None = None
+    ) -> None:
         self._fixed = fixed
-        self._on_error = on_error
+        self.on_error = on_error
         self._found: dict[str, Settings] = {}
         self._stamps: dict[Path, Stamp] = {}
 
@@ -95,10 +100,10 @@ class SettingsFinder:
         self._stamps[file] = stamp(file)
         try:
             return read_settings(file) if os.path.isfile(file) else None
-        except SettingsError as error:
-            if self._on_error is None:
+        except SettingsFileError as error:
+            if self.on_error is None:
                 raise
-            self._on_error(error)
+            self.on_error(error)
             return Settings()
 
 
@@ -113,16 +118,16 @@ def read_settings(file: Path) -> Settings | None:
             table = _typed(table.get("tool", {}), dict, "tool", "a table").get("torchwise")
         return None if table is None else parse_settings(table, str(file.absolute().parent))
     except OSError as error:
-        raise SettingsError(f"{file}: {error.strerror}") from error
+        raise SettingsFileError(file, error.strerror or str(error)) from error
     except (ValueError, UnknownNameError, RecursionError) as error:
-        raise SettingsError(f"{file}: {error}") from error
+        raise SettingsFileError(file, str(error)) from error
 
 
 def parse_settings(table: object, folder: str) -> Settings:
     values = _typed(table, dict, "torchwise", "a table")
     for key in values:
-        if key not in _KEYS:
-            raise UnknownNameError("setting", key, _KEYS)
+        if key not in SETTINGS:
+            raise UnknownNameError("setting", key, SETTINGS)
     per_file = _typed(values.get("per-file-ignores", {}), dict, "per-file-ignores", "a table")
     levels = _typed(values.get("severity", {}), dict, "severity", "a table")
     version = values.get("torch-version")
@@ -138,6 +143,8 @@ def parse_settings(table: object, folder: str) -> Settings:
         {entry_named(name).name: _level(level) for name, level in levels.items()},
         _typed(values.get("unsafe-fixes", False), bool, "unsafe-fixes", "true or false"),
         None if version is None else parse_version(_typed(version, str, "torch-version", 'a string such as "2.6"')),
+        _one_of(values.get("fail-on", "warning"), "level", FAILING_LEVELS),
+        _path(values["baseline"], "baseline", folder) if "baseline" in values else None,
     )
 
 
@@ -167,7 +174,16 @@ def _patterns(lines: Sequence[str]) -> GitIgnoreSpec:
 
 
 def _level(name: object) -> Severity:
-    known = [level.value for level in Severity]
+    return Severity(_one_of(name, "severity", [level.value for level in Severity]))
+
+
+def _one_of(name: object, what: str, known: Sequence[str]) -> str:
     if name not in known:
-        raise UnknownNameError("severity", str(name), known)
-    return Severity(name)
+        raise UnknownNameError(what, str(name), known)
+    return str(name)
+
+
+def _path(value: object, key: str, folder: str) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"`{key}` must be the path of a file")
+    return os.path.normpath(os.path.join(folder, value))

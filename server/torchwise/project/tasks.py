@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from torchwise.engine.checker import spent_budgets
 from torchwise.engine.diagnostics import Diagnostic, Location
+from torchwise.engine.fingerprints import are_listed, fingerprint
 from torchwise.engine.fixing import syntax_diagnostics
 from torchwise.engine.suppression import apply_suppressions, ignore_edits
+from torchwise.flow.ir.source_files import Module
 from torchwise.project.disk import read_bytes
 from torchwise.project.records import Record, record_of
 from torchwise.project.results import Reads
@@ -51,8 +53,8 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
     except InputError as error:
         location = Location(Document(path, ("",)), Span(0, 0, 0))
         fault = Diagnostic(error.rule, selection.level(error.rule), str(error), location)
-        return FileResult(path, [record_of(fault)] if error.rule in selection.names else [])
-    diagnostics = workspace.check(path)
+        return FileResult(path, _records(workspace, path, None, [fault] if error.rule in selection.names else []))
+    diagnostics = workspace.check_with_baselined(path)
     if "syntax-error" in selection.names and not all(unit.is_known_valid for unit in module.units):
         errors = syntax_diagnostics(module.document, selection.level("syntax-error"))
         diagnostics += apply_suppressions(module, errors, selection._replace(names=frozenset())) if errors else []
@@ -62,7 +64,7 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
     read = checker.reads(module)
     is_cacheable = not failures and all(map(workspace.installed.is_lasting, _labelled(read, "installed")))
     reads = _reads(path, read) if is_cacheable else None
-    return FileResult(path, [record_of(each) for each in diagnostics], reads, failures, limits=spent_budgets(read))
+    return FileResult(path, _records(workspace, path, module, diagnostics), reads, failures, limits=spent_budgets(read))
 
 
 def diagnose_file(workspace: Workspace, path: str) -> FileResult:
@@ -96,6 +98,15 @@ def add_ignores(workspace: Workspace, path: str, raw: bytes | None = None) -> Fi
     workspace.set_text(path, stored.document)
     edits = ignore_edits(stored.document, workspace.check(path))
     return FileResult(path, [], rewrite=Rewrite(stored, stored.document.edited(edits), len(edits)) if edits else None)
+
+
+def _records(workspace: Workspace, path: str, module: Module | None, found: Sequence[Diagnostic]) -> list[Record]:
+    marks = [fingerprint(module, each) for each in found]
+    hidden = are_listed(module, marks, workspace.baselines.listed(path))
+    return [
+        {**record_of(each), "fingerprint": list(mark), "is_baselined": is_hidden}
+        for each, mark, is_hidden in zip(found, marks, hidden, strict=True)
+    ]
 
 
 def _reads(path: str, read: Collection[Hashable]) -> Reads:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from torchwise.engine.checker import Checker
 from torchwise.engine.diagnostics import Diagnostic
+from torchwise.engine.fingerprints import are_listed, fingerprint
 from torchwise.engine.fixing import fix_document
 from torchwise.engine.selection import Choice, Selection
 from torchwise.flow.ir.program import Import, Program
 from torchwise.flow.ir.source_files import Module
+from torchwise.project.baseline import Baselines
 from torchwise.project.discovery import find_root, is_installed, is_source
 from torchwise.project.files import ProjectFiles
 from torchwise.project.installed import InstalledPackages
@@ -39,11 +41,17 @@ class Workspace:
     """Any number of projects. All paths are absolute."""
 
     def __init__(
-        self, settings: SettingsFinder, installed: InstalledPackages, overrides: Choice, folders: Sequence[str] = ()
+        self,
+        settings: SettingsFinder,
+        installed: InstalledPackages,
+        overrides: Choice,
+        folders: Sequence[str] = (),
+        baseline: str | None = None,
     ) -> None:
         self.settings = settings
         self.installed = installed
         self.pins = Pins()
+        self.baselines = Baselines(settings, baseline)
         #: How many processes may read a large project's words.
         self.readers = 1
         self._overrides = overrides
@@ -93,19 +101,32 @@ class Workspace:
         return self._selections[path]
 
     def check(self, path: str) -> list[Diagnostic]:
+        return self._beyond_baseline(path, self.check_with_baselined(path))
+
+    def check_with_baselined(self, path: str) -> list[Diagnostic]:
         module = self.module(path)
         return self.checker(path).check(module, self.selection(path)) if module else []
 
     def stages(self, path: str) -> Iterator[list[Diagnostic]]:
         """The findings as they become known. The last are those of `check`."""
         if module := self.module(path):
-            yield from self.checker(path).progress(module, self.selection(path))
+            for found in self.checker(path).progress(module, self.selection(path)):
+                yield self._beyond_baseline(path, found)
         yield self.preview(path)
         yield self.check(path)
 
     def preview(self, path: str, near: Span | None = None) -> list[Diagnostic]:
         module = self.module(path)
-        return self.checker(path).preview(module, self.selection(path), near) if module else []
+        found = self.checker(path).preview(module, self.selection(path), near) if module else []
+        return self._beyond_baseline(path, found)
+
+    def _beyond_baseline(self, path: str, found: list[Diagnostic]) -> list[Diagnostic]:
+        listed = self.baselines.listed(path)
+        if not listed:
+            return found
+        module = self.module(path)
+        hidden = are_listed(module, [fingerprint(module, each) for each in found], listed)
+        return [each for each, is_hidden in zip(found, hidden, strict=True) if not is_hidden]
 
     def fix(self, document: Document, *, allow_unsafe: bool, cell: int | None = None) -> tuple[Document, int]:
         """Fixes a copy, or one cell of it. The workspace goes on seeing the text that it saw before."""

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.commands import findings
 from tests.support.editor import Editor
 from tests.support.projects import REPOSITORY
@@ -64,3 +66,52 @@ def test_check_workspace_reports_closed_files_with_progress(tmp_path):
         assert editor.diagnostics((tmp_path / "book.ipynb").as_uri())[0]["message"].startswith("Cell 2, line 3")
         kinds = [each["params"]["value"]["kind"] for each in editor.notifications if each["method"] == "$/progress"]
         assert kinds == ["begin", "report", "report", "report", "end"]
+
+
+def _complaints(editor):
+    return [each["params"]["message"] for each in editor.notifications if each["method"] == "window/showMessage"]
+
+
+def test_a_mistyped_name_in_the_editors_settings_costs_only_itself(tmp_path):
+    options = {"ignore": ["discarded-reslut", "performance"], "select": ["nonsense"], "extendSelect": "ALL"}
+    with Editor(tmp_path, options=options) as editor:
+        assert editor.codes(editor.open(tmp_path / "a.py", EMPTIES + DROPPED), BOTH[1:])
+        select, extend, ignore = _complaints(editor)
+        assert "`nonsense`" in select and "must be a list" in extend
+        assert (
+            "`torchwise.ignore`: Unknown rule or group `discarded-reslut`. Did you mean `discarded-result`?" in ignore
+        )
+
+
+@pytest.mark.parametrize(
+    ("table", "culprit"),
+    [('ignore = ["api", "tensor"]', "tensor"), ("fail_on = 1", "fail_on"), ("select = ]", "select = ]")],
+)
+def test_a_fault_in_the_settings_is_a_squiggle_in_their_file(editor, tmp_path, table, culprit):
+    config = tmp_path / "pyproject.toml"
+    uri, changes = config.as_uri(), [{"uri": config.as_uri(), "type": 2}]
+    editor.texts[uri] = f'[project]\nname = "tensor"\n[tool.torchwise]\n{table}\n'
+    config.write_text(editor.texts[uri])
+    editor.notify("workspace/didChangeWatchedFiles", changes=changes)
+    (fault,) = editor.diagnostics(uri)
+    assert (editor.text_in(uri, fault["range"]), fault["range"]["start"]["line"]) == (culprit, 3)
+    config.write_text("[tool.torchwise]\n")
+    editor.notify("workspace/didChangeWatchedFiles", changes=changes)
+    assert editor.diagnostics(uri, lambda found: not found) == []
+
+
+def test_a_baseline_hides_its_findings_in_the_editor_and_is_followed(tmp_path):
+    files = {"torchwise.toml": 'baseline = "known"', "a.py": EMPTIES + DROPPED, "closed.py": DROPPED}
+    assert findings(write_files(tmp_path, files), "--update-baseline") == []
+    with Editor(tmp_path) as editor:
+        uri = editor.open(tmp_path / "a.py")
+        assert editor.diagnostics(uri) == editor.actions(uri) == editor.actions(uri, only=["source.fixAll"]) == []
+        editor.change(uri, len(files["a.py"]), len(files["a.py"]), "x.to('cuda')\nprint(x)\n")
+        (second_copy,) = editor.diagnostics(uri)
+        assert second_copy["range"]["start"]["line"] == 8
+        editor.request("workspace/executeCommand", command="torchwise.runWorkspaceCheck")
+        editor.wait_for(lambda message: message.get("method") == "window/showMessage")
+        assert _complaints(editor) == ["torchwise: 1 finding in 2 files."]
+        (tmp_path / "known").write_text("# torchwise baseline, format 1\n<<<<<<< ours\n")  # and nobody tells the server
+        editor.codes(uri, [*BOTH, "discarded-result"])
+        assert "Line 2 of the baseline is damaged" in _complaints(editor)[-1]

@@ -13,6 +13,15 @@ from queue import Queue
 SOURCE = Path(__file__).parents[2] / "server"
 SERVER = [sys.executable, "-m", "torchwise", "server"]
 PATIENCE_SECONDS = float(os.environ.get("TORCHWISE_TEST_PATIENCE", "120"))
+CAPABILITIES = {
+    "window": {"workDoneProgress": True},
+    "workspace": {"workspaceEdit": {"documentChanges": True}},
+    "textDocument": {
+        "hover": {"contentFormat": ["markdown", "plaintext"]},
+        "publishDiagnostics": {"relatedInformation": True},
+        "codeAction": {"codeActionLiteralSupport": {"codeActionKind": {"valueSet": ["quickfix", "source"]}}},
+    },
+}
 _UNITS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
 
 
@@ -28,19 +37,22 @@ class Editor:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, env=env or source_environment(), **pipes, **extra)
         threading.Thread(target=self._read, daemon=True).start()
-        usual = {
-            "general": {"positionEncodings": [encoding]},
-            "window": {"workDoneProgress": True},
-            "workspace": {"workspaceEdit": {"documentChanges": True}},
+        #: The server's requests that are answered with an error.
+        self.refused = set()
+        self.initialization = {
+            "processId": os.getpid(),
+            "rootUri": folders[0].as_uri() if folders else None,
+            "workspaceFolders": [{"uri": folder.as_uri(), "name": folder.name} for folder in folders] or None,
+            "initializationOptions": options,
+            "capabilities": {
+                "general": {"positionEncodings": [encoding]},
+                **(CAPABILITIES if capabilities is None else capabilities),
+            },
         }
-        self.server = self.request(
-            "initialize",
-            processId=os.getpid(),
-            rootUri=folders[0].as_uri() if folders else None,
-            workspaceFolders=[{"uri": folder.as_uri(), "name": folder.name} for folder in folders] or None,
-            initializationOptions=options,
-            capabilities=capabilities or usual,
-        )
+        self.initialize()
+
+    def initialize(self):
+        self.server = self.request("initialize", **self.initialization)
         self.notify("initialized")
 
     def __enter__(self):
@@ -77,7 +89,9 @@ class Editor:
                 self.published[message["params"]["uri"]] = message["params"]
             elif method:
                 self.notifications.append(message)
-            if method and "id" in message:
+            if method in self.refused:
+                self.send(id=message["id"], error={"code": -32603, "message": "refused"})
+            elif method and "id" in message:
                 wanted = message.get("params", {}).get("items") if method == "workspace/configuration" else None
                 self.send(id=message["id"], result=wanted and [{} for _ in wanted])
             if is_wanted(message):

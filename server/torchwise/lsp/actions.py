@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcContentModified
 
 from torchwise.engine.diagnostics import Diagnostic, Safety
 from torchwise.engine.suppression import ignore_edits
@@ -14,10 +15,37 @@ from torchwise.text.document import Span
 
 FIX_ALL = "source.fixAll.torchwise"
 FIX_NOTEBOOK = f"notebook.{FIX_ALL}"
+APPLY_COMMAND = "torchwise.applyAction"
 KINDS = (types.CodeActionKind.QuickFix.value, FIX_ALL, FIX_NOTEBOOK)
 
 
-def code_actions(session: Session, params: types.CodeActionParams) -> list[types.CodeAction]:
+def code_actions(session: Session, params: types.CodeActionParams) -> Sequence[types.CodeAction | types.Command]:
+    abilities, uri = session.convert.abilities, params.text_document.uri
+    if abilities.action_literals:
+        return _actions(session, params)
+    found = session.buffers.find(uri)
+    if found is None or not abilities.applies_edits:
+        return []
+    return [
+        types.Command(each.title, APPLY_COMMAND, arguments=[uri, _versions(found[0]), each.edit])
+        for each in _actions(session, params)
+        if each.edit
+    ]
+
+
+def apply_action(session: Session, uri: str, versions: object, edit: types.WorkspaceEdit) -> None:
+    """The edit of an action that went out as a command."""
+    found = session.buffers.find(uri)
+    if found is None or versions != _versions(found[0]):
+        raise JsonRpcContentModified("The text has changed since this fix was offered")
+    session.server.workspace_apply_edit(types.ApplyWorkspaceEditParams(edit, "torchwise"))
+
+
+def _versions(buffer: Buffer) -> list[int]:
+    return [cell.version for cell in buffer.cells]
+
+
+def _actions(session: Session, params: types.CodeActionParams) -> list[types.CodeAction]:
     """They come from our own findings in the range, whatever diagnostics the request lists."""
     found = session.buffers.find(params.text_document.uri)
     if found is None or not session.is_checked(found[0]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from functools import cache
 
@@ -13,12 +14,15 @@ from torchwise.engine.catalogue import catalogue
 from torchwise.engine.diagnostics import Diagnostic, Location, Severity
 from torchwise.engine.explanations import Hover
 from torchwise.explain.markdown import code
+from torchwise.lsp.abilities import Abilities
 from torchwise.lsp.buffers import Buffer, Buffers
 from torchwise.project.store import save_page
 from torchwise.text.document import Document, Edit, Span
 
 SOURCE = "torchwise"
 
+#: A code span, whose text is the user's, or a mark of emphasis or of a fenced block.
+_MARKUP = re.compile(r"^```\w*$\n?|((?<!`)(`+)(?!`).+?(?<!`)\2(?!`))|\*\*", re.MULTILINE)
 _SEVERITIES = {
     Severity.ERROR: types.DiagnosticSeverity.Error,
     Severity.WARNING: types.DiagnosticSeverity.Warning,
@@ -29,7 +33,7 @@ _SEVERITIES = {
 class Converter:
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
-        self.has_versioned_edits = False
+        self.abilities = Abilities()
 
     def span(self, buffer: Buffer, cell: int, where: types.Range) -> Span | None:
         """In the text that is analysed. None within a line that is half typed."""
@@ -61,6 +65,11 @@ class Converter:
 
     def _diagnostic(self, diagnostic: Diagnostic, where: types.Range) -> types.Diagnostic:
         page = _page_uri(diagnostic.rule)
+        related = [
+            types.DiagnosticRelatedInformation(types.Location(self.uri(location), other), message)
+            for location, message, _ in diagnostic.related
+            if (other := self.range(location))
+        ]
         return types.Diagnostic(
             range=where,
             message=diagnostic.message,
@@ -68,11 +77,7 @@ class Converter:
             code=diagnostic.rule,
             code_description=types.CodeDescription(page) if page else None,
             source=SOURCE,
-            related_information=[
-                types.DiagnosticRelatedInformation(types.Location(self.uri(location), other), message)
-                for location, message, _ in diagnostic.related
-                if (other := self.range(location))
-            ],
+            related_information=related if self.abilities.related_information else None,
         )
 
     def workspace_edit(self, buffer: Buffer, document: Document, edits: Iterable[Edit]) -> types.WorkspaceEdit | None:
@@ -84,7 +89,7 @@ class Converter:
                 return None
             by_cell.setdefault(span.cell, []).append(types.TextEdit(where, content))
         changes = [(buffer.cells[index], listed) for index, listed in by_cell.items()]
-        if not self.has_versioned_edits:
+        if not self.abilities.versioned_edits:
             return types.WorkspaceEdit(changes={cell.uri: listed for cell, listed in changes})
         return types.WorkspaceEdit(
             document_changes=[
@@ -95,7 +100,11 @@ class Converter:
 
     def hover(self, hover: Hover) -> types.Hover:
         text = "".join(part if isinstance(part, str) else self._link(part, hover.location) for part in hover.parts)
-        return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text), self.range(hover.location))
+        if self.abilities.markdown_hovers:
+            content = types.MarkupContent(types.MarkupKind.Markdown, text)
+        else:
+            content = types.MarkupContent(types.MarkupKind.PlainText, _MARKUP.sub(r"\1", text))
+        return types.Hover(content, self.range(hover.location))
 
     def _link(self, target: Location, origin: Location) -> str:
         document, span = target
@@ -103,9 +112,11 @@ class Converter:
         if document.is_notebook:
             # A cell's URI has a fragment already, so a link cannot name its line.
             label = f"line {line}" if span.cell == origin.span.cell else f"line {line} of another cell"
-            return f"[{label}](<{self.uri(target)}>)"
-        file = "" if document.path == origin.document.path else f"{code(os.path.basename(document.path))}, "
-        return f"[{file}line {line}](<{self.uri(target)}#L{line}>)"
+            address = self.uri(target)
+        else:
+            file = "" if document.path == origin.document.path else f"{code(os.path.basename(document.path))}, "
+            label, address = f"{file}line {line}", f"{self.uri(target)}#L{line}"
+        return f"[{label}](<{address}>)" if self.abilities.markdown_hovers else label
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from lsprotocol import types
@@ -14,6 +14,7 @@ from pygls.lsp.server import LanguageServer
 from torchwise import __version__
 from torchwise.engine.explanations import hover_at, inlay_hints
 from torchwise.lsp import actions, workspace_check
+from torchwise.lsp.abilities import abilities_of
 from torchwise.lsp.buffers import path_of
 from torchwise.lsp.session import Session
 from torchwise.lsp.transport import QueuedProtocol, claim_streams
@@ -28,7 +29,7 @@ _WATCHED = [
     types.FileSystemWatcher("**/{*.txt,*.in,*.lock,*.yml,*.yaml,pylock*.toml,setup.cfg,Pipfile}"),
     types.FileSystemWatcher("**", types.WatchKind.Create | types.WatchKind.Delete),
 ]
-_PACKAGE_POLL_SECONDS = 5
+_POLL_SECONDS = 5
 
 log = logging.getLogger("torchwise")
 
@@ -52,7 +53,7 @@ def serve() -> NoReturn:
     gc.set_threshold(50_000, 3, 3)
     gc.enable()
     sys.setswitchinterval(0.0005)  # how long the reading thread waits for the analysis to let it run
-    protocol.repeat(session.look_at_packages, _PACKAGE_POLL_SECONDS)
+    protocol.repeat(session.look_at_unwatched, _POLL_SECONDS)
     protocol.serve(*streams, session.work, session.close)
 
 
@@ -65,28 +66,25 @@ def _add_lifecycle(session: Session, protocol: QueuedProtocol) -> None:
 
     @server.feature(types.INITIALIZE)
     def initialize(params: types.InitializeParams) -> None:
-        encoding, supported = server.workspace.position_encoding, params.capabilities.workspace
+        encoding = server.workspace.position_encoding
         session.buffers.encoding = getattr(encoding, "value", None) or str(encoding)
-        session.convert.has_versioned_edits = _supports(supported, "workspace_edit", "document_changes")
+        session.convert.abilities = abilities_of(params.capabilities)
         read_folders()
         session.configure(params.initialization_options)
         protocol.end_with(params.process_id or 0)
 
     @server.feature(types.INITIALIZED)
     def initialized(_: types.InitializedParams) -> None:
-        supported = server.client_capabilities.workspace
-        if _supports(supported, "inlay_hint", "refresh_support"):
+        if session.convert.abilities.refreshes_hints:
             session.on_indirect_change = lambda: server.workspace_inlay_hint_refresh(None)
-        if _supports(supported, "did_change_watched_files", "dynamic_registration"):
-            session.is_told_of_files = True
+        if session.convert.abilities.watches_files:
             options = types.DidChangeWatchedFilesRegistrationOptions(_WATCHED)
             watch = types.Registration("files", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, options)
             server.client_register_capability(types.RegistrationParams([watch]))
 
     @server.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
     def configuration_changed(params: types.DidChangeConfigurationParams) -> None:
-        if params.settings:
-            session.configure(params.settings)
+        session.configure(params.settings)
 
     @server.feature(types.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS)
     def folders_changed(_: types.DidChangeWorkspaceFoldersParams) -> None:
@@ -100,10 +98,6 @@ def _add_lifecycle(session: Session, protocol: QueuedProtocol) -> None:
     @server.command(workspace_check.COMMAND)
     def check_workspace() -> None:
         check.start()
-
-
-def _supports(capabilities: object, feature: str, flag: str) -> bool:
-    return bool(getattr(getattr(capabilities, feature, None), flag, False))
 
 
 def _add_text_sync(session: Session, replace_handler: Callable[[str, Callable[[Any], None]], None]) -> None:
@@ -137,8 +131,12 @@ def _add_requests(session: Session) -> None:
     server, convert = session.server, session.convert
 
     @server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions(code_action_kinds=list(actions.KINDS)))
-    def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
+    def code_actions(params: types.CodeActionParams) -> Sequence[types.CodeAction | types.Command]:
         return actions.code_actions(session, params)
+
+    @server.command(actions.APPLY_COMMAND)
+    def apply_action(uri: str, versions: list[int], edit: types.WorkspaceEdit) -> None:
+        actions.apply_action(session, uri, versions, edit)
 
     @server.feature(types.TEXT_DOCUMENT_HOVER)
     def hover(params: types.HoverParams) -> types.Hover | None:

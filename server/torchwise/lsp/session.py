@@ -10,17 +10,17 @@ from functools import partial
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
-from torchwise.engine.catalogue import UnknownNameError
 from torchwise.engine.diagnostics import Diagnostic
 from torchwise.flow.ir.inquiry import Interruption, interruptible
 from torchwise.lsp.buffers import Buffer, Buffers
 from torchwise.lsp.convert import Converter
 from torchwise.lsp.options import Options, parse_options
+from torchwise.lsp.settings_faults import SettingsFaults
 from torchwise.lsp.steady import hold_back
 from torchwise.project.discovery import is_installed
 from torchwise.project.environment import find_environment
 from torchwise.project.installed import InstalledPackages
-from torchwise.project.settings import CONFIG_NAMES, SettingsError, SettingsFinder
+from torchwise.project.settings import CONFIG_NAMES, SettingsError, SettingsFileError, SettingsFinder
 from torchwise.project.workspace import Change, Workspace
 
 _MOST_READERS = 6
@@ -36,7 +36,6 @@ class Session:
         self.convert = Converter(self.buffers)
         self.options = Options()
         self.folders: list[str] = []
-        self.is_told_of_files = False
         #: Called when findings or hints may have changed, although their own file has not.
         self.on_indirect_change: Callable[[], object] = lambda: None
         #: Called with each change to the files, or with None when the settings or packages have changed.
@@ -48,11 +47,12 @@ class Session:
         self._pending: dict[Buffer, None] = {}
         self._published: dict[str, tuple[int, list[types.Diagnostic]]] = {}
         self._complaints: set[str] = set()
+        self._settings_faults = SettingsFaults(server, self.convert)
 
     @property
     def workspace(self) -> Workspace:
         if self._workspace is None:
-            settings = SettingsFinder(on_error=lambda error: self.complain(f"{error}. Using the defaults."))
+            settings = SettingsFinder(on_error=self._settings_failed)
             self._workspace = Workspace(settings, self.installed, self.options.choice, self.folders)
             self._workspace.readers = min(os.cpu_count() or 1, _MOST_READERS)
             for buffer in self.buffers.by_uri.values():
@@ -71,20 +71,18 @@ class Session:
         return self._installed
 
     def configure(self, given: object) -> None:
-        try:
-            options = parse_options(given)
-        except (ValueError, UnknownNameError) as error:
-            self.complain(f"In the editor's settings: {error}")
-            return
+        options = parse_options(given, self.options, self.complain)
         if options.interpreter != self.options.interpreter:
             self.close()
         if options != self.options:
             self.options = options
             self.reset()
 
-    def reset(self) -> None:
-        """Folders, settings or packages have changed."""
+    def reset(self, configs: Iterable[str] = ()) -> None:
+        """Folders, settings or packages have changed. `configs` are checked although no open file may need them."""
         self._workspace = None
+        for path in {*configs, *self._settings_faults.clear()}:
+            self.workspace.baselines.listed(path)
         self.schedule()
         self.on_indirect_change()
         self.on_change(None)
@@ -111,21 +109,24 @@ class Session:
         workspace = self.workspace
         if self._renew_packages():
             return
-        if workspace.settings.is_stale(path) or workspace.pins.is_stale():
+        if workspace.settings.is_stale(path) or workspace.pins.is_stale() or workspace.baselines.is_stale():
             self.reset()
         else:
-            self._spread(workspace.refresh([path]) if self.is_told_of_files else workspace.refresh_all())
+            self._spread(workspace.refresh([path]) if self.convert.abilities.watches_files else workspace.refresh_all())
 
-    def look_at_packages(self) -> None:
-        """No editor watches the environment, so this is called now and then."""
+    def look_at_unwatched(self) -> None:
+        """No editor watches the environment, and a baseline may have any name, so this is called now and then."""
         if self._installed and self._installed.environment.is_stale():
             self._renew_packages()
+        elif self._workspace and self._workspace.baselines.is_stale():
+            self.reset()
 
     def files_changed(self, paths: Sequence[str]) -> None:
         names = set(map(os.path.basename, paths))
         has_others = not all(path.endswith(".py") for path in paths)
-        if not names.isdisjoint([".gitignore", *CONFIG_NAMES]) or (has_others and self.workspace.pins.is_stale()):
-            self.reset()
+        is_stale = has_others and (self.workspace.pins.is_stale() or self.workspace.baselines.is_stale())
+        if is_stale or not names.isdisjoint([".gitignore", *CONFIG_NAMES]):
+            self.reset(path for path in paths if os.path.basename(path) in CONFIG_NAMES and not is_installed(path))
         else:
             self._spread(self.workspace.refresh(paths))
 
@@ -167,6 +168,10 @@ class Session:
         if self._installed:
             self._installed.close()
         self._installed = None
+
+    def _settings_failed(self, error: SettingsFileError) -> None:
+        self._settings_faults.show(error)
+        self.complain(f"{error}{'' if error.cause.endswith('?') else '.'} Using the defaults.")
 
     def _take(self, buffer: Buffer) -> None:
         buffer.accept()

@@ -13,11 +13,18 @@ from queue import SimpleQueue
 from typing import Any, BinaryIO, NoReturn
 
 from lsprotocol import types
-from pygls.exceptions import JsonRpcContentModified, JsonRpcException, JsonRpcRequestCancelled
+from pygls.exceptions import (
+    JsonRpcContentModified,
+    JsonRpcException,
+    JsonRpcInvalidRequest,
+    JsonRpcRequestCancelled,
+    JsonRpcServerNotInitialized,
+)
 from pygls.io_ import StdoutWriter, run
 from pygls.protocol import LanguageServerProtocol
 
 from torchwise.flow.ir.inquiry import Interruption, interruptible
+from torchwise.lsp.abilities import narrowed
 from torchwise.project.stack import start_deep_thread
 
 _Work = Callable[[Callable[[], bool]], bool]
@@ -54,6 +61,8 @@ class QueuedProtocol(LanguageServerProtocol):
         threading.Thread(target=tick, daemon=True).start()
 
     def structure_message(self, data: dict[str, Any]) -> Any:
+        if "jsonrpc" in data and data.get("method") == types.INITIALIZE and isinstance(data.get("params"), dict):
+            data["params"]["capabilities"] = narrowed(data["params"].get("capabilities"))
         try:
             return super().structure_message(data)
         except JsonRpcException as error:
@@ -87,6 +96,10 @@ class QueuedProtocol(LanguageServerProtocol):
 
     def _take(self, message: Any) -> None:
         method = getattr(message, "method", None)
+        if refusal := self._refusal(method):
+            if hasattr(message, "id"):
+                self._send_response(message.id, None, refusal.to_response_error())
+            return
         if method in _GIVE_WAY and hasattr(message, "id"):
             self._requests = sorted([*self._requests, message], key=lambda each: _GIVE_WAY.index(each.method))
             self._answer()
@@ -96,6 +109,16 @@ class QueuedProtocol(LanguageServerProtocol):
         elif method in _OUTDATE_REQUESTS:
             self._give_up(JsonRpcContentModified(), lambda _: True)
         super().handle_message(message)
+
+    def _refusal(self, method: str | None) -> JsonRpcException | None:
+        """Out of its time, a request gets this error, and a notification is dropped."""
+        if method in (None, types.EXIT):
+            return None
+        if self._shutdown:
+            return JsonRpcInvalidRequest("The server has been shut down")
+        if self._workspace is None:
+            return None if method == types.INITIALIZE else JsonRpcServerNotInitialized("`initialize` must come first")
+        return JsonRpcInvalidRequest("The server is initialized already") if method == types.INITIALIZE else None
 
     def _answer(self) -> None:
         """Works on a request until a newer message waits. What it has finished by then is kept for the next try."""
@@ -118,7 +141,7 @@ class QueuedProtocol(LanguageServerProtocol):
                 if self._requests and self._jobs.empty():
                     self._answer()
                 elif is_busy and self._jobs.empty():
-                    is_busy = work(lambda: not self._jobs.empty())
+                    is_busy = not self._shutdown and work(lambda: not self._jobs.empty())
                 else:
                     is_busy = True
                     self._jobs.get()()

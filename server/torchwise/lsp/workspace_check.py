@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -124,16 +125,17 @@ class WorkspaceCheck:
         if self._round:
             self._round.is_stopped = True
         self._round = started = _Round(paths, is_announced)
-        window = session.server.client_capabilities.window
-        if is_announced and window and window.work_done_progress:
+        if is_announced and session.convert.abilities.progress:
             token = str(uuid.uuid4())
-            session.server.work_done_progress.create(token, lambda *_: self._open_progress(started, token))
+            answer = session.server.window_work_done_progress_create(types.WorkDoneProgressCreateParams(token))
+            answer.add_done_callback(partial(self._open_progress, started, token))
         unsaved = [buffer.analysed for buffer in session.buffers.by_uri.values()]
         setup = Setup(session.installed.environment, session.options.choice, folders=session.folders, unsaved=unsaved)
         threading.Thread(target=self._run, args=(setup, started), daemon=True).start()
 
-    def _open_progress(self, started: _Round, token: str) -> None:
-        if started is self._round:
+    def _open_progress(self, started: _Round, token: str, answer: Future[None]) -> None:
+        """A client may refuse the token, and the check then runs unseen."""
+        if started is self._round and not answer.cancelled() and answer.exception() is None:
             progress, started.token = self._session.server.work_done_progress, token
             progress.begin(token, types.WorkDoneProgressBegin("torchwise", cancellable=True))
             progress.tokens[token].add_done_callback(lambda _: self._cancel(started))

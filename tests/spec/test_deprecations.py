@@ -14,7 +14,11 @@ from torchwise.spec.releases.torch_changes import LOADER_ITERATOR
 from torchwise.spec.tables.operations import TABLE_VERSION, table_rows
 
 INSTALLED = tuple(map(int, torch.__version__.split(".")[:2]))
-OF_TORCH = [each for each in CHANGES if not each.name.startswith("torchvision.") and each.deprecated <= INSTALLED]
+OF_TORCH = [
+    each
+    for each in CHANGES
+    if each.library == "torch" and not each.name.startswith("torchvision.") and each.deprecated <= INSTALLED
+]
 MATRIX = torch.tensor([[2.0, 0.5], [0.5, 1.0]])
 IMAGE = MATRIX[None, None]
 

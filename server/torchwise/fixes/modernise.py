@@ -218,6 +218,14 @@ def _drop_argument(use: RetiredUse, call: Call) -> Fix | None:
     return make("arguments", f"Remove `{use.change.keyword}=`", expressions.remove_argument(call, argument))
 
 
+def _rename_keyword(use: RetiredUse, call: Call) -> Fix | None:
+    (new,) = use.change.parameters
+    if new in call.keywords:
+        return None
+    make = unsafe if "**" in call.keywords else safe  # which may hold the new one
+    return make("arguments", f"Use `{new}=`", _rekeyed(call, use.change.keyword, new))
+
+
 def _name_scalars(use: RetiredUse, call: Call) -> Fix | None:
     """`x.add_(-lr, step)` to `x.add_(step, alpha=-lr)`."""
     pairs = list(zip(use.change.parameters, call.args, strict=True))
@@ -261,4 +269,5 @@ _REPAIRS: dict[Repair, Callable[[RetiredUse, Call], Fix | None]] = {
     Repair.NAME_SCALARS: _name_scalars,
     Repair.LIST_ARGUMENTS: _list_arguments,
     Repair.CALL_NEXT: _call_next,
+    Repair.RENAME_KEYWORD: _rename_keyword,
 }

@@ -7,12 +7,13 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from torchwise.project.disk import stamp
 from torchwise.project.settings import SettingsError
+from torchwise.spec.releases.library_changes import DISTRIBUTIONS
 
 #: Run with `-I`, so that nothing is imported from the working folder. That also hides what `pip install --user` put
 #: in place, whose folder is therefore listed where Python would have it, without running its `.pth` files.
@@ -34,8 +35,18 @@ class Environment:
 
     @cached_property
     def torch_version(self) -> tuple[int, ...] | None:
-        installed = (each.name for folder in self.search_path for each in Path(folder).glob("torch-[0-9]*.[0-9]*-info"))
-        found = (re.match(r"torch-(\d+)\.(\d+)", name) for name in installed)
+        return self._version_of("torch")
+
+    @cached_property
+    def library_versions(self) -> Mapping[str, tuple[int, ...]]:
+        """Of a library that is installed under several names, the oldest."""
+        found = {library: list(filter(None, map(self._version_of, names))) for library, names in DISTRIBUTIONS.items()}
+        return {library: min(versions) for library, versions in found.items() if versions}
+
+    def _version_of(self, distribution: str) -> tuple[int, ...] | None:
+        stem = distribution.replace("-", "_")
+        records = (each for folder in self.search_path for each in Path(folder).glob(f"{stem}-[0-9]*.[0-9]*-info"))
+        found = (re.match(rf"{stem}-(\d+)\.(\d+)", each.name) for each in records)
         return next(((int(match[1]), int(match[2])) for match in found if match), None)
 
     def locate(self, package: str) -> Path | None:

@@ -81,9 +81,11 @@ class Workspace:
 
     def torch_versions(self, path: str) -> TorchVersions:
         """From the setting, else the installed torch, else the project's pins."""
-        if version := self.settings.for_file(path).torch_version or self.installed.environment.torch_version:
-            return TorchVersions(version, version)
-        return self.pins.for_folder(os.path.dirname(path)) or ASSUMED_TORCH
+        folder, environment = os.path.dirname(path), self.installed.environment
+        libraries = self.pins.library_versions(folder, environment.library_versions)
+        if version := self.settings.for_file(path).torch_version or environment.torch_version:
+            return TorchVersions(version, version, libraries=libraries)
+        return (self.pins.for_folder(folder) or ASSUMED_TORCH)._replace(libraries=libraries)
 
     def checker(self, path: str) -> Checker:
         files = self.files(path)

@@ -1,4 +1,4 @@
-"""Where code uses an API that the user's torch has deprecated or removed."""
+"""Where code uses an API that the user's torch, or a library beside it, has deprecated or removed."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from libcst.helpers import get_full_name_for_node
 
-from torchwise.flow.control.versions import is_version_guarded, torch_version, torch_versions
+from torchwise.flow.control.versions import is_version_guarded, is_version_known, version_of
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Imported, Name, Store, Value
 from torchwise.flow.resolve import kinds, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
 from torchwise.spec.kinds import Kind
-from torchwise.spec.names import TENSOR_ONLY_METHODS
+from torchwise.spec.names import TENSOR_ONLY_METHODS, canonical
 from torchwise.spec.releases.api_change import ApiChange, Form, Rewrite
 from torchwise.spec.releases.deprecations import changes_to
+from torchwise.spec.releases.library_changes import NEWEST
 from torchwise.spec.releases.torch_changes import LOADER_ITERATOR
 
 _PICKLERS = ("save", "dump", "dumps")
@@ -32,19 +33,19 @@ class RetiredUse(NamedTuple):
 
     @property
     def is_removed(self) -> bool:
-        return self.change.is_removed_in(torch_version())
+        return self.change.is_removed_in(version_of(self.change.library))
 
     @property
     def certainty(self) -> Certainty:
         """With no word on the version, only a deprecation from before torch 1.0 is sure to have reached the user."""
         is_ancient = self.change.deprecated < (1, 0) and not self.is_removed
-        return proven_if(is_ancient or not torch_versions().is_assumed)
+        return proven_if(is_ancient or is_version_known(self.change.library))
 
 
 def retired_uses(read: Name | Attr | Imported) -> list[RetiredUse]:
     """Leaves out code that is version-guarded, expects to fail, or supplies the missing name itself."""
     candidates = _imports(read) if isinstance(read, Imported) else _reads(read)
-    found = [use for use in candidates if use.change.deprecated <= torch_version()]
+    found = [use for use in candidates if use.change.deprecated <= version_of(use.change.library)]
     if not found or roles.expects_failure(read) or is_version_guarded(read):
         return []
     return found
@@ -93,14 +94,19 @@ def _imports(imported: Imported) -> Iterator[RetiredUse]:
     """An import is at fault only if it fails. Otherwise the uses of the name are."""
     written = get_full_name_for_node(imported.node) or ""
     dotted = f"{imported.module}.{imported.name}" if imported.name else max(written, imported.module, key=len)
-    if not dotted.startswith("torch") or imported.level or not qualified_name(imported):
+    if not dotted.startswith(("torch", *NEWEST)) or imported.level or not qualified_name(imported):
         return
     parts = dotted.split(".")
     for end in range(2, len(parts) + 1):
-        for change in changes_to(".".join(parts[:end])):
-            if change.form is Form.NAME and change.is_removed_in(torch_version()):
+        for change in changes_to(_imported_name(".".join(parts[:end]))):
+            if change.form is Form.NAME and change.is_removed_in(version_of(change.library)):
                 yield RetiredUse(change, imported)
                 return
+
+
+def _imported_name(dotted: str) -> str:
+    """A module of torch may be gone although its contents are still reached under another path."""
+    return dotted if dotted.startswith("torch") else canonical(dotted)
 
 
 def _reads(read: Name | Attr) -> Iterator[RetiredUse]:

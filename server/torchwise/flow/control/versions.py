@@ -1,4 +1,4 @@
-"""Whether code runs only on some versions of torch."""
+"""Whether code runs only on some versions of torch, or of a library."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torchwise.flow.ir.values import Attr, Call, Const, Definition, Handler, Nam
 from torchwise.flow.resolve import callers, calls, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.releases.api_change import TorchVersions
+from torchwise.spec.releases.library_changes import NEWEST
 from torchwise.spec.releases.probes import CATCH_ALL, FEATURE_PROBES, MISSING_API, PROBE_WORDS, tells_version
 
 
@@ -23,6 +24,16 @@ def torch_versions() -> TorchVersions:
 def torch_version() -> tuple[int, ...]:
     """The oldest that the code may run on. What is so since a release holds for all, if it holds for this one."""
     return torch_versions().oldest
+
+
+def version_of(library: str) -> tuple[int, ...]:
+    """Like `torch_version`. The newest, if nothing says which is used."""
+    return torch_version() if library == "torch" else dict(torch_versions().libraries).get(library, NEWEST[library])
+
+
+def is_version_known(library: str) -> bool:
+    versions = torch_versions()
+    return not versions.is_assumed if library == "torch" else library in dict(versions.libraries)
 
 
 @fact(on_cycle=False, in_any_run=True)

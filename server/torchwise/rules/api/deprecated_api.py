@@ -18,7 +18,7 @@ from torchwise.spec.releases.deprecations import CHANGES, trigger_words
     yields_to=["graph-broken"],
 )
 def deprecated_api(read: Name | Attr) -> Iterator[Finding]:
-    """A function, class or argument of torch or torchvision is deprecated in the version that you use.
+    """A function, class or argument is deprecated in the torch, torchvision, transformers or Lightning that you use.
 
     ## Why it matters
     It still works, often with a warning, but a later release may remove it. The rule follows the `torch-version`

@@ -20,7 +20,7 @@ from torchwise.spec.releases.deprecations import REMOVALS, trigger_words
     fixes=["replace", "arguments"],
 )
 def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
-    """A function, module or argument no longer exists in the torch or torchvision that you use.
+    """A function, module or argument is gone from the torch, torchvision, transformers or Lightning that you use.
 
     ## Why it matters
     The line raises when it runs. A few removed functions, such as `torch.symeig`, can still be imported and pass
@@ -28,7 +28,8 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
 
     The version comes from the `torch-version` setting, else the installed torch, else the project's pins. For a range,
     the API must be gone from all of it. If nothing gives a version, the newest is assumed. The first use of an API
-    in a file is then a warning, and the others are hints.
+    in a file is then a warning, and the others are hints. For transformers and Lightning it is the installed version,
+    unless the project's pins rule that out.
 
     ## Example
     ```python
@@ -58,8 +59,9 @@ def removed_api(read: Name | Attr | Imported) -> Iterator[Finding]:
         yield Finding(use.argument or read, message, fixes=modernise(use), severity=level, certainty=certainty)
 
 
-def _failing_uses(read: Name | Attr | Imported) -> list[RetiredUse]:
+def _failing_uses(read: Value) -> list[RetiredUse]:
     """Of the names in one import, the first that is gone."""
+    assert isinstance(read, Name | Attr | Imported)
     found = [use for use in retired_uses(read) if use.is_removed]
     earlier = (each for each in read.statement.values if isinstance(each, Imported) and each.order < read.order)
     return [] if not found or constants.is_dead(read) or any(map(retired_uses, earlier)) else found
@@ -67,6 +69,8 @@ def _failing_uses(read: Name | Attr | Imported) -> list[RetiredUse]:
 
 def _level_if_presumed(use: RetiredUse) -> Severity | None:
     name = use.change.last_name
+    if use.call and use.argument and use.argument is not _failing_uses(use.read)[0].argument:
+        return Severity.HINT  # one call, written for an older release
 
     def has_same_cause(other: Value) -> bool:
         found = _failing_uses(other) if isinstance(other, Name | Attr) and other.name == name else ()

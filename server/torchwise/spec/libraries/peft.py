@@ -2,4 +2,20 @@
 
 from torchwise.spec.library import Library
 
-LIBRARY = Library(neutral_contexts=["disable_adapter"])
+MODEL = "peft.PeftModel"
+#: On the wrapper, these write the adapter alone.
+SAVING_METHODS = ("save_pretrained", "push_to_hub")
+
+_INJECTORS = [r"peft\.get_peft_model", r"peft\.PeftModel(?:For\w+)?\.from_pretrained"]
+
+LIBRARY = Library(
+    respellings={r"peft\.(?:peft_model|mapping|mapping_func|auto)\.": "peft."},
+    modules=[r"peft\.get_peft_model"],
+    classes=dict.fromkeys(
+        [*_INJECTORS, r"peft\.PeftModel(?:For\w+)?", r"peft\.AutoPeftModel\w*\.from_pretrained"], MODEL
+    ),
+    adapter_injectors=_INJECTORS,
+    adapter_removers=[r"peft\.PeftModel\.(?:unload|merge_and_unload)"],
+    results_to_keep={r"peft\.PeftModel\.merge_and_unload": "the wrapper is left with an empty adapter"},
+    neutral_contexts=["disable_adapter"],
+)

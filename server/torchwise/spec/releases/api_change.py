@@ -1,4 +1,4 @@
-"""How a change to torch's API is described: what went, when, and what to write instead."""
+"""How a change to an API is described: what went, when, and what to write instead."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import NamedTuple
 from torchwise.spec.tables.operations import TABLE_VERSION
 
 Version = tuple[int, int]
+#: Pairs of a library and its version.
+LibraryVersions = tuple[tuple[str, tuple[int, ...]], ...]
 
 NEWEST_TORCH: Version = (int(TABLE_VERSION.split(".")[0]), int(TABLE_VERSION.split(".")[1]))
 
@@ -20,6 +22,8 @@ class TorchVersions(NamedTuple):
     newest: tuple[int, ...]
     #: Nothing says which torch is used.
     is_assumed: bool = False
+    #: The oldest release of each library beside it, as far as anything says.
+    libraries: LibraryVersions = ()
 
 
 ASSUMED_TORCH = TorchVersions(NEWEST_TORCH, NEWEST_TORCH, is_assumed=True)
@@ -71,12 +75,13 @@ class Repair(enum.Enum):
     NAME_SCALARS = enum.auto()
     LIST_ARGUMENTS = enum.auto()
     CALL_NEXT = enum.auto()
+    RENAME_KEYWORD = enum.auto()
 
 
 class ApiChange(NamedTuple):
     #: Dotted, or `Tensor.name` for a method.
     name: str
-    #: Versions are torch's, also for torchvision, whose releases follow torch's one for one.
+    #: Versions are those of `library`.
     deprecated: Version
     #: Completes a message, as in "use `torch.outer`".
     advice: str
@@ -85,10 +90,12 @@ class ApiChange(NamedTuple):
     form: Form = Form.NAME
     keyword: str = ""
     position: int | None = None
-    #: For a signature: the old order, in which a scalar ends in `=`. For weights: their name.
+    #: For a signature: the old order, in which a scalar ends in `=`. For weights and keywords: the new name.
     parameters: tuple[str, ...] = ()
     #: For a loss: how many positional arguments come before `size_average`.
     leading: int = 0
+    #: torch also for torchvision, whose releases follow torch's one for one.
+    library: str = "torch"
 
     @property
     def last_name(self) -> str:
@@ -102,7 +109,7 @@ class ApiChange(NamedTuple):
         major, minor = version
         if self.name.startswith("torchvision."):
             return f"torchvision 0.{minor + (1 if major == 1 else 15)}"
-        return f"torch {major}.{minor}"
+        return f"{self.library} {major}.{minor}"
 
 
 def renamed(

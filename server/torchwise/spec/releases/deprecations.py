@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from torchwise.spec.releases import torch_changes, torchvision_changes
+from torchwise.spec.releases import library_changes, torch_changes, torchvision_changes
 from torchwise.spec.releases.api_change import NEWEST_TORCH, ApiChange, Form, Repair
 from torchwise.spec.tables.operations import table_rows
 
@@ -58,7 +58,7 @@ def trigger_words(changes: Sequence[ApiChange]) -> set[str]:
     }
 
 
-_CURATED = [*torch_changes.CHANGES, *torchvision_changes.CHANGES]
+_CURATED = [*torch_changes.CHANGES, *torchvision_changes.CHANGES, *library_changes.CHANGES]
 CHANGES = [*_CURATED, *_generated()]
 REMOVALS = [change for change in CHANGES if change.removed]
 _BY_NAME = _by_name(CHANGES)

@@ -15,7 +15,9 @@ MISSING_API = frozenset({"AttributeError", "ImportError", "ModuleNotFoundError",
 CATCH_ALL = frozenset({"Exception", "BaseException", "RuntimeError"})
 
 #: The flags that libraries offer: `TORCH_GREATER_EQUAL_2_0`, `TORCH_1_13`, `is_torch_less_than_1_11`.
-_RELEASE_FLAG = re.compile(r"(?i)(?:^|_)(?:py)?torch(?:vision)?_(?:\d|greater|less|at_least)")
+_RELEASE_FLAG = re.compile(
+    r"(?i)(?:^|_)(?:(?:py)?torch(?:vision)?|pl|lightning|transformers)_(?:\d|greater|less|at_least)"
+)
 
 
 def tells_version(dotted: str) -> bool:

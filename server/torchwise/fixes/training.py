@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, takewhile
 
 from torchwise.fixes import statements
 from torchwise.fixes.expressions import operand_text
 from torchwise.fixes.fix import Changes
-from torchwise.flow.control import conditions, nesting
+from torchwise.flow.autograd.fate import fate
+from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Branch, Call, Delete, Name, Read, Statement, Value
-from torchwise.flow.resolve import calls
-from torchwise.flow.training.events import Action, Event, events_beside
+from torchwise.flow.ir.values import Attr, Binding, Branch, Call, Definition, Delete, Loop, Name, Read, Statement, Value
+from torchwise.flow.resolve import calls, roles
+from torchwise.flow.training.events import Action, Event, action, events_beside
 
 _FINITENESS_TESTS = frozenset({"isfinite", "isnan", "isinf"})
 
@@ -29,6 +30,60 @@ def insert_clearing(step: Event, backward: Event) -> Changes:
     if not step.at.value.is_discarded or any(_gradients_read_after(step.at.value)):
         return None
     return statements.insert_below(optimizer.statement, text)
+
+
+def insert_backward(loss: Ref, step: Event, clearings: Sequence[Event]) -> Changes:
+    """Below the loss, or below a clearing that stands between the loss and the step."""
+    assignment, site = loss.value, nesting.site_beside(step.at, loss)
+    if not isinstance(assignment, Binding) or site is None or conditions.extra_guards(loss, step.at):
+        return None
+    function = assignment.function
+    if roles.uses_framework(function) or fate(assignment.value).backward:
+        return None
+    late = [nesting.site_beside(each.at, loss) for each in clearings if timeline.is_before(loss, each.at)]
+    between = [each.value for each in late if each and each.value.order <= site.value.order]
+    rebound = (each for each in function.body.bindings_of(assignment.name) if each.order < site.value.order)
+    last = max([assignment, *between], key=lambda each: each.order)
+    if last is site.value or any(each.order > assignment.order for each in rebound):
+        return None
+    anchor = _beside(last, site.value)
+    if anchor is None or (step.scaler and not is_available(step.scaler.value, anchor)):
+        return None
+    scaled = f"{operand_text(step.scaler.value)}.scale({assignment.name})" if step.scaler else assignment.name
+    return statements.insert_below(anchor, f"{scaled}.backward()")
+
+
+def insert_step(clearing: Event, backward: Event, others: Sequence[Event]) -> Changes:
+    """Below a backward pass and the clipping that follows it, where the same turns clear the gradients."""
+    assert clearing.subject is not None
+    call, optimizer = backward.at.value, clearing.subject.value
+    if backward.scaler or call.statement.siblings is not optimizer.statement.siblings or not _is_plain(optimizer):
+        return None
+    later = [each for each in others if timeline.is_before(backward.at, each.at)]
+    if any(each.action is Action.BACKWARD or each.at.frame is not backward.at.frame for each in later):
+        return None
+    anchor = _beside(later[-1].at.value if later else call, call)
+    is_cleared_first = anchor is not None and call.order < optimizer.order < anchor.values[0].order
+    if anchor is None or is_cleared_first or anchor.siblings is not call.statement.siblings:
+        return None
+    return statements.insert_below(anchor, f"{operand_text(optimizer)}.step()")
+
+
+def insert_schedule_step(scheduler: Definition, step: Value, loop: Loop | None) -> Changes:
+    """Below an optimizer's step or, with a `loop`, below the statement of that loop which holds the step."""
+    rebound = scheduler.function.body.bindings_of(scheduler.path or "")
+    anchor = next((each for each in step.statement.lineage() if loop is None or each.parent is loop.statement), None)
+    if anchor is None or len(rebound) > 1 or conditions.extra_guards(scheduler, step):
+        return None
+    following = anchor.siblings[anchor.siblings.index(anchor) + 1 :][:1]
+    is_updated = any(action(each) is Action.UPDATE for statement in following for each in statement.values)
+    return statements.insert_below(following[0] if is_updated else anchor, f"{scheduler.text}.step()")
+
+
+def _beside(value: Value, other: Value) -> Statement | None:
+    """The statement that holds a value, in the innermost suite that also holds the other."""
+    suites = [each.siblings for each in other.statement.lineage()]
+    return next((each for each in value.statement.lineage() if any(each.siblings is suite for suite in suites)), None)
 
 
 def drop_gradient(update: Value, weight: Value) -> Changes:

@@ -7,20 +7,24 @@ from torchwise.fixes import statements, training
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow.control import nesting, timeline
 from torchwise.flow.ir.values import Call
-from torchwise.flow.training import clipping, ownership
+from torchwise.flow.training import clipping, micro_batches, ownership
 from torchwise.flow.training.events import Action, Event, action, events_beside, occurrences
 from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.training import CLIPPING_NAMES
+from torchwise.spec.training_stack import STEPPING_FLAG
 
 
 @rule(Severity.WARNING, on=CLIPPING_NAMES, fixes=["move"])
 def clip_grad_misplaced(call: Call) -> Iterator[Finding]:
-    """Gradients are clipped before the backward pass or after the step.
+    """Gradients are clipped before the backward pass, after the step, or after every micro-batch.
 
     ## Why it matters
     Clipping changes the gradients that exist when it runs. Before `backward()` the new ones are not there yet, and
     after `step()` they have been applied. Either way the step is not limited, and nothing says so.
+
+    Where gradients are accumulated, clipping each micro-batch shrinks the partial sum again and again, so the last
+    batch counts most. With Accelerate, clip under `if accelerator.sync_gradients:`.
 
     ## Example
     ```python
@@ -56,7 +60,7 @@ def _judge(clip: Event) -> Finding | None:
     watch = Gradients(None, loops[-1] if loops else None, accepts=lambda each: _may_concern(each, clip))
     after = watch.next(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE)
     if after.of(Action.STEP, Action.OVERWRITE):
-        return None
+        return _on_every_micro_batch(clip, watch, after.only(Action.BACKWARD, Action.STEP))
     before = watch.last(clip.at, Action.BACKWARD, Action.STEP, Action.OVERWRITE, first_turn=True)
     if before.of(Action.BACKWARD, Action.UNSEEN, Action.OVERWRITE):
         return None
@@ -75,6 +79,22 @@ def _judge(clip: Event) -> Finding | None:
     if is_certain or any(action(each) is Action.BACKWARD for each in nesting.steps_of_function(clip.at)):
         return _finding(clip, before.events, "after the step", Related(before.events[0].at, "They are applied here"))
     return None
+
+
+def _on_every_micro_batch(clip: Event, watch: Gradients, following: list[Event]) -> Finding | None:
+    steps = [each for each in following if each.action is Action.STEP]
+    is_framework = micro_batches.is_unsynced(clip)
+    if not steps or not (is_framework or micro_batches.precedes_more(clip, watch, steps)):
+        return None
+    return Finding(
+        clip.at,
+        "The gradients are clipped after every micro-batch, not once before the step, which distorts their sum"
+        + (f"; clip only if `{STEPPING_FLAG}`" if is_framework else ""),
+        related=[Related(steps[0].at, "Only some turns step")],
+        fixes=[]
+        if is_framework or len(steps) > 1
+        else [unsafe("move", "Clip just before the step", _move(clip, steps[0]))],
+    )
 
 
 def _may_concern(found: Event, clip: Event) -> bool:

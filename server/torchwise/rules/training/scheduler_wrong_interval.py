@@ -8,23 +8,27 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import kinds, objects, roles
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import loaders, ownership, repetition, schedules
+from torchwise.flow.training import hooked_schedules, loaders, ownership, repetition, schedules
 from torchwise.flow.training.events import Action, Event, action, event, events_in
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
+from torchwise.spec.training_stack import SCHEDULER_NAMES
 
 _DECAYS_IN_STAGES = ("torch.optim.lr_scheduler.StepLR", "torch.optim.lr_scheduler.MultiStepLR")
 #: A rate that is cut by less than this at a time may be meant to decay smoothly, batch by batch.
 _GENTLE_DECAY = 0.5
 
 
-@rule(Severity.WARNING, on={"step"})
+@rule(Severity.WARNING, on={"step", *SCHEDULER_NAMES})
 def scheduler_wrong_interval(call: Call) -> Iterator[Finding]:
     """A schedule is sized in batches and stepped once an epoch, or sized in epochs and stepped on every batch.
 
     ## Why it matters
     A scheduler only counts the calls of its `step`. Stepped too seldom, it never leaves its warm-up. Stepped too often,
     it runs through the whole schedule in the first epoch.
+
+    Lightning steps what `configure_optimizers` returns once an epoch, unless it comes as
+    `{"scheduler": scheduler, "interval": "step"}`.
 
     ## Example
     ```python
@@ -51,10 +55,25 @@ def scheduler_wrong_interval(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When an epoch has a single batch, or the rate is meant to cycle within each epoch.
     """
+    if call.name != "step":
+        yield from _by_framework(call)
+        return
     if call.arguments or action(call) is not Action.SCHEDULE or roles.is_test(call.function):
         return
     found = nesting.activations(call, lambda each: len(nesting.loops_around(each)) > 1)
     yield from islice(filter(None, map(_judge, filter(None, map(event, found)))), 1)
+
+
+def _by_framework(call: Call) -> Iterator[Finding]:
+    handed = hooked_schedules.handed_over(Ref(call))
+    unit = hooked_schedules.unit_of(Ref(call)) if handed else None
+    if handed and unit and unit != handed.interval:
+        harm = {
+            "step": 'in batches but stepped once an epoch, so it barely advances; return it with `"interval": "step"`',
+            "epoch": "in epochs but stepped on every batch, so it ends far too early",
+        }
+        related = [Related(handed.at, f"It is returned with the interval `{handed.interval}`")]
+        yield Finding(call.func, f"{quote(call.func)} is sized {harm[unit]}", related)
 
 
 def _judge(schedule: Event) -> Finding | None:

@@ -9,6 +9,7 @@ from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
+from torchwise.flow.training.idle_losses import lacks_backward
 from torchwise.rules.autograd.missing_no_grad.cost import is_costly
 from torchwise.rules.autograd.missing_no_grad.idle_passes import IdlePass, idle_pass, idle_passes, stands_in_training
 from torchwise.rules.autograd.missing_no_grad.regions import Region, can_decorate, regions
@@ -27,7 +28,8 @@ def missing_no_grad(call: Call) -> Iterator[Finding]:
     It is a warning for evaluation over data, a repeated pass after `eval()`, results that are kept with their graphs,
     and prediction with loaded weights. It is a hint where little is lost: a probe, a demo, a single sample or action,
     a pass that runs once, a target beside the training step, or samples that go one by one through a model with
-    no convolution or attention. Each evaluation is reported once.
+    no convolution or attention. Each evaluation is reported once. A training step whose `backward()` or `return loss`
+    was forgotten is left to `step-without-backward` and `training-step-returns-nothing`.
 
     ## Example
     ```python
@@ -66,7 +68,7 @@ def missing_no_grad(call: Call) -> Iterator[Finding]:
     groups = (each for each in _evaluations(regions(passes)) if any(one.call is call for one in _members(each)))
     members = _members(group := next(groups, []))
     costly = next((each for each in members if attempt(is_costly, each.call, False)), None)
-    if members and (shown := costly or members[0]).call is call:
+    if members and (shown := costly or members[0]).call is call and not attempt(lacks_backward, Ref(call), False):
         yield Finding(
             shown.call,
             _message(shown),

@@ -1,0 +1,132 @@
+"""All that a program ever does with one object. A claim that something never happens to it rests on this."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+from torchwise.flow.ir.allowance import allows
+from torchwise.flow.ir.budgets import Budget
+from torchwise.flow.ir.definitions import Class
+from torchwise.flow.ir.inquiry import Ref, current
+from torchwise.flow.ir.values import Attr, Binding, Call, Name, Part, Store, Value
+from torchwise.flow.resolve import attributes, callers, classes, objects, uses
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve.uses import Use
+from torchwise.spec.kinds import Kind, kind_made_by
+from torchwise.spec.training_stack import IDLE_MEMBERS, ONLOOKERS, SCHEDULER_CHAINS
+
+_LOOKS_UP_BY_NAME = ("getattr", "vars", "__dict__")
+
+
+def every_use(made: Ref) -> Iterator[Use | None]:
+    """Nearest first, with each store on `self`. None stands for a place at which we lose sight of the object.
+
+    Wrappers that hand the same object on are followed, and are not among the uses.
+    """
+    starts, followed = [made], set[Value]()
+    for start in starts:
+        found = uses.follow(start, _same_object)
+        followed.update(use.ref.value for use in (*found.uses, *found.passages))
+        yield from (use for use in found.uses if not any(_same_object(use)))
+        yield from (None for each in found.escapes if holder_class(each.value) is None)
+        for passage in found.passages:
+            yield from [passage] if holder_class(passage.consumer) else ()
+            for read in _further_reads(passage.consumer):
+                if read is None or (passage.wrapping and read not in followed):
+                    yield None
+                elif read not in followed:
+                    followed.add(read)
+                    starts.append(Ref(read))
+
+
+def holder_class(step: Value) -> Class | None:
+    """For `self.name = ...`, the class of `self`."""
+    is_own = isinstance(step, Store) and isinstance(step.target, Attr) and objects.is_self(step.target.base)
+    return attributes.enclosing_class(step.function) if is_own else None
+
+
+def has_foreign_base(cls: Class) -> bool:
+    """Code that we cannot see inherits to it, and may read its attributes."""
+    packages = {base.partition(".")[0] for base in classes.library_bases(cls)}
+    return not packages <= {"torch", "object", *sys.stdlib_module_names}
+
+
+def is_onlooker(use: Use) -> bool:
+    """It tests, prints or stores the object."""
+    if call := use.passed_to:
+        return call.name in ONLOOKERS
+    return not isinstance(use.consumer, Attr | Call | Store) and not hasattr(use.consumer, "base")
+
+
+def is_never_stepped(made: Ref) -> bool:
+    """Of the call that makes an optimizer or a scheduler."""
+    return all(use and _is_idle(use) for use in every_use(made))
+
+
+def drivers(made: Ref) -> list[Call]:
+    """The calls that step an optimizer, or hand it to code that may."""
+    found = (use.method_call or use.passed_to for use in every_use(made) if use and not _is_idle(use))
+    return [each for each in found if each]
+
+
+def _is_idle(use: Use) -> bool:
+    if isinstance(use.consumer, Attr):
+        return use.consumer.name in IDLE_MEMBERS
+    if owner := holder_class(use.consumer):
+        return not has_foreign_base(owner)
+    name = callee_name(use.consumer)
+    return is_onlooker(use) or (
+        kind_made_by(name) is Kind.SCHEDULER and not (use.wrapping and name in SCHEDULER_CHAINS)
+    )
+
+
+def _same_object(use: Use) -> Iterator[Ref]:
+    call = None if use.wrapping else use.method_call or use.passed_to
+    parts = [each for each in uses.consumers(call) if isinstance(each, Part)] if call else []
+    results = map(use.ref.at, [call, *parts] if call else [use.consumer] if _is_inner(use.consumer) else [])
+    yield from (each for each in results if objects.unwrapped(each) == use.ref)
+
+
+def _is_inner(read: Value) -> bool:
+    return isinstance(read, Attr) and read.name == "module"
+
+
+def _further_reads(step: Value) -> Iterator[Value | None]:
+    """Those that `uses.follow` leaves out since they may read another object."""
+    if isinstance(step, Binding):
+        yield from _free_reads(step)
+    elif isinstance(step, Store) and isinstance(step.target, Attr) and (owner := holder_class(step)):
+        yield from _outside_reads(owner, step.target.name)
+
+
+def _free_reads(binding: Binding) -> Iterator[Value | None]:
+    """A notebook binds one name again and again, and its functions read whichever is the latest."""
+    scope, name = binding.function, binding.name
+    if scope.body_of or scope.mentions("locals") or any(name in each.words for each in scope.body.unparsed):
+        yield None
+    is_global = scope.is_module_level or name in scope.body.shared_names
+    for root in scope.module.mentioning(name) if is_global else [scope]:
+        for inner in (each for each in root.with_nested() if each is not scope):
+            yield from [None] if inner.body.is_broken else ()
+            reads = (each for each in inner.body.reads_of(name) if isinstance(each, Name))
+            yield from (each for each in reads if None in each.definitions)
+    yield from callers.importing_reads(binding)
+
+
+def _outside_reads(owner: Class, name: str) -> Iterator[Value | None]:
+    family = [*classes.lineage(owner), *classes.subclasses(owner)]
+    program = current().program
+    paths = program.files_mentioning(name)
+    is_dynamic = any(any(attributes.methods_mentioning(family, word)) for word in _LOOKS_UP_BY_NAME)
+    if is_dynamic or not allows(Budget.FILES, len(paths)):
+        yield None
+        return
+    for module in dict.fromkeys([owner.module, current().home, *filter(None, map(program.module, paths))]):
+        for inner in (inner for root in module.mentioning(name) for inner in root.with_nested()):
+            yield from [None] if inner.body.is_broken or inner.mentions("getattr") else ()
+            for read in inner.body.attributes_named(name):
+                others = [each for each in objects.classes_of(read.base) if each not in family]
+                # A mixin reads what another class assigns.
+                if not (others and all(attributes.assignments(classes.lineage(each), name) for each in others)):
+                    yield read

@@ -1,0 +1,133 @@
+"""What torch and the libraries round it do to the objects of a training run: optimizers, schedules, weights, files."""
+
+from __future__ import annotations
+
+import re
+
+from torchwise.spec.pytorch.losses import LOSS_FUNCTIONS
+from torchwise.spec.pytorch.training import STATEFUL_OPTIMIZERS
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Optimizers and schedulers, by their last names.
+
+OPTIMIZER_NAMES = STATEFUL_OPTIMIZERS | _names("SGD ASGD LBFGS Adam8bit AdamW8bit PagedAdamW8bit FusedAdam")
+#: These start at a rate of zero, unless their warm-up has no steps.
+WARM_UP_NAMES = _names("""
+    get_scheduler get_constant_schedule_with_warmup get_linear_schedule_with_warmup get_cosine_schedule_with_warmup
+    get_cosine_with_hard_restarts_schedule_with_warmup get_polynomial_decay_schedule_with_warmup
+    get_cosine_with_min_lr_schedule_with_warmup get_inverse_sqrt_schedule get_wsd_schedule
+""")
+SCHEDULER_NAMES = WARM_UP_NAMES | _names("""
+    ChainedScheduler ConstantLR CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR ExponentialLR LambdaLR LinearLR
+    MultiStepLR MultiplicativeLR OneCycleLR PolynomialLR ReduceLROnPlateau SequentialLR StepLR
+""")
+SCHEDULER_CHAINS = frozenset({"torch.optim.lr_scheduler.SequentialLR", "torch.optim.lr_scheduler.ChainedScheduler"})
+#: Members of an optimizer or a scheduler through which it takes no step.
+IDLE_MEMBERS = _names("""
+    zero_grad state_dict load_state_dict param_groups add_param_group defaults state __class__
+    get_last_lr get_lr _last_lr base_lrs last_epoch
+""")
+#: Functions and methods that only show, store or unscale what they are given.
+ONLOOKERS = _names("""
+    print pprint repr str type isinstance hasattr id format debug info warning write save unscale_ unscale_gradients
+    register_for_checkpointing summary watch add_graph
+""")
+#: Through these, gradients are read or applied during the backward pass.
+GRADIENT_HOOKS = sorted(
+    _names("register_hook register_backward_hook register_full_backward_hook register_post_accumulate_grad_hook")
+)
+
+# Modules.
+
+#: Members that neither hand out a Module's weights nor change them, other than at random.
+KEEP_THE_WEIGHTS = _names("to cuda cpu float train eval training zero_grad state_dict forward apply compile __class__")
+#: Members through which all of a Module's weights can be reached or set.
+REACH_THE_WEIGHTS = _names("""
+    parameters named_parameters children named_children modules named_modules get_submodule get_parameter
+    load_state_dict requires_grad_ _modules _parameters __dict__ module
+""")
+#: A class that holds one of these words may load, fix or train its own weights.
+OWN_WEIGHT_WORDS = _names("""
+    load load_state_dict from_pretrained pretrained weights hub requires_grad requires_grad_ copy_ optim grad no_grad
+    detach
+""")
+#: What a learned tensor starts as.
+BLANK_TENSORS = _names("rand randn empty zeros ones Tensor FloatTensor normal")
+#: They add weights to the Module which they are given, and freeze the old ones.
+ADAPTER_FUNCTIONS = frozenset({"peft.get_peft_model", "peft.PeftModel.from_pretrained", "peft.LoraModel"})
+#: By qualified name: where it takes the Module whose weights it replaces, and what it puts in.
+WEIGHT_REPLACERS = {
+    **dict.fromkeys(ADAPTER_FUNCTIONS, (0, "model", "the adapter")),
+    "peft.inject_adapter_in_model": (1, "model", "the adapter"),
+    "torch.distributed.fsdp.FullyShardedDataParallel": (0, "module", "the shards"),
+    "torch.distributed.fsdp.fully_shard": (0, "module", "the shards"),
+    "torch.distributed._composable.fsdp.fully_shard": (0, "module", "the shards"),
+    "torch.distributed.tensor.parallel.parallelize_module": (0, "module", "the shards"),
+    "torch.nn.utils.weight_norm": (0, "module", "the new weights"),
+}
+#: With this keyword the wrapper keeps the parameters that it finds.
+KEEPS_PARAMETERS = "use_orig_params"
+#: Methods of libraries' models that do the same.
+WEIGHT_REPLACING_METHODS = {"add_adapter": "the adapter", "reset_classifier": "the new head"}
+#: Loads an adapter frozen, unless its keyword says otherwise.
+TRAINABLE_KEYWORD = "is_trainable"
+FREEZING_WORDS = ("requires_grad", "requires_grad_", "peft")
+_FROZEN_LOADER = re.compile(r"peft\.(?:\w+\.)*(?:Auto)?PeftModel\w*\.from_pretrained")
+HALF_DTYPES = frozenset({"torch.float16", "torch.half"})
+DTYPE_KEYWORDS = ("dtype", "torch_dtype")
+
+# Losses.
+
+LOSS_NAMES = frozenset({*LOSS_FUNCTIONS, *LOSS_FUNCTIONS.values()})
+#: They measure how far one value lies from another.
+REGRESSION_LOSSES = frozenset(
+    name
+    for layer, function in LOSS_FUNCTIONS.items()
+    if layer.endswith(("MSELoss", "L1Loss", "HuberLoss"))
+    for name in (layer, function)
+)
+AUTOCASTS = frozenset({"torch.autocast", "torch.amp.autocast", "torch.cuda.amp.autocast"})
+
+#: A dataset that holds one of these words may give other samples for the same indices.
+RANDOM_WORDS = sorted(_names("random rand randn randint randperm choice choices sample rng"))
+
+# Files.
+
+#: Where each takes the object, and where the path.
+SAVERS = {"torch.save": ((0, "obj"), (1, "f")), "safetensors.torch.save_file": ((0, "tensors"), (1, "filename"))}
+LOADERS = {"torch.load": (0, "f"), "safetensors.torch.load_file": (0, "filename")}
+#: The attribute under which each wrapper holds its Module, which leads every key of its state.
+WRAPPER_PREFIXES = {
+    "torch.nn.DataParallel": "module",
+    "torch.nn.parallel.DistributedDataParallel": "module",
+    "torch.compile": "_orig_mod",
+}
+
+# Frameworks that run the loop.
+
+TRAINING_HOOK, OPTIMIZER_HOOK = "training_step", "configure_optimizers"
+#: A class that holds one of these words may run the backward pass, the step or the schedule itself.
+MANUAL_WORDS = _names("automatic_optimization manual_backward backward lr_schedulers lr_scheduler_step")
+#: Attributes of the trainer that count steps, and those that count epochs.
+STEP_COUNTS = _names("estimated_stepping_batches max_steps num_training_batches")
+EPOCH_COUNT = "max_epochs"
+_LOOP_MODULE = re.compile(r"lightning\.(?:\w+\.)*LightningModule")
+#: The context in which a framework accumulates, the keyword that turns that on, and the flag of the turns that step.
+ACCUMULATING_CONTEXT, ACCUMULATION_KEYWORD, STEPPING_FLAG = (
+    "accumulate",
+    "gradient_accumulation_steps",
+    "sync_gradients",
+)
+
+
+def loads_frozen(dotted: str) -> bool:
+    return _FROZEN_LOADER.fullmatch(dotted) is not None
+
+
+def is_run_by_trainer(base: str) -> bool:
+    """A trainer backpropagates what this class's training hook returns, and steps what its optimizer hook returns."""
+    return _LOOP_MODULE.fullmatch(base) is not None

@@ -1,61 +1,17 @@
-<<<<<<< Updated upstream
-"""Output for CI: GitHub annotations and SARIF 2.1.0."""
-=======
 """SARIF 2.1.0, with all that GitHub's code scanning requires."""
->>>>>>> Stashed changes
 
 from __future__ import annotations
 
 import os
 import re
-<<<<<<< Updated upstream
-from collections.abc import Sequence
-=======
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
->>>>>>> Stashed changes
 from pathlib import Path
 from urllib.parse import quote
 
 from torchwise import __version__
-<<<<<<< Updated upstream
-from torchwise.engine.catalogue import catalogue
-from torchwise.project.records import Record
-
-_GITHUB_LEVELS = {"error": "error", "warning": "warning", "hint": "notice"}
-_SPECIAL = "%\r\n"
-_SPECIAL_IN_PROPERTY = f"{_SPECIAL}:,"
-_SARIF_LEVELS = {"error": "error", "warning": "warning", "hint": "note", "off": "none"}
-
-
-def github_annotation(record: Record) -> str:
-    start, end = record["location"], record["end_location"]
-    properties = {"title": f"torchwise ({record['rule']})", "file": record["filename"]}
-    if record["cell"] is None:
-        properties |= {"line": start["row"], "endLine": end["row"]}
-        properties |= {"col": start["column"], "endColumn": end["column"]} if start["row"] == end["row"] else {}
-    listed = ",".join(f"{key}={_escaped(str(value), _SPECIAL_IN_PROPERTY)}" for key, value in properties.items())
-    return f"::{_GITHUB_LEVELS[record['severity']]} {listed}::{_escaped(_message(record), _SPECIAL)}"
-
-
-def sarif(records: Sequence[Record]) -> Record:
-    names = sorted({record["rule"] for record in records})
-    rules = [
-        {
-            "id": entry.name,
-            "shortDescription": {"text": entry.summary},
-            "help": {"text": entry.page, "markdown": entry.markdown},
-            "defaultConfiguration": {"level": _SARIF_LEVELS[entry.severity.value]},
-            "properties": {"tags": [entry.group]},
-        }
-        for entry in map(catalogue().__getitem__, names)
-    ]
-    driver = {"name": "torchwise", "version": __version__, "rules": rules}
-    results = [_result(record, names.index(record["rule"])) for record in records]
-    return {
-=======
 from torchwise.engine.catalogue import Entry, catalogue
 from torchwise.engine.diagnostics import Severity
 from torchwise.project.records import Record, message_with_cell
@@ -79,25 +35,11 @@ def sarif(records: Sequence[Record], content: Callable[[str], bytes]) -> Record:
     results = [_result(record, names.index(record["rule"]), files) for record in records]
     return {
         "$schema": _SCHEMA,
->>>>>>> Stashed changes
         "version": "2.1.0",
         "runs": [{"tool": {"driver": driver}, "columnKind": "unicodeCodePoints", "results": results}],
     }
 
 
-<<<<<<< Updated upstream
-def _result(record: Record, rule_index: int) -> Record:
-    related = [{"id": index, **_location(note), "message": _text(note)} for index, note in enumerate(record["related"])]
-    fixes = record["fixes"] if record["cell"] is None else []
-    return {
-        "ruleId": record["rule"],
-        "ruleIndex": rule_index,
-        "level": _SARIF_LEVELS[record["severity"]],
-        "message": _text(record),
-        "locations": [_location(record)],
-        "relatedLocations": related,
-        "fixes": [_fix(fix, record) for fix in fixes],
-=======
 class _File:
     def __init__(self, path: str, raw: bytes) -> None:
         self._path = path
@@ -168,7 +110,6 @@ def _result(record: Record, rule_index: int, files: Callable[[str], _File]) -> R
         "partialFingerprints": {"primaryLocationLineHash": line_hash},
         "relatedLocations": related,
         "fixes": [_fix(fix, record) for fix in record["fixes"] if record["cell"] is None],
->>>>>>> Stashed changes
     }
 
 
@@ -182,39 +123,12 @@ def _fix(fix: Record, record: Record) -> Record:
     }
 
 
-<<<<<<< Updated upstream
-def _location(record: Record) -> Record:
-    # A row within a cell is no row of the notebook's file, so the message carries it instead.
-    region = {"region": _region(record)} if record["cell"] is None else {}
-    return {"physicalLocation": {"artifactLocation": _artifact(record), **region}}
-
-
-=======
->>>>>>> Stashed changes
 def _artifact(record: Record) -> Record:
     path = Path(record["filename"])
     return {"uri": path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))}
 
 
 def _region(record: Record) -> Record:
-<<<<<<< Updated upstream
-    start, end = record["location"], record["end_location"]
-    return {
-        "startLine": start["row"],
-        "startColumn": start["column"],
-        "endLine": end["row"],
-        "endColumn": end["column"],
-    }
-
-
-def _message(record: Record) -> str:
-    prefix = f"Cell {record['cell']}, line {record['location']['row']}: " if record["cell"] else ""
-    return f"{prefix}{record['message']}"
-
-
-def _text(record: Record) -> Record:
-    return {"text": _literal(_message(record))}
-=======
     return _span(*((each["row"] - 1, each["column"] - 1) for each in (record["location"], record["end_location"])))
 
 
@@ -224,16 +138,8 @@ def _span(start: tuple[int, int], end: tuple[int, int]) -> Record:
 
 def _text(record: Record) -> Record:
     return {"text": _literal(message_with_cell(record))}
->>>>>>> Stashed changes
 
 
 def _literal(text: str) -> str:
     """SARIF reads `[a](b)` as a link and `{0}` as a placeholder."""
     return re.sub(r"[\\\[\]]", r"\\\g<0>", text).replace("{", "{{").replace("}", "}}")
-<<<<<<< Updated upstream
-
-
-def _escaped(text: str, special: str) -> str:
-    return "".join(f"%{ord(character):02X}" if character in special else character for character in text)
-=======
->>>>>>> Stashed changes

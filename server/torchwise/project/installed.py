@@ -1,4 +1,4 @@
-"""Asks jedi what installed packages' names are. Any failure means unknown."""
+"""Asks jedi what installed packages' names are, and where they are written. Any failure means unknown."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from torchwise.flow.ir.installed import Site
 from torchwise.project.discovery import is_installed
 from torchwise.project.disk import stamp
 from torchwise.project.environment import Environment
@@ -37,7 +38,8 @@ class InstalledPackages:
         #: Questions that timed out or killed the worker. What rests on them is not cached.
         self.failed: set[str] = set()
         self._on_answer = on_answer
-        self._answers: dict[str, str | None] = {}
+        self._answers: dict[str, Sequence[str]] = {}
+        self._packages: dict[str, str | None] = {}
         self._stores: dict[str, Store | None] = {}
         #: Packages that are worked on in place, with when they were last edited.
         self._editable: dict[str, tuple[Path, object]] = {}
@@ -46,9 +48,25 @@ class InstalledPackages:
         self._is_closed = False
 
     def result_kind(self, callee: str) -> str | None:
+        return next(iter(self._answer(callee)), None)
+
+    def site_of(self, callee: str) -> Site | None:
+        written = self._answer(callee)[1:]
+        return Site(*written) if written else None
+
+    def package_of(self, path: str) -> str | None:
+        if path not in self._packages:
+            folder = Path(path).parent
+            inside = [
+                folder.relative_to(each).parts for each in self.environment.search_path if folder.is_relative_to(each)
+            ]
+            self._packages[path] = ".".join(min(inside, key=len)) if inside else None
+        return self._packages[path]
+
+    def _answer(self, callee: str) -> Sequence[str]:
         if callee not in self._answers:
             store = self._store(callee.partition(".")[0])
-            self._answers[callee] = store.entries.get(callee) if store else None
+            self._answers[callee] = store.entries.get(callee, ()) if store else ()
             if store and callee not in store.entries:
                 if self._on_answer:
                     self._background.submit(self._resolve, callee, store)
@@ -76,7 +94,7 @@ class InstalledPackages:
             if home and is_relevant and not is_installed(str(home)):
                 self._editable[package] = home, _last_edit(home)
             version = f"{home and stamp(home)} {self._editable.get(package)} {self.environment.signature}"
-            self._stores[package] = Store(f"installed {home}", version) if is_relevant else None
+            self._stores[package] = Store(f"definitions in {home}", version) if is_relevant else None
         return self._stores[package]
 
     def _resolve(self, callee: str, store: Store) -> None:
@@ -92,7 +110,7 @@ class InstalledPackages:
         if self._on_answer and answer:
             self._on_answer(callee)
 
-    def _ask(self, callee: str) -> str | None:
+    def _ask(self, callee: str) -> Sequence[str]:
         if len(self.failed) >= MAX_FAILURES or self._is_closed:
             raise OSError("it has been stopped")
         process = self._process = self._process or self._start()
@@ -109,7 +127,7 @@ class InstalledPackages:
         if not line:
             raise OSError("its process ended or ran out of time")
         answer = json.loads(line)
-        return answer if isinstance(answer, str) else None
+        return answer if isinstance(answer, list) else ()
 
     def _start(self) -> subprocess.Popen[str]:
         # The working folder must not be importable: jedi loads compiled modules from the worker's own path.

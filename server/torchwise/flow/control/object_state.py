@@ -21,7 +21,7 @@ cannot follow, which leaves the state None unless it is known to be a bystander.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -30,7 +30,7 @@ from torchwise.flow.control import handing, nesting, paths
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current, remembered
-from torchwise.flow.ir.values import Attr, Call, Loop, Name, With
+from torchwise.flow.ir.values import Attr, Call, Loop, Name, Value, With
 from torchwise.flow.resolve import calls, classes, objects
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.pytorch.bystanders import is_bystander
@@ -181,10 +181,29 @@ def _settings_by(question: tuple[Aspect[Any], Ref | None, tuple[Ref, ...], Ref])
     found = [Setting(state if verdict else None, step) for state, verdict in verdicts if verdict is not False]
     if found or not isinstance(step.value, Call) or any(state is not None for state, _ in verdicts):
         return found
-    if subject and aspect.initial and any(each.value is step.value for each in objects.objects(subject)):
-        return (Setting(aspect.initial(step), step, is_creation=True),)
+    if subject and aspect.initial and (states := dict.fromkeys(_initial_states(aspect, subject, step))):
+        return [Setting(state, step, is_creation=True) for state in states]
     watched = [each for each in (subject, *companions) if each]
     return (Setting(None, step),) if _may_change_unseen(aspect, step, step.value, watched) else ()
+
+
+def _initial_states(aspect: Aspect[S], subject: Ref, step: Ref) -> Iterator[S | None]:
+    """Of the objects that a call makes: itself, as one of several classes, or in a callee that no search enters."""
+    assert aspect.initial is not None
+    for maker in objects.objects(subject):
+        sites = nesting.sites(maker)
+        depth = next((index for index, each in enumerate(sites) if _stands_for(each.value, step.value)), None)
+        if depth == 0:
+            yield aspect.initial(step.at(maker.value))
+        elif depth and not calls.helpers_called(step) and isinstance(maker.value, Call):
+            is_changed = any(_speaks_of(aspect, each.value.function) for each in sites[:depth])
+            yield None if is_changed else aspect.initial(maker)
+
+
+def _stands_for(value: Value, step: Value) -> bool:
+    return value is step or (
+        isinstance(value, Call) and value.node is step.node and value.args is getattr(step, "args", None)
+    )
 
 
 def _concerns(aspect: Aspect[S], change: Change[S], subject: Ref | None) -> bool | None:

@@ -32,13 +32,23 @@ def call_of(callee: Ref, argument: Ref, where: Ref) -> Ref:
     return where.at(_call((callee, argument, where.value)))
 
 
+def call_instead(call: Ref, callee: Ref) -> Ref:
+    """The call with its own arguments, as if it named `callee`."""
+    return call.at(_other_call((call.value, callee)))
+
+
+def written(value: Value) -> Value:
+    """What the text has in the place of a derived value."""
+    return value.function.body.values[value.order]
+
+
 def list_of(item: Ref) -> Ref:
     """A list of any number of such items."""
     return item.at(_list(item.value))
 
 
 def is_derived(value: Value) -> bool:
-    return value.function.body.values[value.order] is not value
+    return written(value) is not value
 
 
 @remembered(on_cycle=Value(), in_any_run=True)
@@ -59,6 +69,16 @@ def _call(subject: tuple[Ref, Ref, Value]) -> Value:
 @remembered(on_cycle=Value(), in_any_run=True)
 def _list(item: Value) -> Value:
     return _placed(Collection("list", [item], is_exact=False), item)
+
+
+@remembered(on_cycle=Value(), in_any_run=True)
+def _other_call(subject: tuple[Value, Ref]) -> Value:
+    original, callee = subject
+    assert isinstance(original, Call)
+    call = _placed(Call(_placed(Proxy(callee), original), original.args, original.keywords), original)
+    call.before, call.after, call.parent, call.func.parent = original.before, original.after, original.parent, call
+    call.func.node, call.name = original.func.node, getattr(callee.value, "name", "")
+    return call
 
 
 def _placed(value: V, anchor: Value) -> V:

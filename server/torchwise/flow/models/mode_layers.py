@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torchwise.flow.control import conditions
@@ -11,9 +11,21 @@ from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.derived import element_of
 from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
-from torchwise.flow.ir.values import Attr, Branch, Call, Element, Item, Name, Param, Store, Value
-from torchwise.flow.resolve import attributes, calls, classes, constants, layers, objects, roles, sources
-from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
+from torchwise.flow.ir.installed import is_installed
+from torchwise.flow.ir.values import Attr, Branch, Call, Element, Item, Name, Op, Param, Store, Value
+from torchwise.flow.resolve import (
+    attributes,
+    calls,
+    classes,
+    constants,
+    installed,
+    layers,
+    objects,
+    registries,
+    roles,
+    sources,
+)
+from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name, resolve
 from torchwise.spec.pytorch import modes as spec
 
 _HOLDERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "TransformerEncoder", "TransformerDecoder"})
@@ -39,8 +51,18 @@ def possible_mode_layer(ref: Ref) -> ModeLayer | None:
     if found := mode_layer(ref):
         return found
     made = objects.prototypes(ref)
-    is_unseen = all(not (objects.class_of(each) or callee_name(each).startswith(spec.KNOWN_LIBRARIES)) for each in made)
-    return ModeLayer(spec.EITHER, None) if made and is_unseen else None
+    if not made or any(map(_is_seen, made)):
+        return None
+    # The user chooses among the project's models, of which some have such layers.
+    is_picked = all(registries.candidates(each) is not None for each in made) and any(
+        map(is_mentioned, spec.LAYER_WORDS)
+    )
+    return ModeLayer(spec.EITHER, made[0].value if is_picked else None)
+
+
+def _is_seen(source: Ref) -> bool:
+    is_known = callee_name(source).startswith(spec.KNOWN_LIBRARIES)
+    return is_known or objects.class_of(source) is not None or bool(registries.candidates(source))
 
 
 def _any(options: Iterable[ModeLayer | None]) -> ModeLayer | None:
@@ -54,11 +76,25 @@ def _in_object(source: Ref) -> ModeLayer | None:
     call = source.value
     if not isinstance(call, Call):
         return None
-    if options := first(Budget.ALTERNATIVES, objects.registered_classes(source)):
-        return _any(_in_instance(source, each) for each in options if classes.is_module_class(each))
+    if options := first(Budget.SUBCLASSES, registries.candidates(source) or ()):
+        return _any(
+            _in_instance(source, each) for each in options if isinstance(each, Class) and classes.is_module_class(each)
+        )
     if callee_name(call).removeprefix("torch.nn.") in _HOLDERS:
         return _any(map(mode_layer, _held(source, call)))
-    return _in_library_call(source, call)
+    return _in_library_call(source, call) or _in_installed_source(source, call)
+
+
+def _in_installed_source(source: Ref, call: Call) -> ModeLayer | None:
+    """For a name whose declaration says nothing of its layers, or whose result we cannot follow."""
+    name = callee_name(call)
+    is_judged = not name or spec.dropout_rate(name) or spec.builds_by_name(name) or spec.mode_dependent_layers(name)
+    found = None if is_judged else installed.any_definition(name)
+    if isinstance(found, Class):
+        constructor = classes.method(classes.lineage(found), "__init__")
+        frames = [calls.enter(constructor, call, source.frame, source)] if constructor else []
+        return _in_instance(source, found, frames)
+    return _built_in(calls.enter(found, call, source.frame, None)) if found else None
 
 
 def _held(source: Ref, call: Call) -> Iterator[Ref]:
@@ -78,7 +114,7 @@ def _in_library_call(ref: Ref, call: Call) -> ModeLayer | None:
     name = callee_name(call) or _name_behind(ref, call)
     if rate := spec.dropout_rate(name):
         given = call.argument(rate.position, rate.keyword)
-        drops = constants.truth(ref.at(given)) is not False if given else rate.is_on_by_default
+        drops = _may_be_on(ref.at(given)) if given else rate.is_on_by_default
         return ModeLayer(spec.DROPOUT, call) if drops and not _is_single_recurrent_layer(ref, call, name) else None
     tracks = call.keywords.get("track_running_stats")
     if tracks:
@@ -93,6 +129,14 @@ def _in_library_call(ref: Ref, call: Call) -> ModeLayer | None:
         return ModeLayer(spec.EITHER, call)
     what = spec.mode_dependent_layers(name)
     return ModeLayer(what, call) if what and not _lacks_usual_layers(ref, call, what) else None
+
+
+def _may_be_on(setting: Ref) -> bool:
+    """A library offers dropout everywhere, and mostly leaves it off. There a setting counts if the user gives it."""
+    verdict = constants.truth(setting)
+    if verdict is not None or not is_installed(setting.value.function.module):
+        return verdict is not False
+    return any(not is_installed(each.value.function.module) for each in sources.local_sources(setting))
 
 
 def _lacks_usual_layers(ref: Ref, call: Call, what: str) -> bool:
@@ -129,21 +173,32 @@ def _name_behind(ref: Ref, call: Call) -> str:
     return next(filter(spec.mode_dependent_layers, names), "")
 
 
-def _in_instance(instance: Ref, cls: Class) -> ModeLayer | None:
+def _in_instance(instance: Ref, cls: Class, frames: Sequence[Frame] = ()) -> ModeLayer | None:
     lineage = classes.lineage(cls)
     override = classes.method(lineage, "train")
     if override and (override.mentions("eval") or override.mentions("False")):
         return None  # it pins some of its layers, and we cannot tell which
     constructor = classes.method(lineage, "__init__")
-    frames = calls.callees(instance) if isinstance(instance.value, Call) else ()
+    frames = frames or (calls.callees(instance) if isinstance(instance.value, Call) else ())
     if not frames and constructor:
         frames = [calls.enter(constructor, None, None, instance)]
     given = instance.value.arguments if isinstance(instance.value, Call) else ()
     return (
         _any(map(_built_in, frames))
         or _any(_applied_in(function, instance) for function in roles.forward_path(cls))
+        or _inherited_layer(instance, cls)
         or _any(mode_layer(instance.at(each)) for each in given if isinstance(each, Name | Attr | Call))
     )
+
+
+def _inherited_layer(instance: Ref, cls: Class) -> ModeLayer | None:
+    """Of a declared base class whose source we do not read."""
+    if any(is_installed(each.module) for each in classes.lineage(cls)):
+        return None
+    bases = (base for base in classes.library_bases(cls) if not base.startswith("torch."))
+    what = next(filter(None, map(spec.mode_dependent_layers, bases)), None)
+    is_replaced = any(attributes.methods_mentioning(classes.lineage(cls), "norm_layer"))
+    return ModeLayer(what, instance.value) if what == spec.BATCH_NORM and not is_replaced else None
 
 
 @remembered(on_cycle=None)
@@ -160,17 +215,27 @@ def _built_in(frame: Frame) -> ModeLayer | None:
 
 def _is_ruled_out(ref: Ref) -> bool:
     """By an `if` around it. An `assert` that seems to fail only shows that a setting is changed elsewhere."""
-    branches = (block for block in ref.value.blocks() if isinstance(block, Branch))
+    branches = [block for block in ref.value.blocks() if isinstance(block, Branch)]
+    options = (ref.at(_subject_of(each.test)) for each in branches if each.taken)
+    if is_installed(ref.value.function.module) and not all(map(_may_be_on, options)):
+        return True
     return any(constants.truth(ref.at(each.test)) is (not each.taken) for each in branches)
+
+
+def _subject_of(test: Value) -> Value:
+    """`rate` in `rate > 0`."""
+    return test.operands[0] if isinstance(test, Op) and test.operator == ">" else test
 
 
 def _built_by(ref: Ref) -> ModeLayer | None:
     call = ref.value
     assert isinstance(call, Call)
-    if name := callee_name(call):
-        return None if ".functional." in name else _in_library_call(ref, call)
     if objects.class_of(ref):
-        return _in_object(ref)
+        return (_in_library_call(ref, call) if callee_name(call) else None) or _in_object(ref)
+    if name := callee_name(call):
+        return None if ".functional." in name else _in_library_call(ref, call) or _in_installed_source(ref, call)
+    if picked := registries.constructions(ref):
+        return _any(map(mode_layer, picked))
     is_helper = call.name == "__init__" or isinstance(resolve(call.func), Function)
     if is_helper or (call.receiver and objects.is_self(call.receiver)):
         return _any(map(_built_in, calls.callees(ref))) or _in_library_call(ref, call)

@@ -8,11 +8,23 @@ from typing import NamedTuple
 
 from torchwise.flow.control import handing, nesting
 from torchwise.flow.control.object_state import Aspect, Change, Reached, Setting, Watch
+from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Step, Store, Value
 from torchwise.flow.models.mode_layers import is_picked_from_zoo
-from torchwise.flow.resolve import attributes, calls, classes, constants, kinds, objects, roles, sources
+from torchwise.flow.resolve import (
+    attributes,
+    calls,
+    classes,
+    constants,
+    installed,
+    kinds,
+    objects,
+    registries,
+    roles,
+    sources,
+)
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.pytorch import modes as spec
 
@@ -111,11 +123,17 @@ def _initial(maker: Ref) -> Mode | None:
     if cls := objects.class_of(maker):
         built = (each for frame in attributes.construction(maker) for each in frame.function.body.calls)
         is_plain = classes.is_module_class(cls) and not any(map(is_switch, built))
-    elif options := objects.registered_classes(maker):
-        built = (call for each in attributes.methods_mentioning(options, "eval") for call in each.body.calls)
-        is_plain = all(map(classes.is_module_class, options)) and not any(map(is_switch, built))
+    elif is_picked_from_zoo(call) or spec.starts_in_train_mode(name):
+        is_plain = True
+    elif (options := registries.candidates(maker)) is not None:
+        builders = (
+            classes.method(classes.lineage(each), "__init__") if isinstance(each, Class) else each for each in options
+        )
+        is_plain = not any(each and each.mentions("eval") for each in builders)
     else:
-        is_plain = spec.starts_in_train_mode(name) or is_picked_from_zoo(call)
+        cls = found if isinstance(found := installed.any_definition(name), Class) else None
+        constructor = classes.method(classes.lineage(cls), "__init__") if cls else None
+        is_plain = constructor is not None and not constructor.mentions("eval")
     # A new Module starts in train mode, but the models that it is given keep their own.
     parts = filter(kinds.is_module, handing.given_to(maker)) if call.function.mentions("eval") else ()
     return Mode.TRAIN if is_plain and not any(last_settings(each).of(Mode.EVAL) for each in parts) else None

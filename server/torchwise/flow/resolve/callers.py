@@ -11,6 +11,7 @@ from torchwise.flow.ir.allowance import allows, attempt, first
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Frame, Ref, current
+from torchwise.flow.ir.installed import is_installed
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.source_files import Module, is_test_file
 from torchwise.flow.ir.values import Attr, Binding, Call, Const, Name, Read, Value
@@ -53,7 +54,7 @@ def _callers(function: Function) -> Callers:
     is_special = name.startswith("__") and name.endswith("__") and name != "__init__"
     if function.is_module_level or function.body_of or is_special or name in _CALLED_IMPLICITLY:
         return Callers()
-    if any(map(function.is_decorated, ("property", "cached_property", "setter"))):
+    if is_installed(function.module) or any(map(function.is_decorated, ("property", "cached_property", "setter"))):
         return Callers()
     search = _Search(function)
     for read in search.mentions():

@@ -8,11 +8,14 @@ from weakref import WeakValueDictionary
 from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.derived import Proxy
 from torchwise.flow.ir.inquiry import Frame, Ref, fact
+from torchwise.flow.ir.installed import is_installed
 from torchwise.flow.ir.values import Attr, Call, Defined, Element, Name, Param, Value
-from torchwise.flow.resolve import classes, containers, kinds, objects, sources
+from torchwise.flow.resolve import classes, containers, installed, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.modules import is_declared
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _frames: WeakValueDictionary[Hashable, Frame] = WeakValueDictionary()
@@ -22,7 +25,7 @@ _frames: WeakValueDictionary[Hashable, Frame] = WeakValueDictionary()
 def callees(ref: Ref) -> Sequence[Frame]:
     """The frames that a call may enter: a function, a method, `__init__`, `__call__` or a Module's `forward`.
 
-    Empty for a library's code, for an unknown callee, and past the limit of depth or into recursion.
+    Empty for a library's code other than its Modules, for an unknown callee, past the limit of depth or in recursion.
     """
     call = ref.value
     if not isinstance(call, Call) or (ref.frame and not allows(Budget.CALL_DEPTH, ref.frame.depth + 1)):
@@ -55,9 +58,15 @@ def results(ref: Ref) -> Sequence[Ref]:
         function = frame.function
         is_made_here = function.name == "__init__" or function.body.is_generator or function.body.is_broken
         found += (ref,) if is_made_here or function.returns_int else returned(frame) or (ref,)
+    if found and callee_name(ref) and not all(map(_is_seen_module, found)):
+        return (ref,)  # an installed function's name says more than the place where we lose sight of its result
     if found and _may_be_other_callback(ref):
         found.append(ref)
     return list(dict.fromkeys(found)) or (ref,)
+
+
+def _is_seen_module(result: Ref) -> bool:
+    return all(isinstance(each.value, Call) and kinds.is_module(each) for each in sources.local_sources(result))
 
 
 def _may_be_other_callback(ref: Ref) -> bool:
@@ -143,7 +152,10 @@ _Entry = tuple[Function, Ref | None]
 
 def _targets(ref: Ref, call: Call) -> Iterator[_Entry]:
     func = call.func
-    target = resolve(func) if isinstance(func, Name | Attr) else None
+    target = resolve(func) if isinstance(func, Name | Attr | Proxy) else None
+    if isinstance(target, str):
+        yield from _installed_targets(ref, func, target)
+        return
     if isinstance(target, Function) and target.owner is None:
         yield target, None
     elif cls := objects.class_of(ref):
@@ -156,9 +168,24 @@ def _targets(ref: Ref, call: Call) -> Iterator[_Entry]:
         yield from _callable_targets(ref.at(func))
 
 
+def _installed_targets(ref: Ref, func: Value, name: str) -> Iterator[_Entry]:
+    """A Module's constructor, a function that builds one, or a class method such as `Net.from_name`."""
+    reader = ref.value.function.module
+    found = installed.definition(name, reader)
+    if isinstance(found, Class):
+        yield from _bound(classes.method(classes.lineage(found), "__init__"), ref)
+    elif found:
+        yield found, None
+    elif isinstance(func, Attr) and not is_declared(name):
+        owner = name.rpartition(".")[0]
+        cls = installed.definition(owner, reader) if owner.rpartition(".")[2][:1].isupper() else None
+        if isinstance(cls, Class) and (function := classes.method(classes.lineage(cls), func.name)):
+            yield function, ref.at(func.base) if function.is_decorated("classmethod") else None
+
+
 def _attribute_targets(ref: Ref, call: Call, func: Attr) -> Iterator[_Entry]:
     base = ref.at(func.base)
-    if not is_defined_in_project(func.name):
+    if not (is_defined_in_project(func.name) or is_installed(func.function.module) or _may_be_inherited(call, func)):
         return
     if is_super_call(call):
         yield from _inherited(ref, func.name)
@@ -167,6 +194,14 @@ def _attribute_targets(ref: Ref, call: Call, func: Attr) -> Iterator[_Entry]:
             yield function, base if function.is_decorated("classmethod") else None
     elif func.name not in TENSOR_METHODS or objects.is_self(func.base) or kinds.kind(base) is not Kind.TENSOR:
         yield from _callable_targets(ref.at(func))
+
+
+def _may_be_inherited(call: Call, func: Attr) -> bool:
+    """From an installed base class, whose members the project's index does not list."""
+    owner = func.function.owner
+    if owner is None or not (objects.is_self(func.base) or is_super_call(call)):
+        return False
+    return any(is_installed(each.module) for each in classes.lineage(owner)[1:])
 
 
 def _callable_targets(func: Ref) -> Iterator[_Entry]:

@@ -1,4 +1,4 @@
-"""Inheritance among the project's classes."""
+"""Inheritance among the project's classes, and from the Modules of installed packages."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.sharing import shared
 from torchwise.flow.ir.values import Defined, Definition, Item
+from torchwise.flow.resolve import installed
 from torchwise.flow.resolve.names import files_naming, resolve
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import canonical
@@ -26,13 +27,17 @@ UNKNOWN_BASE = "?"
 
 @shared(on_cycle=())
 def lineage(cls: Class) -> Sequence[Class]:
-    """The class and the project's classes that it inherits from, in the order of method resolution."""
-    inherited = [each for base in _bases(cls) if isinstance(base, Class) for each in lineage(base)]
+    """The class and those that it inherits from and that we can read, in the order of method resolution."""
+    bases = (installed.base_class(base, cls.module) if isinstance(base, str) else base for base in _bases(cls))
+    inherited = [each for base in bases if isinstance(base, Class) for each in lineage(base)]
     return [cls, *reversed(dict.fromkeys(reversed(inherited)))]
 
 
 def library_bases(cls: Class) -> list[str]:
-    return [base for each in lineage(cls) for base in _bases(each) if isinstance(base, str)]
+    """An installed class counts itself, since the project's index does not show all that is done to it."""
+    own = installed.library_name(cls)
+    inherited = [base for each in lineage(cls) for base in _bases(each) if isinstance(base, str)]
+    return [own, *inherited] if own else inherited
 
 
 def class_attribute(classes: Sequence[Class], name: str) -> Sequence[Definition]:
@@ -86,8 +91,8 @@ def instance_kind(cls: Class) -> Kind:
         return Kind.OTHER
     if _looks_like_module(cls, foreign):
         return Kind.MODULE
-    installed = {current().program.result_kind(base) for base in foreign if base != UNKNOWN_BASE}
-    return Kind.MODULE if "module" in installed else Kind.UNKNOWN
+    made = {current().program.result_kind(base) for base in foreign if base != UNKNOWN_BASE}
+    return Kind.MODULE if "module" in made else Kind.UNKNOWN
 
 
 def is_module_class(cls: Class) -> bool:

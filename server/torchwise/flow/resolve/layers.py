@@ -9,6 +9,7 @@ from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.derived import call_of, element_of, part_of
 from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.installed import is_installed
 from torchwise.flow.ir.values import (
     Attr,
     Call,
@@ -49,7 +50,8 @@ def called_objects(ref: Ref) -> Sequence[Ref]:
         if func.name == "forward":
             return objects.prototypes(ref.at(func.base))
         may_be_key = isinstance(func.base, Attr) and func.function.module.mentioning("ModuleDict")
-        if func.name in TENSOR_METHODS or not (may_be_key or is_attribute_in_project(func.name)):
+        may_be_layer = may_be_key or is_attribute_in_project(func.name) or is_installed(func.function.module)
+        if func.name in TENSOR_METHODS or not may_be_layer:
             return ()
     elif objects.is_own_method(func):
         return ()

@@ -10,7 +10,9 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.derived import Proxy
 from torchwise.flow.ir.inquiry import Ref, current, remembered
+from torchwise.flow.ir.installed import installed_package
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Defined, Definition, Imported, Name, Param, Value
 from torchwise.spec.names import LIBRARIES, canonical
@@ -77,7 +79,16 @@ def resolve(value: Value) -> Target | None:
         only = root.definitions[0] if len(root.definitions) == 1 else None
         is_variable = only and not (isinstance(only.value, _STATIC) or _is_torch_parameter(only.value))
         return None if is_variable else _resolve(value)
+    if isinstance(value, Proxy):
+        return resolve(value.target.value)
     return _resolve(value) if isinstance(value, _STATIC) and root is value else None
+
+
+def located(dotted: str, importer: Module) -> Target | None:
+    """What a full name in a string, such as `"models.resnet.Net"`, stands for."""
+    package, _, name = dotted.rpartition(".")
+    module = _module(package, 0, importer) if all(map(str.isidentifier, dotted.split("."))) and package else None
+    return _member(module, name) if module else None
 
 
 @remembered(on_cycle=None, in_any_run=True)
@@ -152,6 +163,9 @@ def _is_torch_parameter(value: Value) -> bool:
 
 
 def _module(dotted: str, level: int, importer: Module) -> str | Package | None:
+    if (package := installed_package(importer)) is not None:
+        above = package.split(".")[: 1 - level or None] if level else []
+        return ".".join(filter(None, (*above, dotted))) or None
     is_library = level == 0 and dotted.partition(".")[0] in LIBRARIES
     path = None if is_library else current().program.find_module(dotted, level, importer)
     return Package(dotted, level, importer, path) if path else None if level else dotted

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Frame, Ref, as_ref, fact
-from torchwise.flow.ir.values import Attr, Call, Const, Defined, Item, Name, Param, Part, Value
-from torchwise.flow.resolve import sources
+from torchwise.flow.ir.values import Attr, Call, Const, Item, Name, Param, Part, Value
+from torchwise.flow.resolve import installed, sources
 from torchwise.flow.resolve.classes import lineage, method
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.names import MODULE_WRAPPERS, PREPARING_METHODS, RETURN_THEIR_MODULE
@@ -61,7 +61,7 @@ def is_own_routine(call: Call) -> bool:
 
 @fact(on_cycle=None)
 def class_of(source: Ref) -> Class | None:
-    """The project's class that one of `objects` is an instance of. For `self` that may be a base class."""
+    """The class, the project's or installed, that one of `objects` is an instance of. For `self`, maybe a base."""
     value = source.value
     if isinstance(value, Param):
         if value.is_receiver:
@@ -71,21 +71,12 @@ def class_of(source: Ref) -> Class | None:
     if not isinstance(value, Call) or (isinstance(value.func, Attr) and resolve(value.func) is None):
         return None
     target = resolve(value.func)
-    if target is None and isinstance(value.func, Name | Item):
+    if isinstance(target, str):
+        target = installed.definition(target, value.function.module)
+    elif target is None and isinstance(value.func, Name | Item):
         found = {_class_object(each) for each in sources.local_sources(source.at(value.func))}
         target = found.pop() if len(found) == 1 else None
     return target if isinstance(target, Class) else None
-
-
-@fact(on_cycle=())
-def registered_classes(source: Ref) -> Sequence[Class]:
-    """The classes that a call such as `MODELS[name](width)` chooses among, if there are several and we see them all."""
-    call = source.value
-    if not (isinstance(call, Call) and isinstance(call.func, Name | Item | Call)) or resolve(call.func) is not None:
-        return ()
-    found = [_class_object(each) for each in sources.local_sources(source.at(call.func))]
-    options = list(dict.fromkeys(each for each in found if each))
-    return options if len(options) > 1 and all(found) else ()
 
 
 def classes_of(subject: Value | Ref) -> list[Class]:
@@ -172,7 +163,9 @@ def _class_object(source: Ref) -> Class | None:
     value = source.value
     if isinstance(value, Param) and value.is_receiver and value.function.is_decorated("classmethod"):
         return value.function.owner
-    return value.target if isinstance(value, Defined) and isinstance(value.target, Class) else None
+    target = resolve(value)
+    found = installed.definition(target, value.function.module) if isinstance(target, str) else target
+    return found if isinstance(found, Class) else None
 
 
 def _prepares(call: Call) -> bool:

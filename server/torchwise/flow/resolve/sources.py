@@ -25,7 +25,17 @@ from torchwise.flow.ir.values import (
     Store,
     Value,
 )
-from torchwise.flow.resolve import assumptions, attributes, callers, calls, constants, containers, kinds, layers
+from torchwise.flow.resolve import (
+    assumptions,
+    attributes,
+    callers,
+    calls,
+    constants,
+    containers,
+    kinds,
+    layers,
+    registries,
+)
 from torchwise.flow.resolve.names import imported_definitions, outer_definitions, qualified_name
 
 
@@ -42,7 +52,8 @@ def upstream(ref: Ref) -> Sequence[Ref]:
         found = _read(ref, value)
         return _without_modules(ref, found) if value.statement.guards and kinds.is_shown_no_module(value) else found
     if isinstance(value, Call):
-        return containers.next_result(ref) or layers.sequential_result(ref) or calls.results(ref)
+        found = containers.next_result(ref) or layers.sequential_result(ref) or registries.constructions(ref)
+        return found or calls.results(ref)
     if isinstance(value, Param):
         return _parameter(ref, value)
     if isinstance(value, Part | Element):

@@ -47,6 +47,10 @@ KEEP_THE_MODE = frozenset({"prepare", "setup", "setup_module", "initialize", "ba
 KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
 #: Holds all the dropout of the published models that have no batch norm.
 DROPOUT_HEAD = "classifier"
+#: A project whose models may depend on their mode holds one of these.
+LAYER_WORDS = (
+    *("Dropout", "Dropout2d", "dropout", "DropPath", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"),
+)
 #: A package whose models are commonly looked up by name.
 MODEL_ZOO = "torchvision.models"
 

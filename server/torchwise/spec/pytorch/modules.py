@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
+from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.libraries import declared, matcher
-from torchwise.spec.names import LOOKALIKES
+from torchwise.spec.names import LOOKALIKES, is_framework_class
+from torchwise.spec.pytorch.modes import starts_in_train_mode
 from torchwise.spec.topics import Topic, suggests
 
 #: The methods of a list or dict that each registering container has too.
@@ -112,3 +115,39 @@ def affine_position(layer: str) -> int | None:
 def is_light_layer(dotted: str) -> bool:
     """One of torch's layers whose activations for a sample are a few vectors."""
     return dotted.startswith("torch.nn.") and not re.search("Conv.*[23]d|Transformer|Attention", dotted)
+
+
+#: What their classes do is declared, or is machinery that says nothing about a model.
+_NEVER_READ = re.compile(
+    r"(?:torch|numpy|apex|deepspeed|accelerate|peft|trl|torchmetrics|(?:pytorch_)?lightning\w*|fastai|ignite)\."
+    r"|torchvision\.(?!models\.|ops\.)|.*\.(?:MessagePassing|\w*PreTrainedModel|ModelMixin|\w*Mixin)$"
+)
+#: What their Modules take and give is declared, so only their layers are read.
+_DECLARED_PACKAGES = ("transformers.", "diffusers.", "torch_geometric.", "dgl.")
+
+
+@lru_cache(maxsize=4096)
+def is_never_read(dotted: str) -> bool:
+    return "." not in dotted or _NEVER_READ.match(dotted) is not None or is_framework_class(dotted)
+
+
+@lru_cache(maxsize=4096)
+def is_declared(dotted: str) -> bool:
+    """The tables know what calling it gives, which its source need not show as well."""
+    is_known = kind_made_by(dotted) is not Kind.UNKNOWN or starts_in_train_mode(dotted)
+    return is_known or is_in_declared_package(dotted)
+
+
+def is_in_declared_package(dotted: str) -> bool:
+    return dotted.startswith(_DECLARED_PACKAGES)
+
+
+#: These build the class that a config names under `TARGET_KEY`, or under a key of their own.
+BUILD_FROM_CONFIG = frozenset(
+    {"hydra.utils.instantiate", "hydra.utils.call", "mmcv.utils.build_from_cfg", "mmengine.registry.build_from_cfg"}
+)
+TARGET_KEY = "_target_"
+#: The usual class of a registry, and its method that builds an entry.
+REGISTRY, REGISTRY_BUILDER = "Registry", "build"
+LOOK_UP_BY_NAME = frozenset({"eval", "pydoc.locate", "hydra.utils.get_class"})
+IMPORT_BY_NAME = frozenset({"importlib.import_module", "__import__"})

@@ -14,7 +14,7 @@ from tests.text.properties import parse
 from torchwise.engine.selection import Choice
 from torchwise.flow.ir.source_files import is_test_file
 from torchwise.project.batch import Setup
-from torchwise.project.environment import Environment
+from torchwise.project.environment import Environment, find_environment
 from torchwise.project.stack import on_deep_stack
 from torchwise.text.document import Edit, Span
 
@@ -44,7 +44,9 @@ def main():
     parser.add_argument("--sample", type=int, default=40, help=f"mutants of each kind, at most {PER_PROJECT} a project")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kinds", default=",".join(CAUGHT_BY))
+    parser.add_argument("--python", help="the interpreter whose packages are read; without it, none are")
     options = parser.parse_args()
+    environment = find_environment(options.python) if options.python else Environment([])
     choose, drawn = random.Random(options.seed), defaultdict(list)
     for project in sorted(options.projects):
         for kind, found in sorted(_mutants_in(project.absolute()).items()):
@@ -55,18 +57,20 @@ def main():
     totals = Counter()
     for kind in options.kinds.split(","):
         for mutant in sample.get(kind, ()):
-            is_caught = _is_caught(kind, mutant)
+            is_caught = _is_caught(kind, mutant, environment)
             totals[kind] += is_caught
             print(f"{'caught' if is_caught else 'missed'}\t{kind}\t{mutant.path}:{mutant.row}", flush=True)
     for kind, caught in totals.items():
         print(f"{kind}: {caught} of {len(sample[kind])}")
 
 
-def _is_caught(kind, mutant):
-    workspace = Setup(Environment([]), Choice(CAUGHT_BY[kind])).workspace()
+def _is_caught(kind, mutant, environment):
+    workspace = Setup(environment, Choice(CAUGHT_BY[kind])).workspace()
     before = len(workspace.check(mutant.path))
     workspace.set_text(mutant.path, workspace.module(mutant.path).document.edited([mutant.edit]))
-    return len(workspace.check(mutant.path)) > before
+    after = len(workspace.check(mutant.path))
+    workspace.installed.close()
+    return after > before
 
 
 def _mutants_in(project):

@@ -57,10 +57,8 @@ class InstalledPackages:
     def package_of(self, path: str) -> str | None:
         if path not in self._packages:
             folder = Path(path).parent
-            inside = [
-                folder.relative_to(each).parts for each in self.environment.search_path if folder.is_relative_to(each)
-            ]
-            self._packages[path] = ".".join(min(inside, key=len)) if inside else None
+            nearest = max(filter(folder.is_relative_to, self.environment.search_path), key=len, default=None)
+            self._packages[path] = ".".join(folder.relative_to(nearest).parts) if nearest else None
         return self._packages[path]
 
     def _answer(self, callee: str) -> Sequence[str]:

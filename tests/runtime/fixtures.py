@@ -4,6 +4,10 @@ from tests.runtime.harness import Runner
 from tests.support.editor import Editor
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "libraries: needs transformers, Lightning or another of the large libraries")
+
+
 @pytest.fixture(scope="session")
 def warm_runner():
     runner = Runner()

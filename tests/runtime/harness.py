@@ -25,9 +25,9 @@ class Runner:
         self.gpu = greeting["gpu"]
         self.device = self.gpu or "stand-in", greeting["torch"]
 
-    def run(self, program, observer="", *, on_device=False):
+    def run(self, program, observer="", *, on_device=False, ranks=1):
         """With `on_device`, the device under test is torch's default device."""
-        request = {"program": program, "observer": observer, "on_device": on_device}
+        request = {"program": program, "observer": observer, "on_device": on_device, "ranks": ranks}
         print(json.dumps(request), file=self._process.stdin, flush=True)
         outcome = json.loads(self._process.stdout.readline())
         assert "crash" not in outcome, outcome["crash"]
@@ -36,7 +36,8 @@ class Runner:
     def run_for(self, section, program, observer=None):
         """A program that does not choose its devices runs on the one under test, unless it is about the CPU."""
         chooses = "CPU" in section.fields or "cuda" in program_of(section).lower()
-        return self.run(program, observer or section.blocks["observe"], on_device=not chooses)
+        ranks = int(section.fields.get("Ranks", 1))
+        return self.run(program, observer or section.blocks["observe"], on_device=not chooses, ranks=ranks)
 
     def close(self):
         self._process.communicate()

@@ -1,5 +1,6 @@
 """Runs `proofs/<rule>.md`. `docs/contributing.md` describes the format."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,18 @@ FOLDER = Path(__file__).parent / "proofs"
 SECTIONS = sections_in(FOLDER)
 
 
-@pytest.mark.parametrize("section", SECTIONS)
+def _marked(each):
+    """A proof that needs a library is picked by `-m libraries`, and skipped where that is absent."""
+    needed = each.values[0].fields.get("Libraries", "").replace(",", " ").split()
+    absent = [name for name in needed if find_spec(name) is None]
+    marks = [pytest.mark.libraries, pytest.mark.skipif(bool(absent), reason=f"needs {', '.join(absent)}")]
+    return pytest.param(*each.values, id=each.id, marks=marks) if needed else each
+
+
+@pytest.mark.parametrize("section", [_marked(each) for each in SECTIONS])
 def test_proof(section, runner, proof_editor, tmp_path):
+    if runner.gpu and "Ranks" in section.fields and "CPU" not in section.fields:
+        pytest.skip("needs a GPU for each rank, as the stand-in has")
     prove(runner, section, *fix_with_server(proof_editor, tmp_path, section))
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from tests.runtime import instruments
+from tests.runtime.standin import nccl
 
 _DEADLINE_SECONDS = 120
 
@@ -35,15 +37,52 @@ def main():
 
     print(json.dumps({"gpu": gpu, "torch": torch.__version__}), file=answers, flush=True)
     for line in sys.stdin:
+        request = json.loads(line)
+        environments = _environments(request.pop("ranks"))
         with tempfile.TemporaryDirectory() as folder:
-            if (child := os.fork()) == 0:
-                os.chdir(folder)
-                signal.alarm(_DEADLINE_SECONDS)
-                outcome = _run(**json.loads(line))
-                print(json.dumps(outcome | {"used_device": used_device()}), file=answers, flush=True)
-                os._exit(0)
-            if status := os.waitpid(child, 0)[1]:
-                print(json.dumps({"crash": f"the process ended with status {status}"}), file=answers, flush=True)
+            children = [_start(request, folder, each, used_device, has_gpu=bool(gpu)) for each in environments]
+            print(json.dumps(_joined([_outcome(*each) for each in children])), file=answers, flush=True)
+
+
+def _environments(ranks):
+    """What `torchrun` would set for each process. The ranks meet on a free port of the loopback interface."""
+    if ranks == 1:
+        return [{}]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    shared["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def _start(request, folder, environment, used_device, *, has_gpu):
+    report = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    if child := os.fork():
+        return child, report
+    os.chdir(folder)
+    os.environ.update(environment)
+    signal.alarm(_DEADLINE_SECONDS)
+    if environment and not has_gpu:
+        nccl.install()
+    print(json.dumps(_run(**request) | {"used_device": used_device()}), file=report, flush=True)
+    os._exit(0)
+
+
+def _outcome(child, report):
+    with report:
+        if status := os.waitpid(child, 0)[1]:
+            return {"crash": f"the process ended with status {status}"}
+        report.seek(0)
+        return json.load(report)
+
+
+def _joined(outcomes):
+    """A failure or a fault on one rank is that of the run. `same` holds that of every rank."""
+    failed = [each for each in outcomes if "crash" in each or "error" in each]
+    if failed or len(outcomes) == 1:
+        return (failed or outcomes)[0]
+    flags = {name: any(each[name] for each in outcomes) for name in ("fault", "used_device") if name in outcomes[0]}
+    return flags | {"same": [each.get("same") for each in outcomes]}
 
 
 def _real_gpu():

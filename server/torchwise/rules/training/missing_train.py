@@ -8,22 +8,28 @@ from torchwise.flow.autograd import grad_mode
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.control import nesting, paths, timeline
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Call, Read, Value
+from torchwise.flow.ir.values import Call, Const, Read, Value
 from torchwise.flow.models import modes
 from torchwise.flow.models.modes import Mode
+from torchwise.flow.resolve import constants, sources
+from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events, model_runs, ownership
 from torchwise.flow.training.events import Action, Event
 from torchwise.flow.training.model_runs import Run
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.frameworks import injects_adapter, lacks_dropout, loads_with_dropout
 
 
 @rule(Severity.WARNING, needs={"backward", "step", "zero_grad", "eval", "loss"}, fixes=["train"])
 def missing_train(call: Call) -> Iterator[Finding]:
-    """Training goes on in the eval mode that an evaluation left behind.
+    """Training goes on in the eval mode that an evaluation, or `from_pretrained`, left behind.
 
     ## Why it matters
     `eval()` lasts until the next `train()`. Gradients still flow, so nothing fails, but from the first evaluation on
     dropout is off, and batch norm uses running statistics that it no longer updates.
+
+    The `from_pretrained` of transformers returns a model in eval mode, so a hand-written loop fine-tunes it without
+    dropout. Architectures that have none, such as Llama, are not reported.
 
     ## Example
     ```python
@@ -71,7 +77,9 @@ def missing_train(call: Call) -> Iterator[Finding]:
                 f"{model} is trained in eval mode, so {'its' if run.layer.origin else 'any'} "
                 f"{run.layer.what} acts as in evaluation; call `train()`",
                 related=[
-                    Related(switch, "Eval mode is set here"),
+                    Related(
+                        switch, "Eval mode is set here" if modes.is_switch(switch.value) else "It loads in eval mode"
+                    ),
                     Related(run.layer.origin, f"It has {run.layer.what}"),
                 ],
                 fixes=[_fix(call, run, switch)],
@@ -103,7 +111,32 @@ def _fault(call: Ref) -> tuple[Run, Ref] | None:
         is_possible = switches and not reached.of(None) and _is_trained(run)
         if is_possible and (switch := next((each for each in switches if _is_left_over(each, run)), None)):
             return run, switch
+        if (loading := _loaded_for_evaluation(run.module)) and _is_trained(run):
+            return run, loading
     return None
+
+
+def _loaded_for_evaluation(module: Ref) -> Ref | None:
+    """The call that has loaded a model with dropout, if nothing has set its mode since. An adapter leaves it so."""
+    reached = modes.last_settings(module)
+    is_untouched = not reached.is_unseen and all(each.is_creation for each in reached.settings)
+    is_made_here = isinstance(module.value, Call) and bool(callee_name(module))
+    for made in [module] if is_made_here else [each.at for each in reached.settings if is_untouched]:
+        call, name = made.value, callee_name(made)
+        assert isinstance(call, Call)
+        if injects_adapter(name) and (base := call.argument(0, "model")):
+            return _loaded_for_evaluation(made.at(base))
+        if loads_with_dropout(name) and not _lacks_dropout(made, call, name):
+            return made
+    return None
+
+
+def _lacks_dropout(made: Ref, call: Call, name: str) -> bool:
+    """By its class or its checkpoint's name, or because the call sets a rate to zero."""
+    checkpoints = [each.value for given in call.args[:1] for each in sources.sources(made.at(given))]
+    names = [name, *(str(each.value) for each in checkpoints if isinstance(each, Const))]
+    rates = (made.at(each) for keyword, each in call.keywords.items() if "drop" in keyword)
+    return any(map(lacks_dropout, names)) or any(constants.truth(each) is False for each in rates)
 
 
 def _records(run: Run) -> bool:

@@ -5,6 +5,11 @@ from torchwise.spec.library import Library
 MODEL = "peft.PeftModel"
 #: On the wrapper, these write the adapter alone.
 SAVING_METHODS = ("save_pretrained", "push_to_hub")
+#: Methods that run a model, and those that turn its adapters off: for a block, then until further notice.
+RUNNING_METHODS = ("forward", "generate")
+SWITCHING_METHODS = ("disable_adapter", "disable_adapter_layers", "disable_adapters")
+#: Under these keywords, trainers take a model that must stay as it is.
+REFERENCE_KEYWORDS = ("ref_model", "ref_policy", "teacher_model")
 
 _INJECTORS = [r"peft\.get_peft_model", r"peft\.PeftModel(?:For\w+)?\.from_pretrained"]
 

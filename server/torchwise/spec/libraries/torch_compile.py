@@ -11,6 +11,8 @@ LIST_METHOD = "tolist"
 SCALAR_SETTING = "capture_scalar_outputs"
 #: With this setting `print` is put off until the graph has run.
 PRINT_SETTING = "reorderable_logging_functions"
+#: The last names of the decorators that keep a function from being traced.
+OPT_OUTS = ("disable", "allow_in_graph", "custom_op", "assume_constant_result", "nonstrict_trace")
 #: Code that asks one of these knows that it is compiled.
 PROBES = ("is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling", "is_exporting", "is_tracing")
 

@@ -8,22 +8,29 @@ from torchwise.fixes.imports import spell
 from torchwise.flow.autograd.graph import graph, is_attached
 from torchwise.flow.autograd.loss_terms import loss_of
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Collection
+from torchwise.flow.ir.values import Call, Collection, Return
 from torchwise.flow.models.model_calls import model_call_of
 from torchwise.flow.resolve import containers, kinds, roles, sources
 from torchwise.flow.tensors import shapes
 from torchwise.rules.autograd.graph_broken import cuts
 from torchwise.rules.autograd.graph_broken.cuts import Cut
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.pytorch.autograd import BACKWARD_NAMES, REBUILDERS
+from torchwise.spec.kinds import Kind
+from torchwise.spec.pytorch.autograd import BACKWARD_NAMES, LOSS_HOOKS, REBUILDERS
 
 
-@rule(Severity.WARNING, on=BACKWARD_NAMES | REBUILDERS, fixes=["stack", "unwrap"])
-def graph_broken(call: Call) -> Iterator[Finding]:
+@rule(
+    Severity.WARNING,
+    on=BACKWARD_NAMES | REBUILDERS,
+    needs=BACKWARD_NAMES | REBUILDERS | LOSS_HOOKS,
+    fixes=["stack", "unwrap"],
+)
+def graph_broken(call: Call | Return) -> Iterator[Finding]:
     """The path from the weights to the loss runs through something that autograd cannot follow.
 
     ## Why it matters
     NumPy, `.item()`, `torch.tensor(...)`, `Variable(...)`, `.detach()` and `argmax` all give a value without a graph.
+    So do `all_gather` and Accelerate's `gather`, even for this rank's own part, unless you put that back.
     If the whole loss has none, `backward()` raises. If only one term has none, or if `requires_grad=True` was added to
     silence the error, training runs and the weights behind the cut never learn.
 
@@ -51,7 +58,9 @@ def graph_broken(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the term is there only to shift the value that is logged.
     """
-    if call.name in REBUILDERS:
+    if isinstance(call, Return):
+        found = cuts.cuts_before(Ref(call.value)) if call.value and _is_hooks_loss(call) else []
+    elif call.name in REBUILDERS:
         between = cuts.cut_between_layers(Ref(call)) if call.args else None
         found = [between] if between else []
     else:
@@ -61,10 +70,20 @@ def graph_broken(call: Call) -> Iterator[Finding]:
         yield from (_finding(call, cut) for cut in found)
 
 
-def _finding(call: Call, cut: Cut) -> Finding:
+def _is_hooks_loss(step: Return) -> bool:
+    """A framework backpropagates it. A dict or tuple holds more than the loss."""
+    function = step.function
+    if function.name not in LOSS_HOOKS or not (function.owner and roles.is_framework_method(function)):
+        return False
+    is_manual = any(map(function.module.mentioning, ("automatic_optimization", "manual_backward")))
+    return not (is_manual or function.mentions("backward")) and kinds.kind(step.value or step) is not Kind.CONTAINER
+
+
+def _finding(call: Call | Return, cut: Cut) -> Finding:
+    is_rebuilt = isinstance(call, Call) and call.name in REBUILDERS
     origin = graph(cut.given).origin
     is_here = cut.at.value.function.module is call.function.module
-    if call.name in REBUILDERS:
+    if is_rebuilt:
         consequence = "the layers before it get no gradient"
     else:
         consequence = f"{'the loss' if cut.is_total else 'this term of the loss'} gives the weights no gradient"
@@ -74,7 +93,7 @@ def _finding(call: Call, cut: Cut) -> Finding:
         related=[
             Related(cut.at, "the graph is cut here"),
             Related(origin and model_call_of(origin), "the graph starts here"),
-            Related(call if call.name not in REBUILDERS else None, "the loss is backpropagated here"),
+            Related(None if is_rebuilt else call, "the loss is backpropagated here"),
         ],
         fixes=[_stack(cut) or _unwrap(cut)],
     )

@@ -31,6 +31,7 @@ from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import containers, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.training import events, ownership
+from torchwise.rules.autograd.graph_broken import gathering
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import autograd as spec
 
@@ -153,6 +154,13 @@ def _is_optimized(ref: Ref) -> bool:
 def _visit(ref: Ref, found: _Survey, *, is_behind: bool) -> list[tuple[Ref, bool]]:
     value, own = ref.value, graph(ref)
     inputs = _inputs(ref)
+    if gathered := gathering.gathered(ref):
+        call, part = gathered
+        if is_attached(part) and grad_mode(call).mode is Mode.ON:
+            found.cuts.append(Cut(call, part))
+        else:
+            found.unknown.append(ref)
+        return [(each, is_behind) for each in gathering.put_back(ref)]
     if inputs is not None and _cuts(ref) and not (own.state is State.ATTACHED and own.origin != ref):
         given = next((each for each in inputs if is_attached(each) or _is_weight(each)), None)
         if given and grad_mode(ref).mode is Mode.ON:
@@ -207,10 +215,13 @@ def _inputs(ref: Ref) -> list[Ref] | None:
     if value.name in spec.READ_ONLY_FORM or value.name.endswith("_like") or value.name.startswith("new_"):
         return []
     name, layer = callee_name(value), layers.called_layer(ref)
+    if name == "list":
+        return [*map(ref.at, value.args), *gathering.put_back(ref)]
     if name or (layer and layer.is_loss):
         is_known = layer or (spec.only_reads(name) and name != "torch.nn.Parameter")
         return [ref.at(each) for each in value.arguments] if is_known else None
-    if value.receiver and (kinds.operation(ref) or value.name in spec.CUTTERS or kinds.kind(ref) is Kind.ARRAY):
+    is_operation = kinds.operation(ref) or gathering.may_be_operation(value)
+    if value.receiver and (is_operation or value.name in spec.CUTTERS or kinds.kind(ref) is Kind.ARRAY):
         given = [] if value.name in spec.TAKE_ONLY_FORM | spec.RESHAPE else value.args
         return [ref.at(each) for each in (value.receiver, *given)]
     return None

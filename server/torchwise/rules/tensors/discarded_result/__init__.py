@@ -14,7 +14,7 @@ from torchwise.flow.resolve import kinds, layers, objects, roles
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.rules.tensors.discarded_result import consequence, on_purpose
+from torchwise.rules.tensors.discarded_result import consequence, library_calls, on_purpose
 
 _COMBINE_SEVERAL = frozenset(
     {"where", "einsum", "meshgrid", "normal", "cosine_similarity", "pairwise_distance", "cdist"}
@@ -23,13 +23,16 @@ _COMBINE_SEVERAL = frozenset(
 
 @rule(Severity.WARNING, fixes=["assign", "in-place"])
 def discarded_result(value: Call | Op) -> Iterator[Finding]:
-    """The result of a tensor operation is thrown away.
+    """The result of a tensor operation, or of a call that wraps a model, is thrown away.
 
     ## Why it matters
     `x.to(device)`, `x.float()`, `x.view(..)` and every other operation without a trailing underscore return their
     result and leave `x` as it was. As a statement they do nothing, and nothing warns you: the mask is never applied,
     or the batch stays on the CPU. So it is with `self.dropout(x)` in a `forward`.
     A Module is different. `model.to(device)` moves its parameters in place.
+
+    `torch.compile(model)`, Accelerate's `prepare` and Fabric's `setup` return wrappers, and the originals go on
+    without them. After a bare `merge_and_unload()`, PEFT's `save_pretrained` writes an empty adapter and no model.
 
     It is only a hint where keeping the result would change nothing: the tensor is converted already or again later,
     or is never read again.
@@ -55,6 +58,9 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     ## When to ignore
     When the operation runs only to be timed, to warm up the GPU, or to see whether it raises.
     """
+    if isinstance(value, Call) and (found := library_calls.dropped_wrapper(value)):
+        yield found
+        return
     whole = _dropped_expression(value)
     if whole is None or on_purpose.is_shown(value, whole) or roles.expects_failure(value):
         return

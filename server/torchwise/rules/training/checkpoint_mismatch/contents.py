@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from torchwise.flow.control import nesting
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Delete, Element, Item, Store
+from torchwise.flow.ir.values import Attr, Call, Delete, Element, Item, Store, Value
 from torchwise.flow.resolve import attributes, calls, classes, containers, kinds, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
@@ -64,8 +65,16 @@ def is_left_as_it_is(found: Iterable[Use]) -> bool:
 @fact(on_cycle=frozenset[Prefix]())
 def prefixes(module: Ref) -> frozenset[Prefix] | None:
     """Each that the keys of a Module's state may start with. None if we cannot tell."""
+    if any(_is_still_to_come(each.value, module) for each in sources.trail(module)):
+        return None
     found = [_prefixes(each) for each in sources.sources(module)]
     return None if None in found else frozenset(prefix for each in found for prefix in each or ())
+
+
+def _is_still_to_come(step: Value, read: Ref) -> bool:
+    """A method reads an attribute that its caller assigns again afterwards, as a constructor that resumes may."""
+    callers = (each.value for each in nesting.sites(read)[1:])
+    return isinstance(step, Store) and any(each.function is step.function and each.order < step.order for each in callers)
 
 
 def _prefixes(source: Ref) -> frozenset[Prefix] | None:

@@ -33,8 +33,12 @@ def idle_steps(call: Ref) -> Iterator[IdleStep]:
             continue
         others = watch._replace(accepts=partial(_may_serve, step))
         before = others.last(step.at, Action.BACKWARD, Action.OVERWRITE, Action.CLEAR)
-        is_empty = before.only(Action.CLEAR) or (watch.loop and not before.events)
-        if is_empty and (loss := last_loss(_turn_before(step.at, watch))) and _is_left_out(loss, step):
+        if before.of(Action.BACKWARD, Action.OVERWRITE) or not (before.of(Action.CLEAR) or watch.loop):
+            continue
+        loss = last_loss(_turn_before(step.at, watch))
+        # Unseen code that runs before the loss exists cannot have differentiated it.
+        unseen = [each.at for each in before.of(Action.UNSEEN)]
+        if loss and not any(_is_between(each, loss, step.at) for each in unseen) and _is_left_out(loss, step):
             yield IdleStep(step, loss, before)
 
 
@@ -66,6 +70,10 @@ def _turn_before(step: Ref, watch: Gradients) -> Iterator[Ref]:
         yield from map(site.at, reversed(body.values[start : value.order]))
         if loop:
             return
+
+
+def _is_between(ref: Ref, first: Ref, last: Ref) -> bool:
+    return not (timeline.is_before(ref, first) or timeline.is_before(last, ref))
 
 
 def _is_total(assignment: Definition) -> bool:

@@ -62,7 +62,16 @@ def is_loss(ref: Ref) -> bool:
     """It reduces a model's output: by a loss function, a criterion, a mean or a sum, or inside the model."""
     path = gradient_path(ref)
     passes = [each for each in path if called(each) and not loss_name(each)]
-    return bool(passes) and any(_reduces(each, passes) for each in path)
+    if passes:
+        return any(_reduces(each, passes) for each in path)
+    return any(map(loss_name, path)) and any(map(_is_unseen_method, path))
+
+
+def _is_unseen_method(ref: Ref) -> bool:
+    """Such as `model.encode(x)`, where we cannot see the model's class."""
+    call = ref.value
+    is_method = isinstance(call, Call) and call.receiver and call.arguments and not callee_name(call)
+    return bool(is_method) and not (nodes.operation(ref) or calls.callees(ref) or called(ref))
 
 
 def _reduces(ref: Ref, passes: Sequence[Ref]) -> bool:

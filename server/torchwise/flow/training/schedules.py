@@ -11,12 +11,12 @@ from torchwise.flow.resolve import classes, constants, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import loaders, ownership
 from torchwise.spec.kinds import Kind
-from torchwise.spec.pytorch.training import schedule_length
+from torchwise.spec.pytorch.training import schedule_length, takes_name_first
 
 
 def optimizer_of(scheduler: Ref) -> Ref | None:
     """None unless the scheduler is known to be made for one optimizer."""
-    given = [_argument(made, 0, "optimizer") if callee_name(made) else None for made in objects.objects(scheduler)]
+    given = [_given_optimizer(made) for made in objects.objects(scheduler)]
     known = [each for each in given if each and kinds.kind(each) in (Kind.OPTIMIZER, Kind.UNKNOWN)]
     return known[0] if known and len(known) == len(given) else None
 
@@ -79,6 +79,11 @@ def literal_number(ref: Ref) -> float | None:
     if isinstance(value, Collection) and value.is_exact and value.items:
         return literal_number(made[0].at(value.items[-1]))
     return value.value if isinstance(value, Const) and isinstance(value.value, int | float) else None
+
+
+def _given_optimizer(made: Ref) -> Ref | None:
+    name = callee_name(made)
+    return _argument(made, int(takes_name_first(name)), "optimizer") if name else None
 
 
 def _argument(made: Ref, position: int | None, keyword: str) -> Ref | None:

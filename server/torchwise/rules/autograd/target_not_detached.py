@@ -8,7 +8,9 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow.autograd import nodes
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Const, Op, Return
-from torchwise.flow.resolve import kinds, roles, sources
+from torchwise.flow.models import trainable
+from torchwise.flow.models.trainable import Weights
+from torchwise.flow.resolve import kinds, objects, roles, sources
 from torchwise.flow.training import hooks, loss_paths, ownership
 from torchwise.flow.training.events import Action, event
 from torchwise.flow.training.loss_paths import gradient_path
@@ -28,6 +30,9 @@ def target_not_detached(start: Call | Return) -> Iterator[Finding]:
     Temporal-difference learning moves the prediction towards the target, and holds the target still. If both have a
     graph, the step also moves the target towards the prediction. That is another algorithm, which learns more slowly
     and, where transitions are random, converges to wrong values.
+
+    With a separate target network that is not frozen, the weights come out the same. The cost is then a second backward
+    pass on every step, and gradients that pile up on the copy.
 
     ## Example
 
@@ -91,17 +96,35 @@ def _compared(ref: Ref) -> Sequence[Ref]:
 def _finding(prediction: Ref, target: Ref, start: Call | Return) -> Finding | None:
     predicted = loss_paths.passes_to(prediction)
     for run, module in _bootstraps(target) if predicted else ():
-        is_trained = any(ownership.is_same(module, other) for _, other in predicted)
-        if is_trained and run not in gradient_path(prediction) and not any(_bootstraps(prediction)):
-            return Finding(
-                first_in_file(start, target),
-                f"The target {quote(target)} keeps the graph of {quote(run)}, so each step also pulls the target "
-                "towards the prediction",
-                related=[Related(run, "The network that is trained computes the target here")],
-                fixes=[unsafe("detach", "Detach the target", expressions.append(target.value, ".detach()"))],
-                witnesses=[start],
-            )
+        if run in gradient_path(prediction) or any(_bootstraps(prediction)):
+            continue
+        if any(ownership.is_same(module, other) for _, other in predicted):
+            harm = "each step also pulls the target towards the prediction"
+        elif _is_trainable_twin(module, [other for _, other in predicted]):
+            harm = f"each backward pass also runs through {quote(module)} and fills its gradients"
+        else:
+            continue
+        return Finding(
+            first_in_file(start, target),
+            f"The target {quote(target)} keeps the graph of {quote(run)}, so {harm}",
+            related=[Related(run, "The target is computed here, with autograd on")],
+            fixes=[unsafe("detach", "Detach the target", expressions.append(target.value, ".detach()"))],
+            witnesses=[start],
+        )
     return None
+
+
+def _is_trainable_twin(module: Ref, trained: Sequence[Ref]) -> bool:
+    """A target network that is not frozen: a copy, or another instance of what is trained."""
+    if trainable.weights(module) is not Weights.TRAINABLE:
+        return False
+    made = {each.value for each in objects.prototypes(module)}
+    is_alike = any(
+        made & {each.value for each in objects.prototypes(other)}
+        or set(objects.classes_of(module)) & set(objects.classes_of(other))
+        for other in trained
+    )
+    return is_alike or trainable.is_copy_of_another(module)
 
 
 def _bootstraps(target: Ref) -> Iterator[tuple[Ref, Ref]]:

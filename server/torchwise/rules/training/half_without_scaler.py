@@ -6,7 +6,7 @@ from itertools import islice
 from torchwise.flow.control import nesting
 from torchwise.flow.devices.autocast import cuda_autocast
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Value, With
+from torchwise.flow.ir.values import Attr, Call, Value, With
 from torchwise.flow.models import trainable
 from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import calls, constants, roles, sources
@@ -68,9 +68,7 @@ def half_without_scaler(call: Call) -> Iterator[Finding]:
 def _unscaled(backward: Event) -> Finding | None:
     if backward.action is not Action.BACKWARD or backward.scaler or backward.agent or backward.subject is None:
         return None
-    functions = [site.value.function for site in nesting.sites(backward.at)]
-    # The other branch may scale, or the code may do so by hand.
-    if any(each.mentions(word) for each in functions for word in ("scale", "scale_loss", "loss_scale", "grad")):
+    if any(map(_may_scale, nesting.sites(backward.at))):
         return None
     for run, module in loss_paths.passes_to(backward.subject):
         context = None if loss_paths.loss_name(run) else _half_autocast(run)
@@ -85,6 +83,14 @@ def _unscaled(backward: Event) -> Finding | None:
                     witnesses=[run],
                 )
     return None
+
+
+def _may_scale(site: Ref) -> bool:
+    """Another branch of its loop or function scales, or the gradients are handled by hand."""
+    value, body = site.value, site.value.function.body
+    near = body.near(value)
+    beside = value.loops()[0].contents() if value.loops() else body.values[near.start : near.stop]
+    return any(isinstance(each, Attr) and each.name in ("scale", "scale_loss", "grad") for each in beside)
 
 
 def _half_autocast(run: Ref) -> Ref | None:

@@ -7,8 +7,8 @@ from torchwise.fixes import expressions, imports, statements, training
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Binding, Call, Loop, Value
-from torchwise.flow.resolve import classes, constants, objects, roles
+from torchwise.flow.ir.values import Attr, Binding, Call, Loop, Return, Value
+from torchwise.flow.resolve import classes, constants, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import loaders, repetition
 from torchwise.flow.training.events import Action, events_in
@@ -87,17 +87,26 @@ def _restarted(ref: Ref, call: Call, drawn: Call) -> Iterator[Finding]:
         or not conditions.may_run(ref)
     ):
         return
-    for backward in events_in(loops[0], Action.BACKWARD):
-        if conditions.extra_guards(ref, backward.at) or not backward.subject:
-            continue
-        if any(each.value is drawn for each in nesting.inputs(backward.at)):
+    trained = (
+        each.at
+        for each in events_in(loops[0], Action.BACKWARD)
+        if any(part.value is drawn for part in nesting.inputs(each.at))
+    )
+    for use in (*islice(_yields(ref.at(drawn)), 1), *trained):
+        if not conditions.extra_guards(ref, use):
             yield Finding(
                 drawn,
                 f"{quote(call)} starts over on every step, so the model trains on the first batch alone",
                 related=[Related(made[0], "The loader does not shuffle")],
                 fixes=[_hoist(call)],
-                witnesses=[ref, backward.at],
+                witnesses=[ref, use],
             )
+
+
+def _yields(batch: Ref) -> Iterator[Ref]:
+    """Where a generator hands the batch out, as one of an endless stream."""
+    passages = uses.follow(batch).passages if batch.value.function.body.is_generator else ()
+    return (use.ref for use in passages if isinstance(use.consumer, Return) and use.consumer.is_yield)
 
 
 def _keeps_order(made: Ref) -> bool:

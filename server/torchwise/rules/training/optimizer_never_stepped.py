@@ -8,8 +8,8 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Definition
-from torchwise.flow.resolve import activations, calls, kinds, objects, roles
+from torchwise.flow.ir.values import Call, Definition, Element, Value
+from torchwise.flow.resolve import activations, calls, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import handling, loss_paths, ownership, repetition, untrained
 from torchwise.flow.training.events import Action, Event, action, event, events_beside
@@ -62,8 +62,8 @@ def optimizer_never_stepped(call: Call) -> Iterator[Finding]:
     if call.name == "zero_grad":
         found = map(event, nesting.activations(call, lambda each: len(nesting.loops_around(each)) > 1))
         yield from islice(filter(None, map(_cleared_in_vain, filter(None, found))), 1)
-    elif kind_made_by(callee_name(call)) is Kind.OPTIMIZER and isinstance(call.parent, Definition):
-        yield from islice(_never_used(Ref(call), call.parent), 1)
+    elif kind_made_by(callee_name(call)) is Kind.OPTIMIZER:
+        yield from islice(_never_used(Ref(call), call.parent if isinstance(call.parent, Definition) else call), 1)
 
 
 def _cleared_in_vain(clearing: Event) -> Finding | None:
@@ -72,16 +72,25 @@ def _cleared_in_vain(clearing: Event) -> Finding | None:
         return None
     watch = Gradients(optimizer, loops[-1] if loops else None)
     backwards = watch.next(clearing.at, Action.BACKWARD, Action.STEP).only(Action.BACKWARD)
-    if not backwards or any(watch.next(each.at, Action.STEP, Action.OVERWRITE).events for each in backwards):
+    following = [found for each in backwards for found in watch.next(each.at, Action.STEP, Action.OVERWRITE).events]
+    if not backwards or any(each.action is not Action.UNSEEN for each in following):
         return None
     steps = list(nesting.steps_in(loops[-1]) if loops else nesting.steps_of_function(clearing.at))
     if _may_use_gradients(steps) or (loops and repetition.varies(optimizer, loops[0])):
         return None
     made = objects.objects(optimizer)
     is_idle = bool(made) and all(callee_name(each) and handling.is_never_stepped(each) for each in made)
-    served = [each for each in backwards if is_idle and _serves(each, optimizer)]
-    is_alone = loops and not any(_may_step(each) and not calls.helpers_called(each) for each in steps)
-    if not served and not (is_alone and backwards[0].subject and loss_paths.is_loss(backwards[0].subject)):
+    others = [each for each in steps if _may_step(each) and not calls.helpers_called(each)]
+    if not is_idle and (others or following or not loops):
+        return None
+    served = [each for each in backwards if _serves(each, optimizer)]
+    if others and not (served and all(_steps_other_weights(each, optimizer) for each in others)):
+        return None
+    if (
+        not (is_idle and loops)
+        and not served
+        and not (backwards[0].subject and loss_paths.is_loss(backwards[0].subject))
+    ):
         return None
     backward = (served or backwards)[-1]
     inserted = training.insert_step(clearing, backward, events_beside(backward.at, Action.CLIP, Action.BACKWARD))
@@ -106,7 +115,15 @@ def _may_step(step: Ref) -> bool:
 
 def _serves(backward: Event, optimizer: Ref) -> bool:
     passes = loss_paths.passes_to(backward.subject) if backward.subject else []
-    return any(ownership.owns(optimizer, module) and not _has_rival(optimizer, module) for _, module in passes)
+    return any(ownership.owns(optimizer, module) for _, module in passes)
+
+
+def _steps_other_weights(step: Ref, optimizer: Ref) -> bool:
+    found = event(step)
+    if found is None or found.subject is None:
+        return False
+    theirs = ownership.weights_of(found.subject)
+    return theirs.is_complete and not any(ownership.owns(optimizer, each) for each in theirs.holders)
 
 
 def _has_rival(optimizer: Ref, module: Ref) -> bool:
@@ -123,11 +140,12 @@ def _may_use_gradients(steps: list[Ref]) -> bool:
     return is_hooked or is_timed or any(each.body.attributes_named("grad") for each in functions)
 
 
-def _never_used(made: Ref, assignment: Definition) -> Iterator[Finding]:
-    """Nothing steps it, and nothing clears it either."""
+def _never_used(made: Ref, named: Value) -> Iterator[Finding]:
+    """Nothing steps it, and nothing clears it by its name."""
     if not handling.is_never_stepped(made):
         return
-    if any(use and getattr(use.consumer, "name", "") == "zero_grad" for use in handling.every_use(made)):
+    cleared = (use.ref for use in handling.every_use(made) if use and getattr(use.consumer, "name", "") == "zero_grad")
+    if not all(any(isinstance(step.value, Element) for step in sources.trail(each)) for each in cleared):
         return
     for module in ownership.weights_of(made).holders:
         runs = (call for each in objects.objects(module) for call in activations.calls_of(each))
@@ -135,6 +153,6 @@ def _never_used(made: Ref, assignment: Definition) -> Iterator[Finding]:
         if backward and not _has_rival(made, module) and not _may_use_gradients([backward]):
             yield Finding(
                 made,
-                f"{quote(assignment)} is never stepped, so the weights of {quote(module)} stay as they are",
+                f"{quote(named)} is never stepped, so the weights of {quote(module)} stay as they are",
                 related=[Related(backward, "No step applies these gradients")],
             )

@@ -15,7 +15,7 @@ from torchwise.flow.training.events import Action, Event
 from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind, kind_made_by
-from torchwise.spec.pytorch.training import is_scheduler_maker
+from torchwise.spec.pytorch.training import is_scheduler_maker, takes_name_first
 from torchwise.spec.training_stack import SCHEDULER_NAMES, WARM_UP_NAMES
 
 
@@ -86,8 +86,20 @@ def scheduler_never_stepped(call: Call) -> Iterator[Finding]:
 
 
 def _starts_at_zero(made: Ref, call: Call) -> bool:
-    warm_up = call.argument(None if call.name == "get_scheduler" else 1, "num_warmup_steps")
-    return call.name in WARM_UP_NAMES and warm_up is not None and constants.truth(made.at(warm_up)) is not False
+    warm_up = call.argument(1 + takes_name_first(callee_name(call)), "num_warmup_steps")
+    is_named = call.name != "get_scheduler" or _names_warm_up(made, call)
+    return (
+        call.name in WARM_UP_NAMES
+        and is_named
+        and warm_up is not None
+        and constants.truth(made.at(warm_up)) is not False
+    )
+
+
+def _names_warm_up(made: Ref, call: Call) -> bool:
+    given = call.argument(0, "name")
+    literal = constants.constant(made.at(given)) if given else None
+    return literal is not None and literal.value != "constant"
 
 
 def _is_commented_out(holder: Definition) -> bool:

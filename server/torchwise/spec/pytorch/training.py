@@ -49,8 +49,14 @@ def schedule_length(dotted: str) -> tuple[int | None, str] | None:
     """Where a scheduler's maker takes the number of its steps."""
     if not is_scheduler_maker(dotted):
         return _SCHEDULE_LENGTHS.get(dotted)
-    is_by_keyword = dotted == "transformers.get_scheduler" or dotted.startswith("diffusers.")
-    return None if is_by_keyword else 2, "num_training_steps"
+    if dotted.endswith(".get_constant_schedule_with_warmup"):
+        return 1, "num_warmup_steps"
+    return None if dotted.startswith("diffusers.") else 2 + takes_name_first(dotted), "num_training_steps"
+
+
+def takes_name_first(dotted: str) -> bool:
+    """A scheduler's maker takes the name of a schedule before the optimizer."""
+    return dotted.endswith(".get_scheduler")
 
 
 def is_whole_dataset(dotted: str) -> bool:

@@ -8,7 +8,7 @@ from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Const, Item, Op
+from torchwise.flow.ir.values import Call, Const, Item
 from torchwise.flow.resolve import calls, constants, kinds, roles, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
@@ -106,18 +106,9 @@ def _misuses(loaded: Ref, saved: Content) -> Iterator[Finding]:
 
 def _is_checked(use: Use, others: list[Use]) -> bool:
     """A test of the loaded object decides whether it is used so."""
-    tests = (nesting.test_of(each).value for each in nesting.guards_around(use.ref.at(use.consumer)))
-    tested = {part for test in tests for part in test.walk()}
-    asking = [each for each in others if _asks_form(each)]
-    return any(each.ref.value in tested or each.ref.value.function is use.consumer.function for each in asking)
-
-
-def _asks_form(use: Use) -> bool:
-    step = use.consumer
-    if isinstance(step, Attr) and step.name == "keys":
-        return step.parent is not None and isinstance(step.parent.parent, Op)
-    is_test = isinstance(step, Op) and step.operator in ("in", "not in")
-    return is_test or (isinstance(step, Attr | Call) and step.name in ("get", "isinstance", "hasattr", "type"))
+    tests = map(nesting.test_of, nesting.guards_around(use.ref.at(use.consumer)))
+    tested = {each for test in tests for part in nesting.ingredients(test) for each in part.value.walk()}
+    return any(each.ref.value in tested for each in others if not isinstance(each.consumer, Item))
 
 
 def _by_key(ref: Ref, read: Item, saved: Content) -> Iterator[Finding]:

@@ -74,7 +74,9 @@ def prefixes(module: Ref) -> frozenset[Prefix] | None:
 def _is_still_to_come(step: Value, read: Ref) -> bool:
     """A method reads an attribute that its caller assigns again afterwards, as a constructor that resumes may."""
     callers = (each.value for each in nesting.sites(read)[1:])
-    return isinstance(step, Store) and any(each.function is step.function and each.order < step.order for each in callers)
+    return isinstance(step, Store) and any(
+        each.function is step.function and each.order < step.order for each in callers
+    )
 
 
 def _prefixes(source: Ref) -> frozenset[Prefix] | None:

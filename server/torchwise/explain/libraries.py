@@ -15,10 +15,10 @@ from torchwise.spec.pytorch.library_results import gives_encodings
 _MOVES = ("to", "cuda", "cpu")
 
 
-def explain(member: Attr) -> Text | None:
-    """The whole hover, where the receiver is neither a Tensor nor a Module."""
+def explain(member: Attr, usual: Text | None) -> Text | None:
+    """`usual` is what the hover says of a Tensor or a Module. It is replaced, added to, or kept."""
     if member.name != "to" or not _is_tokenizer_batch(member.base):
-        return None
+        return usual and [*usual, *_note(member)]
     x = code(member.base.text)
     return [
         f"**`.to()`** on a **tokenizer's batch** moves every tensor of {x} in place, and returns {x} itself, so no "
@@ -26,8 +26,7 @@ def explain(member: Attr) -> Text | None:
     ]
 
 
-def note(member: Attr) -> Text:
-    """A paragraph to add to what the hover says of a Tensor or a Module. Empty if there is none."""
+def _note(member: Attr) -> Text:
     if member.name in _MOVES:
         return _placed_for_you(member.base)
     found = compiled.compilation_around(member) if member.name in SCALAR_METHODS else None

@@ -70,7 +70,8 @@ def _makers(ref: Ref) -> list[Ref]:
     found: list[Ref] = []
     for source in sources.sources(ref):
         inner = None if class_made_by(callee_name(source)) else objects.unwrapped(source)
-        is_unwrapping = isinstance(source.value, Attr) or getattr(source.value, "name", "").startswith("unwrap")
+        value = source.value
+        is_unwrapping = isinstance(value, Attr) or (isinstance(value, Call) and value.name.startswith("unwrap"))
         found += (objects.objects(inner) if is_unwrapping else _makers(inner)) if inner else [source]
     return found
 

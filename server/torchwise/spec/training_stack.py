@@ -45,6 +45,8 @@ GRADIENT_HOOKS = sorted(
 
 #: Members that neither hand out a Module's weights nor change them, other than at random.
 KEEP_THE_WEIGHTS = _names("to cuda cpu float train eval training zero_grad state_dict forward apply compile __class__")
+#: Methods of libraries' models that neither freeze nor cast.
+INERT_METHODS = _names("print_trainable_parameters gradient_checkpointing_enable save_pretrained")
 #: Members through which all of a Module's weights can be reached or set.
 REACH_THE_WEIGHTS = _names("""
     parameters named_parameters children named_children modules named_modules get_submodule get_parameter
@@ -57,15 +59,11 @@ OWN_WEIGHT_WORDS = _names("""
 """)
 #: What a learned tensor starts as.
 BLANK_TENSORS = _names("rand randn empty zeros ones Tensor FloatTensor normal")
-#: They add weights to the Module which they are given, and freeze the old ones.
-ADAPTER_FUNCTIONS = frozenset({"peft.get_peft_model", "peft.PeftModel.from_pretrained", "peft.LoraModel"})
-#: By qualified name: where it takes the Module whose weights it replaces, and what it puts in.
+#: By qualified name: where it takes the Module whose weights it replaces, and what it puts in. So do adapter injectors.
 WEIGHT_REPLACERS = {
-    **dict.fromkeys(ADAPTER_FUNCTIONS, (0, "model", "the adapter")),
     "peft.inject_adapter_in_model": (1, "model", "the adapter"),
     "torch.distributed.fsdp.FullyShardedDataParallel": (0, "module", "the shards"),
     "torch.distributed.fsdp.fully_shard": (0, "module", "the shards"),
-    "torch.distributed._composable.fsdp.fully_shard": (0, "module", "the shards"),
     "torch.distributed.tensor.parallel.parallelize_module": (0, "module", "the shards"),
     "torch.nn.utils.weight_norm": (0, "module", "the new weights"),
 }

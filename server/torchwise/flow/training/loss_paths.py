@@ -11,7 +11,7 @@ from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Part, Store
 from torchwise.flow.models.model_calls import called_module
-from torchwise.flow.resolve import calls, containers, layers, objects, sources
+from torchwise.flow.resolve import calls, containers, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.pytorch import autograd as spec
 from torchwise.spec.training_stack import LOSS_NAMES
@@ -90,8 +90,8 @@ def _reduces(ref: Ref, passes: Sequence[Ref]) -> bool:
 
 def _model_calls_around(ref: Ref) -> list[Ref]:
     """Outermost first."""
-    frames = (site.frame for site in reversed(nesting.sites(ref)))
-    return [Ref(each.call, each.caller) for each in frames if each and each.call and each.function.name == "forward"]
+    frames = (site.frame for site in reversed(nesting.sites(ref)) if site.value.function.name == "forward")
+    return [Ref(each.call, each.caller) for each in frames if each and each.call and roles.module_class(each.function)]
 
 
 def _is_unrecorded(ref: Ref) -> bool:
@@ -122,7 +122,7 @@ def _operands(ref: Ref, call: Call) -> Sequence[Ref]:
     given = [ref.at(each) for each in call.arguments]
     if called(ref):
         return given
-    if frames := calls.helpers_called(ref):
+    if frames := calls.callees(ref) if call.name == "forward" else calls.helpers_called(ref):
         return [each for frame in frames for each in calls.returned(frame)]
     if row := nodes.operation(ref):
         operands = nodes.arguments(ref)

@@ -10,6 +10,7 @@ from torchwise.flow.ir.values import Attr, Call, Definition, Name, Read, Store, 
 from torchwise.flow.models import members
 from torchwise.flow.resolve import calls, constants, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.frameworks import injects_adapter
 from torchwise.spec.training_stack import KEEPS_PARAMETERS, WEIGHT_REPLACERS, WEIGHT_REPLACING_METHODS
 
 _COPIES = ("copy.deepcopy", "torch.load")
@@ -38,6 +39,8 @@ def replacement(step: Ref, holder: Ref) -> Replacement | None:
 
 
 def _changed_by(step: Ref, call: Call) -> tuple[Value | None, str]:
+    if injects_adapter(callee_name(call)):
+        return call.argument(0, "model"), "the adapter"
     if found := WEIGHT_REPLACERS.get(callee_name(call)):
         kept = call.keywords.get(KEEPS_PARAMETERS)
         is_replaced = not call.has_unpacking and (kept is None or constants.truth(step.at(kept)) is False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from torchwise.flow.ir import values
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, remembered
 from torchwise.flow.ir.values import Attr, Call, Const, Store, Value
@@ -60,6 +61,8 @@ def _is_harmless(use: Use, listings: Collection[Value | None], path: Path) -> bo
 
 
 def _is_harmless_member(use: Use, read: Attr, listings: Collection[Value | None], path: Path) -> bool:
+    if read.name == "state_dict":  # its tensors are the weights themselves
+        return isinstance(read.parent and read.parent.parent, Call | values.Collection)
     if read.name in KEEP_THE_WEIGHTS or (bool(listings) and read.name in WEIGHT_LOADERS):
         return True
     if read.name in REACH_THE_WEIGHTS:

@@ -10,12 +10,14 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Store, Value
 from torchwise.flow.resolve import constants, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.spec.frameworks import injects_adapter
 from torchwise.spec.kinds import Kind
+from torchwise.spec.names import PREPARING_METHODS
 from torchwise.spec.topics import Topic, suggests
 from torchwise.spec.training_stack import (
-    ADAPTER_FUNCTIONS,
     DTYPE_KEYWORDS,
     HALF_DTYPES,
+    INERT_METHODS,
     KEEP_THE_WEIGHTS,
     TRAINABLE_KEYWORD,
     loads_frozen,
@@ -43,7 +45,7 @@ def _freezing(step: Ref) -> Iterator[Change[bool]]:
         yield _flag(step, value.target.base, value.value)
     elif isinstance(value, Call) and value.name == "requires_grad_" and value.receiver:
         yield _flag(step, value.receiver, value.argument(0, "requires_grad"))
-    elif isinstance(value, Call) and callee_name(value) in ADAPTER_FUNCTIONS and not loads_frozen(callee_name(value)):
+    elif isinstance(value, Call) and injects_adapter(callee_name(value)) and not loads_frozen(callee_name(value)):
         yield Change(None)
     elif isinstance(value, Call) and loads_frozen(callee_name(value)):
         yield Change(_starts_frozen(step), step)
@@ -77,7 +79,7 @@ def _casts(step: Ref) -> Iterator[Change[bool]]:
         yield Change(None)
     elif isinstance(value, Call) and value.receiver and _is_cast(step, value):
         target = step.at(value.receiver)
-        yield from () if kinds.is_tensor(target) else [Change(asks_for_half(step) or None, target)]
+        yield from () if kinds.is_tensor(target) else [Change[bool](asks_for_half(step) or None, target)]
     else:  # what is left to train may have another dtype
         yield from (Change(None, each.target) for each in _freezing(step))
 
@@ -112,7 +114,7 @@ def _starts_half(made: Ref) -> bool | None:
     return False
 
 
-_KEPT_BY = KEEP_THE_WEIGHTS - {"apply"} | {"print_trainable_parameters", "gradient_checkpointing_enable"}
+_KEPT_BY = KEEP_THE_WEIGHTS - {"apply"} | PREPARING_METHODS | INERT_METHODS
 #: True if no weight requires grad.
 FROZEN = Aspect(
     _freezing,

@@ -113,8 +113,8 @@ def _needs_no_gradient(ref: Ref) -> bool:
     if isinstance(value, Definition):
         return _needs_no_gradient(ref.at(value.value))
     if isinstance(value, Param):
-        argument = calls.argument_for(value, ref.frame) if ref.frame else None
-        return argument is not None and _needs_no_gradient(argument)
+        given = [each.frame and calls.argument_for(value, each.frame) for each in activations.contexts(ref)]
+        return all(each and _needs_no_gradient(each) for each in given)
     if isinstance(value, Call) and (module := called_module(ref)):
         layer = layers.called_layer(ref)
         is_lookup = layer is not None and layer.name == "torch.nn.Embedding"

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, permutations
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
@@ -64,8 +64,7 @@ def target_not_detached(start: Call | Return) -> Iterator[Finding]:
     if loss is None or len(loss_paths.passes_to(loss)) < 2 or roles.is_test(start.function):
         return
     for ref in gradient_path(loss):
-        sides = _compared(ref)
-        found = (_finding(*pair, start) for pair in ((sides, sides[::-1]) if len(sides) == 2 else ()))
+        found = (_finding(prediction, target, start) for prediction, target in permutations(_compared(ref), 2))
         yield from islice(filter(None, found), 1)
 
 

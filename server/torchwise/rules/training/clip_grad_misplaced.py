@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from torchwise.fixes import statements, training
-from torchwise.fixes.fix import Changes, unsafe
+from torchwise.fixes import expressions, statements, training
+from torchwise.fixes.fix import Changes, Fix, unsafe
 from torchwise.flow.control import nesting, timeline
 from torchwise.flow.ir.values import Call
 from torchwise.flow.training import clipping, micro_batches, ownership
@@ -15,7 +15,7 @@ from torchwise.spec.pytorch.training import CLIPPING_NAMES
 from torchwise.spec.training_stack import STEPPING_FLAG
 
 
-@rule(Severity.WARNING, on=CLIPPING_NAMES, fixes=["move"])
+@rule(Severity.WARNING, on=CLIPPING_NAMES, fixes=["move", "guard"])
 def clip_grad_misplaced(call: Call) -> Iterator[Finding]:
     """Gradients are clipped before the backward pass, after the step, or after every micro-batch.
 
@@ -45,8 +45,8 @@ def clip_grad_misplaced(call: Call) -> Iterator[Finding]:
     ```
 
     ## Fix
-    Moves the call to just before the step. It is unsafe because it changes what the model learns. There is none where
-    the gradients would still be scaled there.
+    Moves the call to just before the step, or puts Accelerate's clipping under `sync_gradients`. Both are unsafe
+    because they change what the model learns. There is none where the gradients would still be scaled there.
 
     ## When to ignore
     When the call is only there to measure the norm.
@@ -86,15 +86,22 @@ def _on_every_micro_batch(clip: Event, watch: Gradients, following: list[Event])
     is_framework = micro_batches.is_unsynced(clip)
     if not steps or not (is_framework or micro_batches.precedes_more(clip, watch, steps)):
         return None
+    moved = _move(clip, steps[0]) if len(steps) == 1 and not is_framework else None
     return Finding(
         clip.at,
         "The gradients are clipped after every micro-batch, not once before the step, which distorts their sum"
         + (f"; clip only if `{STEPPING_FLAG}`" if is_framework else ""),
         related=[Related(steps[0].at, "Only some turns step")],
-        fixes=[]
-        if is_framework or len(steps) > 1
-        else [unsafe("move", "Clip just before the step", _move(clip, steps[0]))],
+        fixes=[_guard(clip) if is_framework else unsafe("move", "Clip just before the step", moved)],
     )
+
+
+def _guard(clip: Event) -> Fix | None:
+    statement = clip.at.value.statement
+    if clip.agent is None or not clip.at.value.is_discarded:
+        return None
+    header = f"if {expressions.operand_text(clip.agent.value)}.{STEPPING_FLAG}:"
+    return unsafe("guard", "Clip only on the turns that step", statements.wrap_in_block(statement, statement, header))
 
 
 def _may_concern(found: Event, clip: Event) -> bool:

@@ -125,9 +125,11 @@ def _may_replace(holder: Ref, step: Ref) -> bool:
 def _is_trained_in_vain(found: Replacement, built: Ref) -> bool:
     """The old optimizer is the next to be used, and the new weights are there to be trained."""
     drivers = handling.drivers(built)
-    ahead = paths.look_ahead(found.at, lambda each: _renews(each) or _drives(each, built, drivers))
+    stepped = [each.subject for each in map(event, drivers) if each and each.subject]
+    makers = {made.value for each in stepped for made in objects.objects(each)}
+    ahead = paths.look_ahead(found.at, lambda at: at.value in makers or _renews(at) or _drives(at, built, drivers))
     is_kept = ahead.reaches_unseen and bool(drivers) and handling.holder_class(built.value.parent or built.value)
-    if any(map(_renews, ahead.hits)) or not (ahead.hits or is_kept):
+    if any(each.value not in drivers for each in ahead.hits) or not (ahead.hits or is_kept):
         return False
     assignment = found.at.value
     if not isinstance(assignment, Definition):

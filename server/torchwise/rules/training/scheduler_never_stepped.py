@@ -104,9 +104,8 @@ def _names_warm_up(made: Ref, call: Call) -> bool:
 
 def _is_commented_out(holder: Definition) -> bool:
     name = re.escape((holder.path or "").rpartition(".")[2])
-    module = holder.function.module
-    cells = module.document.cells if module.mentioning("step") else ()
-    return any(re.search(rf"#.*{name}\.step\(", cell) for cell in cells)
+    units = (unit for root in holder.function.module.mentioning("step") for unit in root.units)
+    return any(re.search(rf"#.*{name}\.step\(", unit.text) for unit in units)
 
 
 def _insert(made: Ref, holder: Definition | None, step: Event) -> Changes:

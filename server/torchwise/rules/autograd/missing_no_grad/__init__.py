@@ -16,7 +16,7 @@ from torchwise.rules.autograd.missing_no_grad.regions import Region, can_decorat
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
-@rule(Severity.WARNING, fixes=["with-block", "decorator"], yields_to=["graph-broken"])
+@rule(Severity.WARNING, fixes=["with-block", "decorator"], yields_to=["graph-broken", "target-not-detached"])
 def missing_no_grad(call: Call) -> Iterator[Finding]:
     """A forward pass that is never differentiated runs with autograd on.
 

@@ -16,8 +16,9 @@ from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Const, Item, Name, Op, Opaque, Param, Value
-from torchwise.flow.resolve import calls, objects, sources
+from torchwise.flow.resolve import calls, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.kinds import Kind
 from torchwise.spec.training_stack import LOADERS, SAVERS
 
 _JOINERS = ("os.path.join", "pathlib.Path", "str", "os.fspath")
@@ -98,6 +99,8 @@ def _is_parameter(ref: Ref) -> bool:
 
 @fact(on_cycle=None)
 def _spelling(ref: Ref) -> Spelling | None:
+    if kinds.kind(ref) is Kind.NUMBER:  # the files of all epochs have one form
+        return (Kind.NUMBER,)
     made = sources.sources(ref)
     if len(made) != 1:
         return None

@@ -108,3 +108,13 @@ def test_a_metric_keeps_every_batch_and_a_clone_has_its_own():
     assert [metric(1.0), metric(3.0), clone(5.0), metric.compute()] == [1, 3, 5, 2]
     declared = [name for name in torchmetrics.__all__ if class_made_by(f"torchmetrics.{name}") == METRIC]
     assert "Accuracy" in declared and all(issubclass(getattr(torchmetrics, name), torch.nn.Module) for name in declared)
+
+
+def test_fit_leaves_a_part_in_eval_mode():
+    class Pretrained(Task):
+        def __init__(self):
+            super().__init__()
+            self.layer.eval()
+
+    with pytest.warns(UserWarning, match="eval mode"):
+        assert not _run(Pretrained, ["fit"]).layer.training

@@ -20,9 +20,7 @@ with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float limit) -> Tensor")
 torchvision = pytest.importorskip("torchvision")
 
-FAMILIES = (
-    "alexnet vgg11 squeezenet1_0 convnext_tiny swin_t densenet121 efficientnet_b0 mnasnet0_5 mobilenet_v2 resnet18"
-)
+FAMILIES = "alexnet vgg11 squeezenet1_0 convnext_tiny swin_t densenet121 efficientnet_b0 mnasnet0_5 mobilenet_v2"
 
 
 def _mode_layers(model):
@@ -31,7 +29,7 @@ def _mode_layers(model):
     return BATCH_NORM if any(isinstance(each, torch.nn.BatchNorm2d) for each in parts) else DROPOUT if drops else None
 
 
-@pytest.mark.parametrize("name", [*FAMILIES.split(), "shufflenet_v2_x0_5", "vit_b_32"])
+@pytest.mark.parametrize("name", [*FAMILIES.split(), "resnet18", "shufflenet_v2_x0_5", "vit_b_32"])
 def test_torchvision(name):
     with torch.device("meta"):
         model = torchvision.models.get_model(name)
@@ -47,5 +45,5 @@ def test_timm(name):
         model = timm.create_model(name)
     assert model.training and makes_module("timm.create_model")
     assert modes.names_model_with_batch_norm(name) is (_mode_layers(model) == BATCH_NORM)
-    assert isinstance(timm.optim.create_optimizer_v2(model), torch.optim.Optimizer)
+    assert isinstance(pytest.importorskip("timm.optim").create_optimizer_v2(model), torch.optim.Optimizer)
     assert kind_made_by("timm.optim.create_optimizer_v2") is Kind.OPTIMIZER

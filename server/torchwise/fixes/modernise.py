@@ -220,7 +220,7 @@ def _drop_argument(use: RetiredUse, call: Call) -> Fix | None:
 
 def _rename_keyword(use: RetiredUse, call: Call) -> Fix | None:
     (new,) = use.change.parameters
-    if new in call.keywords:
+    if new in call.keywords or use.change.keyword not in call.keywords:
         return None
     make = unsafe if "**" in call.keywords else safe  # which may hold the new one
     return make("arguments", f"Use `{new}=`", _rekeyed(call, use.change.keyword, new))

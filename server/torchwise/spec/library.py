@@ -40,6 +40,8 @@ class Collective(NamedTuple):
     made_without: str = ""
     #: It is one only for a sharded model, which it takes first.
     needs_shards: bool = False
+    #: It is one from this release of its library on.
+    since: tuple[int, int] | None = None
 
 
 class Gather(NamedTuple):
@@ -120,6 +122,7 @@ class Library:
     results_to_keep: Mapping[str, str] = field(default_factory=dict)
 
     # Several processes: patterns.
+    #: A pattern that starts with a dot is for a method of any object.
     collectives: Mapping[str, Collective] = field(default_factory=dict)
     gathers: Mapping[str, Gather] = field(default_factory=dict)
     #: Return a wrapper whose call makes the ranks share their gradients.

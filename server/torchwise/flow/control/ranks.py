@@ -10,7 +10,7 @@ from typing import Any
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Attr, Branch, Call, Choice, Collection, Const, Item, Name, Op, Param, Value
 from torchwise.flow.resolve import constants, sources
-from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
 from torchwise.spec import frameworks as spec
 from torchwise.spec.libraries.torch_distributed import RANK_VARIABLES, START, WORLD_SIZE_VARIABLES
 
@@ -23,6 +23,7 @@ class Side(enum.Enum):
 
 
 _WORLD_SIZE = len(Side)
+_RANK_WORDS = tuple(sorted(spec.RANK_NAMES | spec.MAIN_RANK_NAMES | spec.ONE_RANK_DECORATOR_NAMES | RANK_VARIABLES))
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -38,6 +39,16 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 #: What a test comes to if neither constants nor the rank decide it.
 _OPEN: Any = object()
+
+
+def has_ranks() -> bool:
+    """Whether the project can tell its processes apart at all, by its words."""
+    return _has_any(spec.PARALLEL_WORDS) and _has_any(_RANK_WORDS)
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _has_any(words: tuple[str, ...]) -> bool:
+    return any(map(is_mentioned, words))
 
 
 def takes(guard: Ref, side: Side) -> bool | None:

@@ -10,8 +10,8 @@ from libcst.helpers import get_full_name_for_node
 from torchwise.flow.control.versions import is_version_guarded, is_version_known, version_of
 from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import current
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Imported, Name, Store, Value
-from torchwise.flow.resolve import kinds, roles, sources
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Imported, Name, Store, Value
+from torchwise.flow.resolve import containers, kinds, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import TENSOR_ONLY_METHODS, canonical
@@ -135,6 +135,9 @@ def _use(change: ApiChange, read: Name | Attr, call: Call | None) -> RetiredUse 
         return None
     if change.form is Form.ARGUMENT:
         argument = call.argument(change.position, change.keyword)
+        if argument is None and change.library != "torch":
+            argument = _unpacked(call, change.keyword)
+            return use._replace(argument=argument) if argument else None
         is_old = change.keyword in call.keywords or isinstance(getattr(argument, "value", None), bool)
         is_unset = isinstance(argument, Const) and argument.value is None and not use.is_removed
         return use._replace(argument=argument) if is_old and not is_unset else None
@@ -144,6 +147,17 @@ def _use(change: ApiChange, read: Name | Attr, call: Call | None) -> RetiredUse 
     if change.form is Form.SIGNATURE:
         return use if len(call.args) == len(change.parameters) and not call.has_unpacking else None
     return use
+
+
+def _unpacked(call: Call, keyword: str) -> Value | None:
+    """What `**options` holds under a keyword, if its function writes that dict and takes nothing out."""
+    options, function = call.keywords.get("**"), call.function
+    made = sources.local_sources(options.base) if isinstance(options, Element) else ()
+    if len(made) != 1 or made[0].value.function is not function or not containers.is_mapping(made[0]):
+        return None
+    held = [each for each in containers.entries(made[0]) if each.key == keyword and each.where is made[0].value]
+    is_sifted = any(function.mentions(word) for word in ("pop", "del"))
+    return held[0].value.value if held and not is_sifted else None
 
 
 def _is_spelled_here(read: Name | Attr) -> bool:

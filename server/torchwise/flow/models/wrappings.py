@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Part, Store
-from torchwise.flow.resolve import objects, sources, uses
+from torchwise.flow.resolve import constants, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.spec.names import PREPARING_METHODS
@@ -20,12 +21,33 @@ class Wrapping(NamedTuple):
     outer: Ref
 
 
-class Ways(NamedTuple):
-    #: The uses of the wrapper, and those of the model that do not go through it.
-    through: Sequence[Use]
-    past: Sequence[Use]
-    #: We lose sight of the wrapper somewhere.
-    escapes: bool
+class Ways:
+    """Where a wrapper and its model go."""
+
+    def __init__(self, wrapping: Wrapping) -> None:
+        self._wrapping = wrapping
+        self._outer = uses.follow(wrapping.outer, _same_layer)
+        self._opened = [use.ref.at(inner) for use in self._outer.uses if (inner := _opening(use))]
+        certain = (uses.follow(each, _same_layer) for each in self._opened if _always_opens(each, wrapping))
+        self._bare = {use.ref for found in certain for use in (*found.uses, *found.passages)}
+        #: The uses of the wrapper.
+        self.through = [use for use in self._outer.uses if not (_opening(use) or use.ref in self._bare)]
+        #: We lose sight of the wrapper somewhere.
+        self.escapes = not all(map(_is_kept, self._outer.escapes))
+
+    @cached_property
+    def past(self) -> Sequence[Use]:
+        """The uses of the model that do not go through the wrapper. These cost more to find."""
+        outer, call = self._outer, self._wrapping.call.value
+        # What holds the wrapper on some path, as `self.net` after `self.net = wrap(self.net)`, is no way past it.
+        wrapped = {use.ref for use in (*outer.uses, *outer.passages)} - self._bare
+
+        def onward(use: Use) -> list[Ref]:
+            return [] if use.consumer is call or use.ref in wrapped else _same_layer(use)
+
+        starts = (*_holders(self._wrapping.inner), *self._opened)
+        found = (use for start in starts for use in uses.follow(start, onward).uses)
+        return list(dict.fromkeys(use for use in found if use.ref not in wrapped))
 
 
 def wrappings(ref: Ref) -> Iterator[Wrapping]:
@@ -41,19 +63,17 @@ def wrappings(ref: Ref) -> Iterator[Wrapping]:
             yield Wrapping(ref, inner_ref, ref.at(part))
 
 
-def ways(wrapping: Wrapping) -> Ways:
-    outer = uses.follow(wrapping.outer, _same_layer)
-    opened = [use.ref.at(inner) for use in outer.uses if (inner := _opening(use))]
-    # What holds the wrapper on some path, as `self.net` after `self.net = wrap(self.net)`, is no way past it.
-    wrapped = {use.ref for use in (*outer.uses, *outer.passages)}
-
-    def onward(use: Use) -> list[Ref]:
-        return [] if use.consumer is wrapping.call.value or use.ref in wrapped else _same_layer(use)
-
-    starts = [*_holders(wrapping.inner), *opened]
-    past = (use for start in starts for use in uses.follow(start, onward).uses if use.ref not in wrapped)
-    through = [use for use in outer.uses if not _opening(use)]
-    return Ways(through, list(dict.fromkeys(past)), not all(map(_is_kept, outer.escapes)))
+def _always_opens(opening: Ref, wrapping: Wrapping) -> bool:
+    """`net.module if is_wrapped else net` is bare either way, if that test tells whether `net` is wrapped."""
+    theirs = wrapping.call.value.guards()
+    return callee_name(opening) == "getattr" or any(
+        guard.taken
+        and (
+            callee_name(guard.test) in ("isinstance", "hasattr")
+            or any(each.taken and constants.is_same_expression(each.test, guard.test) for each in theirs)
+        )
+        for guard in opening.value.guards()[-1:]
+    )
 
 
 def _is_kept(escape: Ref) -> bool:
@@ -107,4 +127,7 @@ def _opening(use: Use) -> Attr | Call | None:
     taker = None if use.wrapping else use.consumer
     if isinstance(taker, Attr):
         return taker if taker.name == "module" else None
-    return taker if isinstance(taker, Call) and use.passed_to and taker.name.startswith("unwrap") else None
+    if not (isinstance(taker, Call) and use.passed_to):
+        return None
+    is_lookup = callee_name(taker) == "getattr" and getattr(taker.argument(1), "value", None) == "module"
+    return taker if is_lookup or taker.name.startswith("unwrap") else None

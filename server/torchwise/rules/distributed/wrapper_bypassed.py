@@ -60,10 +60,12 @@ def wrapper_bypassed(call: Call) -> Iterator[Finding]:
     for wrapping in wrappings.wrappings(Ref(call)):
         if not (callee_name(call) or kinds.is_module(wrapping.inner)):
             continue
-        ways = wrappings.ways(wrapping)
+        ways = wrappings.Ways(wrapping)
+        if ways.escapes or any(map(_may_train, ways.through)):
+            continue
         passes = (each for use in ways.past if (each := wrappings.running_call(use)) and _trains(each, wrapping))
         bare = next(passes, None)
-        if bare is None or ways.escapes or any(map(_may_train, ways.through)) or _shares_by_hand(call, bare.value):
+        if bare is None or _shares_by_hand(call, bare.value):
             continue
         is_here = bare.value.function.module is call.function.module
         yield Finding(
@@ -84,16 +86,13 @@ def _trains(run: Ref, wrapping: Wrapping) -> bool:
         return False  # the model's own code, which runs inside the wrapper
     if not (_is_whole_model(run, call, wrapping) or model_runs.passes(run)) or not conditions.may_run(run):
         return False
-    is_recorded = grad_mode.grad_mode(run).mode is not grad_mode.Mode.OFF
-    return (
-        is_recorded
-        and fate(run).backward is not None
-        and trainable.weights(wrapping.inner) is not trainable.Weights.NONE
-    )
+    if grad_mode.grad_mode(run).mode is grad_mode.Mode.OFF or fate(run).backward is None:
+        return False
+    return trainable.weights(wrapping.inner) is not trainable.Weights.NONE
 
 
 def _is_whole_model(run: Ref, call: Call, wrapping: Wrapping) -> bool:
-    return call.name == "forward" or objects.may_be_same(run.at(call.func), wrapping.inner)
+    return call.receiver is None or call.name == "forward" or objects.may_be_same(run.at(call.func), wrapping.inner)
 
 
 def _may_train(use: Use) -> bool:

@@ -52,7 +52,7 @@ def adapter_misuse(call: Call) -> Iterator[Finding]:
     if not _injects(call) or roles.is_test(call.function):
         return
     for wrapping in wrappings.wrappings(Ref(call)):
-        ways = wrappings.ways(wrapping)
+        ways = Ways(wrapping)
         removals = [
             use.ref.at(each) for use in ways.through if (each := use.method_call) and each.name in spec.REMOVER_NAMES
         ]

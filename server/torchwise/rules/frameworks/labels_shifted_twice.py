@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
+from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Op, Read, Value
 from torchwise.flow.resolve import classes, constants, containers, objects, roles, sources, uses
 from torchwise.flow.resolve.library_objects import library_class
-from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.resolve.names import callee_name, is_mentioned, resolve
 from torchwise.flow.tensors import samples
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec import frameworks as spec
@@ -51,12 +52,12 @@ def labels_shifted_twice(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the checkpoint is one of the few decoders that do not shift, such as BART's, and is loaded by an Auto class.
     """
-    if not ({LABELS, "**", "train_dataset"} & call.keywords.keys() or call.name == "Trainer") or not is_mentioned(
-        "transformers"
-    ):
+    may_matter = call.name == "Trainer" or not call.keywords.keys().isdisjoint((LABELS, "**", "train_dataset"))
+    if not (may_matter and is_mentioned("transformers") and is_mentioned(LABELS)):
         return
     ref = Ref(call)
-    pairs = _in_trainer(ref, call) if library_class(ref) == TRAINER else _in_call(ref, call)
+    is_trainer = isinstance(resolve(call.func), str | Class) and library_class(ref) == TRAINER
+    pairs = _in_trainer(ref, call) if is_trainer else _in_call(ref, call)
     shifted = next(filter(None, (_shifted(*pair) for pair in pairs)), None)
     if shifted and not roles.is_test(call.function):
         yield Finding(

@@ -8,6 +8,8 @@ TRAINER, FABRIC = "lightning.Trainer", "lightning.Fabric"
 ACCUMULATION_KEYWORD = "accumulate_grad_batches"
 #: Given a metric, these compute and reset it at the end of an epoch.
 LOGGING_METHODS = ("log", "log_dict")
+#: From this release on, `fit` leaves each submodule in the mode that it finds.
+KEEPS_MODES_SINCE = (2, 2)
 
 _STRATEGY = "lightning.Strategy"
 _FABRIC = r"lightning\.Fabric\."
@@ -46,7 +48,7 @@ LIBRARY = Library(
         rf"{_FABRIC}(?:save|rank_zero_first)": Collective(),
         r"lightning\.LightningModule\.all_gather": Collective(group=1),
         r"lightning\.LightningModule\.(?:log|log_dict)": Collective(only_with="sync_dist"),
-        r"lightning\.Trainer\.save_checkpoint": Collective(),
+        r"lightning\.Trainer\.save_checkpoint": Collective(since=(2, 0)),
     },
     gathers={r"lightning\.(?:Fabric|LightningModule)\.all_gather": Gather(unless="sync_grads")},
     syncing_wrappers=[rf"{_FABRIC}(?:setup|setup_module)"],

@@ -39,6 +39,7 @@ LIBRARY = Library(
             Collective()
         ),
         rf"{_DIST}optim\.ZeroRedundancyOptimizer\.consolidate_state_dict": Collective(),
+        r"\.full_tensor": Collective(),
     },
     gathers={rf"{_DIST}(?:all_gather|all_gather_into_tensor)": Gather(fills=True)},
     syncing_wrappers=[_DDP, _FSDP],

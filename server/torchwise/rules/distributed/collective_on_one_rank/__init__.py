@@ -11,7 +11,6 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Branch, Call, Value
 from torchwise.flow.resolve import roles
 from torchwise.flow.resolve.library_objects import member_name
-from torchwise.flow.resolve.names import is_mentioned
 from torchwise.rules.distributed.collective_on_one_rank.collectives import Reach, may_lead_to_collective, reached
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec import frameworks as spec
@@ -51,7 +50,7 @@ def collective_on_one_rank(scope: Branch | Function) -> Iterator[Finding]:
     When the other ranks make the matching call in another file. One in the `else`, or under the opposite test in the
     same file, is seen. A call with a process group is not reported.
     """
-    if not any(map(is_mentioned, spec.PARALLEL_WORDS)):
+    if not ranks.has_ranks():
         return
     if isinstance(scope, Function):
         cause = next(filter(_is_one_rank_decorator, scope.body.decorators), None)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import libcst as cst
 
 from torchwise.flow.control import nesting, ranks
 from torchwise.flow.control.ranks import Side
+from torchwise.flow.control.versions import version_of
 from torchwise.flow.ir.inquiry import Ref, current
 from torchwise.flow.ir.values import Call, Const, Handler
-from torchwise.flow.resolve import activations, calls, constants, library_objects, objects, sources
+from torchwise.flow.resolve import activations, calls, library_objects, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, qualified_name
 from torchwise.spec import frameworks as spec
 from torchwise.spec.library import Collective
@@ -63,8 +65,9 @@ def _is_collective(ref: Ref) -> bool:
     assert isinstance(call, Call)
     if call.function.module.renames.get(call.name, call.name) not in spec.COLLECTIVE_NAMES:
         return False
-    found = spec.collective(library_objects.api_name(ref))
-    if found is None:
+    name = library_objects.api_name(ref) or f".{call.name}"
+    found = spec.collective(name)
+    if found is None or (found.since and version_of(name.partition(".")[0]) < found.since):
         return False
     if found.only_with and not library_objects.is_on(ref, found.only_with):
         return False
@@ -74,23 +77,23 @@ def _is_collective(ref: Ref) -> bool:
 
 
 def _is_for_all(ref: Ref, call: Call, found: Collective) -> bool:
-    holders = (
-        library_objects.settings(ref.at(call.receiver), found.made_without)
-        if call.receiver and found.made_without
-        else ()
-    )
-    if not all(map(constants.truth, holders)):
-        return False
+    for made in objects.objects(ref.at(call.receiver)) if call.receiver and found.made_without else ():
+        if isinstance(made.value, Call) and not _syncs_with_all(made, made.value, found.made_without):
+            return False
     group = call.argument(found.group, "group") or call.keywords.get("process_group")
-    made = sources.local_sources(ref.at(group)) if group else ()
-    is_world = (isinstance(each.value, Const) or qualified_name(each).endswith(".WORLD") for each in made)
+    groups = sources.local_sources(ref.at(group)) if group else ()
+    is_world = (isinstance(each.value, Const) or qualified_name(each).endswith(".WORLD") for each in groups)
     return all(is_world) and not (found.group is not None and call.has_unpacking)
+
+
+def _syncs_with_all(made: Ref, maker: Call, switch: str) -> bool:
+    return bool(library_objects.is_on(made, switch, by_default=True)) and "process_group" not in maker.keywords
 
 
 def _is_sharded(ref: Ref, call: Call) -> bool:
     model = call.argument(0, "model")
     for made in objects.objects(ref.at(model)) if model else ():
         takers = (use.passed_to for use in activations.module_uses(made).uses)
-        if any(each and spec.shards_model(callee_name(each)) for each in takers):
+        if any(each and spec.shards_model(callee_name(each)) for each in chain([made.value], takers)):
             return True
     return False

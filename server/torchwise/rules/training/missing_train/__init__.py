@@ -8,19 +8,20 @@ from torchwise.flow.autograd import grad_mode
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.control import nesting, paths, timeline
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Call, Const, Read, Value
+from torchwise.flow.ir.values import Call, Read, Value
 from torchwise.flow.models import modes
+from torchwise.flow.models.mode_layers import ModeLayer
 from torchwise.flow.models.modes import Mode
-from torchwise.flow.resolve import constants, sources
-from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve.names import is_mentioned
 from torchwise.flow.training import events, model_runs, ownership
 from torchwise.flow.training.events import Action, Event
 from torchwise.flow.training.model_runs import Run
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.frameworks import injects_adapter, lacks_dropout, loads_with_dropout
+from torchwise.rules.training.missing_train import pretrained
+from torchwise.spec.library import DROPOUT
 
 
-@rule(Severity.WARNING, needs={"backward", "step", "zero_grad", "eval", "loss"}, fixes=["train"])
+@rule(Severity.WARNING, needs={"backward", "step", "zero_grad", "eval", "loss", "training_step"}, fixes=["train"])
 def missing_train(call: Call) -> Iterator[Finding]:
     """Training goes on in the eval mode that an evaluation, or `from_pretrained`, left behind.
 
@@ -29,7 +30,7 @@ def missing_train(call: Call) -> Iterator[Finding]:
     dropout is off, and batch norm uses running statistics that it no longer updates.
 
     The `from_pretrained` of transformers returns a model in eval mode, so a hand-written loop fine-tunes it without
-    dropout. Architectures that have none, such as Llama, are not reported.
+    dropout, as does Lightning's `fit` since 2.2. Architectures that have none, such as Llama, are not reported.
 
     ## Example
     ```python
@@ -67,6 +68,13 @@ def missing_train(call: Call) -> Iterator[Finding]:
     """
     if modes.is_switch(call):
         yield from _not_restored(call)
+    elif part := pretrained.left_by_trainer(call):
+        yield Finding(
+            call,
+            f"The model of {quote(part.loading)} is in eval mode, and `fit` leaves it so: "
+            "it is trained without dropout; call its `train()`",
+            related=[Related(part.loading, "It loads in eval mode")],
+        )
     elif (fault := _fault(call)) and not _is_helpers_fault(*fault):
         run, switch = fault
         model = quote(model_runs.model_of(call))
@@ -105,38 +113,27 @@ def _not_restored(switch: Call) -> Iterator[Finding]:
 @fact(on_cycle=None)
 def _fault(call: Ref) -> tuple[Run, Ref] | None:
     """A pass that trains, and the `eval()` that is still in force there."""
-    for run in filter(_records, model_runs.runs(call)) if model_runs.is_outer_call(call.value) else ():
+    if not model_runs.is_outer_call(call.value):
+        return None
+    for run in filter(_records, model_runs.runs(call)):
         reached = modes.last_settings(run.module)
         switches = [each.at for each in reached.of(Mode.EVAL) if not each.is_creation]
         is_possible = switches and not reached.of(None) and _is_trained(run)
         if is_possible and (switch := next((each for each in switches if _is_left_over(each, run)), None)):
             return run, switch
-        if (loading := _loaded_for_evaluation(run.module)) and _is_trained(run):
+        if (loading := pretrained.loaded_for_evaluation(run.module)) and _is_trained(run):
             return run, loading
+    return _fault_of_part(call)
+
+
+def _fault_of_part(call: Ref) -> tuple[Run, Ref] | None:
+    for site in nesting.contexts(call) if is_mentioned("from_pretrained") and model_runs.passes(call) else ():
+        for forward, module in model_runs.passes(site):
+            if part := pretrained.left_in_own_model(forward, module):
+                run = Run(site, forward, part.module, ModeLayer(DROPOUT, part.loading.value))
+                if _records(run) and _is_trained(run):
+                    return run, part.loading
     return None
-
-
-def _loaded_for_evaluation(module: Ref) -> Ref | None:
-    """The call that has loaded a model with dropout, if nothing has set its mode since. An adapter leaves it so."""
-    reached = modes.last_settings(module)
-    is_untouched = not reached.is_unseen and all(each.is_creation for each in reached.settings)
-    is_made_here = isinstance(module.value, Call) and bool(callee_name(module))
-    for made in [module] if is_made_here else [each.at for each in reached.settings if is_untouched]:
-        call, name = made.value, callee_name(made)
-        assert isinstance(call, Call)
-        if injects_adapter(name) and (base := call.argument(0, "model")):
-            return _loaded_for_evaluation(made.at(base))
-        if loads_with_dropout(name) and not _lacks_dropout(made, call, name):
-            return made
-    return None
-
-
-def _lacks_dropout(made: Ref, call: Call, name: str) -> bool:
-    """By its class or its checkpoint's name, or because the call sets a rate to zero."""
-    checkpoints = [each.value for given in call.args[:1] for each in sources.sources(made.at(given))]
-    names = [name, *(str(each.value) for each in checkpoints if isinstance(each, Const))]
-    rates = (made.at(each) for keyword, each in call.keywords.items() if "drop" in keyword)
-    return any(map(lacks_dropout, names)) or any(constants.truth(each) is False for each in rates)
 
 
 def _records(run: Run) -> bool:

@@ -27,14 +27,7 @@ class IdleStep(NamedTuple):
 
 def idle_steps(call: Ref) -> Iterator[IdleStep]:
     """An optimizer's step, for each chain of callers in which it follows a loss but no backward pass."""
-    for step, watch in repetition.turns(call, Action.CLEAR):
-        nearest = watch._replace(optimizer=None).last(step.at, Action.BACKWARD, Action.STEP, Action.CLEAR)
-        if step.subject is None or nearest.of(Action.BACKWARD) or closure_of(step) or not conditions.may_run(step.at):
-            continue
-        others = watch._replace(accepts=partial(_may_serve, step))
-        before = others.last(step.at, Action.BACKWARD, Action.OVERWRITE, Action.CLEAR)
-        if before.of(Action.BACKWARD, Action.OVERWRITE) or not (before.of(Action.CLEAR) or watch.loop):
-            continue
+    for step, watch, before in _steps_without_gradients(call):
         loss = last_loss(_turn_before(step.at, watch))
         # Unseen code that runs before the loss exists cannot have differentiated it.
         unseen = [each.at for each in before.of(Action.UNSEEN)]
@@ -56,9 +49,21 @@ def lacks_backward(forward: Ref) -> bool:
             return True
         loops = nesting.loops_around(ref)
         steps = Gradients(None, loops[0] if loops else None).next(ref, Action.STEP, Action.BACKWARD).of(Action.STEP)
-        if any(any(idle_steps(each.at)) for each in steps):
+        if any(any(_steps_without_gradients(each.at)) for each in steps):
             return True
     return False
+
+
+def _steps_without_gradients(call: Ref) -> Iterator[tuple[Event, Gradients, Nearest]]:
+    """No backward pass that we can see has run for them."""
+    for step, watch in repetition.turns(call, Action.CLEAR):
+        nearest = watch._replace(optimizer=None).last(step.at, Action.BACKWARD, Action.STEP, Action.CLEAR)
+        if step.subject is None or nearest.of(Action.BACKWARD) or closure_of(step) or not conditions.may_run(step.at):
+            continue
+        others = watch._replace(accepts=partial(_may_serve, step))
+        before = others.last(step.at, Action.BACKWARD, Action.OVERWRITE, Action.CLEAR)
+        if not before.of(Action.BACKWARD, Action.OVERWRITE) and (before.of(Action.CLEAR) or watch.loop):
+            yield step, watch, before
 
 
 def _turn_before(step: Ref, watch: Gradients) -> Iterator[Ref]:
@@ -96,7 +101,9 @@ def _is_left_out(loss: Ref, step: Event) -> bool:
     if found.backward:
         return timeline.is_before(Ref(step.at.value), found.backward)
     is_kept = all(isinstance(each.value, Return) for each in found.escapes)
-    is_unseen = any(getattr(each.value, "name", "") != "update" for each in found.unseen)
+    site = nesting.site_beside(step.at, loss)
+    early = (each for each in found.unseen if not (site and timeline.is_before(Ref(site.value), each)))
+    is_unseen = any(getattr(each.value, "name", "") != "update" for each in early)
     between = (each.value for each in timeline.calls_between(loss, step.at))
     return is_kept and not (found.is_inspected or is_unseen or any(map(_may_differentiate, between)))
 

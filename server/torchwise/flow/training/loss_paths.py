@@ -111,11 +111,17 @@ def _earlier(ref: Ref) -> Iterator[Ref]:
         yield from (each.value for each in containers.entries(ref))
     elif not selects_indices(value):
         yield from (earlier := sources.upstream(ref))
-        is_kept = isinstance(value, Attr) and value.name in spec.ATTACHED_ATTRIBUTES
         if isinstance(value, Attr | Item | Part | Element) and ref in earlier:
-            yield from [ref.at(value.base)] if is_kept or not isinstance(value, Attr) else ()
+            yield from [ref.at(value.base)] if not isinstance(value, Attr) or _keeps_graph(ref, value) else ()
         elif isinstance(value, Name):
             yield from _written_into(ref, value)
+
+
+def _keeps_graph(ref: Ref, read: Attr) -> bool:
+    """It is a view of a tensor, or a field of a model's output."""
+    assigned = [each.value for each in getattr(read.base, "definitions", ()) if each]
+    is_field = read.name not in spec.DETACHED_ATTRIBUTES and any(called(ref.at(each)) for each in assigned)
+    return is_field or read.name in spec.ATTACHED_ATTRIBUTES
 
 
 def _operands(ref: Ref, call: Call) -> Sequence[Ref]:

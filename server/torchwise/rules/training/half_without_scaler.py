@@ -3,13 +3,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from torchwise.flow.control import nesting
+from torchwise.flow.control import nesting, timeline
 from torchwise.flow.devices.autocast import cuda_autocast
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Value, With
 from torchwise.flow.models import trainable
 from torchwise.flow.models.trainable import Weights
-from torchwise.flow.resolve import calls, constants, roles, sources
+from torchwise.flow.resolve import calls, classes, constants, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.training import loss_paths
 from torchwise.flow.training.events import Action, Event, occurrences
@@ -72,7 +72,7 @@ def _unscaled(backward: Event) -> Finding | None:
         return None
     for run, module in loss_paths.passes_to(backward.subject):
         context = None if loss_paths.loss_name(run) else _half_autocast(run)
-        if context and trainable.weights(module) is not Weights.NONE:
+        if context and _belongs_to(run, backward.at) and trainable.weights(module) is not Weights.NONE:
             steps = Gradients().next(backward.at, Action.STEP).only(Action.STEP)
             if steps and not any(each.scaler for each in steps):
                 return Finding(
@@ -83,6 +83,12 @@ def _unscaled(backward: Event) -> Finding | None:
                     witnesses=[run],
                 )
     return None
+
+
+def _belongs_to(run: Ref, backward: Ref) -> bool:
+    """An attribute may also hold what the method of another subclass has computed."""
+    ours, theirs = (nesting.sites(each)[-1].value.function.owner for each in (backward, run))
+    return timeline.is_related(run, backward) or (ours is not None and theirs in classes.lineage(ours))
 
 
 def _may_scale(site: Ref) -> bool:

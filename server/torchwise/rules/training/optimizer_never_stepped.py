@@ -110,7 +110,10 @@ def _is_optimizer(cleared: Ref) -> bool:
 
 
 def _may_step(step: Ref) -> bool:
-    return isinstance(step.value, Call) and "step" in step.value.name and action(step) is not Action.SCHEDULE
+    """An environment's `step` takes an action."""
+    call, found = step.value, action(step)
+    is_alike = isinstance(call, Call) and "step" in call.name and (call.is_discarded or not call.arguments)
+    return found is Action.STEP or (found is None and is_alike)
 
 
 def _serves(backward: Event, optimizer: Ref) -> bool:
@@ -133,11 +136,17 @@ def _has_rival(optimizer: Ref, module: Ref) -> bool:
 
 
 def _may_use_gradients(steps: list[Ref]) -> bool:
-    """The passes may be run to read the gradients, or to time them."""
+    """The passes may be run to read the gradients or to time them, or a `step` is named and not called."""
     functions = dict.fromkeys(each.value.function for each in steps)
     is_hooked = any(each.module.mentioning(word) for each in functions for word in GRADIENT_HOOKS)
     is_timed = any(callee_name(each) == "torch.cuda.synchronize" for each in steps)
-    return is_hooked or is_timed or any(each.body.attributes_named("grad") for each in functions)
+    is_named = any(
+        getattr(read.parent, "func", None) is not read
+        for each in functions
+        for read in each.body.attributes_named("step")
+        if read.is_discarded or isinstance(read.parent, Call)
+    )
+    return is_hooked or is_timed or is_named or any(each.body.attributes_named("grad") for each in functions)
 
 
 def _never_used(made: Ref, named: Value) -> Iterator[Finding]:

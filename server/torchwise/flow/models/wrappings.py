@@ -24,10 +24,11 @@ class Wrapping(NamedTuple):
 class Ways:
     """Where a wrapper and its model go."""
 
-    def __init__(self, wrapping: Wrapping) -> None:
+    def __init__(self, wrapping: Wrapping, *, is_parallel: bool) -> None:
+        """`.module` and `unwrap_model` take off only a wrapper that `is_parallel`. Any other stays on."""
         self._wrapping = wrapping
-        self._outer = uses.follow(wrapping.outer, _same_layer)
-        self._opened = [use.ref.at(inner) for use in self._outer.uses if (inner := _opening(use))]
+        self._outer = uses.follow(wrapping.outer, _same_layer if is_parallel else _same_model)
+        self._opened = [use.ref.at(inner) for use in self._outer.uses if is_parallel and (inner := _opening(use))]
         certain = (uses.follow(each, _same_layer) for each in self._opened if _always_opens(each, wrapping))
         self._bare = {use.ref for found in certain for use in (*found.uses, *found.passages)}
         #: The uses of the wrapper.
@@ -120,6 +121,10 @@ def _same_layer(use: Use) -> list[Ref]:
         for each in results
         if not isinstance(each, Attr) and objects.unwrapped(use.ref.at(each)) == use.ref
     ]
+
+
+def _same_model(use: Use) -> list[Ref]:
+    return [use.ref.at(inner)] if (inner := _opening(use)) else _same_layer(use)
 
 
 def _opening(use: Use) -> Attr | Call | None:

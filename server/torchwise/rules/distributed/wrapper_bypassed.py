@@ -60,7 +60,7 @@ def wrapper_bypassed(call: Call) -> Iterator[Finding]:
     for wrapping in wrappings.wrappings(Ref(call)):
         if not (callee_name(call) or kinds.is_module(wrapping.inner)):
             continue
-        ways = wrappings.Ways(wrapping)
+        ways = wrappings.Ways(wrapping, is_parallel=True)
         if ways.escapes or any(map(_may_train, ways.through)):
             continue
         passes = (each for use in ways.past if (each := wrappings.running_call(use)) and _trains(each, wrapping))

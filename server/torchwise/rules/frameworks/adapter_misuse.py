@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Store, Value, With
+from torchwise.flow.ir.values import Call, Element, Item, Store, Value, With
 from torchwise.flow.models import wrappings
 from torchwise.flow.models.wrappings import Ways, Wrapping
-from torchwise.flow.resolve import objects, roles
+from torchwise.flow.resolve import objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -52,7 +52,7 @@ def adapter_misuse(call: Call) -> Iterator[Finding]:
     if not _injects(call) or roles.is_test(call.function):
         return
     for wrapping in wrappings.wrappings(Ref(call)):
-        ways = Ways(wrapping)
+        ways = Ways(wrapping, is_parallel=False)
         removals = [
             use.ref.at(each) for use in ways.through if (each := use.method_call) and each.name in spec.REMOVER_NAMES
         ]
@@ -92,6 +92,8 @@ def _is_only(use: Use, wrapping: Wrapping) -> bool:
 
 def _repeats_on_one_model(wrapping: Wrapping) -> bool:
     made = objects.objects(wrapping.inner)
+    if len(made) != 1 or any(isinstance(each.value, Element | Item) for each in sources.trail(wrapping.inner)):
+        return False  # each turn may take another model
     return any(
         getattr(loop, "repeats", False)
         and all(isinstance(each.value, Call) and not nesting.is_inside(each, Ref(loop)) for each in made)

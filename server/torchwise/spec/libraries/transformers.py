@@ -34,7 +34,9 @@ LIBRARY = Library(
     mode_layers={rf"{_IN}(?:{_WITH_DROPOUT}){_HEADS}": DROPOUT},
     start_in_eval_mode=[r"transformers\.[\w.]+\.from_pretrained"],
     load_with_dropout=[r"transformers\.[\w.]+\.from_pretrained"],
-    without_dropout=[r"(?i:.*(?:llama|mi[sx]tral|qwen|gemma|olmo|deepseek|smollm|pythia|clip|dinov2|\bvit).*)"],
+    without_dropout=[
+        r"(?i:.*(?:llama|mi[sx]tral|qwen|gemma|olmo|deepseek|smol|pythia|bloom|llava|idefics|clip|dinov2|\bvit).*)"
+    ],
     shift_labels=[
         rf"{_IN}(?!TF|Flax|{_NOT_SHIFTING}|\w+Assistant)(?:\w+ForCausalLM|(?:GPT2|OpenAIGPT|CTRL|Bert)LMHeadModel){_MADE}"
     ],

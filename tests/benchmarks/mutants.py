@@ -30,6 +30,7 @@ CAUGHT_BY = {
 }
 FACTORIES = {"zeros", "ones", "empty", "full", "arange", "rand", "randn", "randint", "eye", "linspace", "tensor"}
 PER_PROJECT = 3
+FILES_AROUND = 3
 
 
 class Mutant(NamedTuple):
@@ -66,11 +67,17 @@ def main():
 
 def _is_caught(kind, mutant, environment):
     workspace = Setup(environment, Choice(CAUGHT_BY[kind])).workspace()
-    before = len(workspace.check(mutant.path))
+    paths = [mutant.path, *(_files_around(workspace, mutant.path) if kind == "eval" else ())]
+    before = sum(len(workspace.check(path)) for path in paths)
     workspace.set_text(mutant.path, workspace.module(mutant.path).document.edited([mutant.edit]))
-    after = len(workspace.check(mutant.path))
+    after = sum(len(workspace.check(path)) for path in paths)
     workspace.installed.close()
     return after > before
+
+
+def _files_around(workspace, path):
+    """A mode is reported where the model runs, which may be in a file that imports this one."""
+    return [each for each in workspace.files(path).mentioning(Path(path).stem) if each != path][:FILES_AROUND]
 
 
 def _mutants_in(project):

@@ -11,7 +11,7 @@ from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.derived import Proxy
 from torchwise.flow.ir.inquiry import Frame, Ref, fact
 from torchwise.flow.ir.installed import is_installed
-from torchwise.flow.ir.values import Attr, Call, Defined, Element, Name, Param, Value
+from torchwise.flow.ir.values import Attr, Call, Defined, Element, Item, Name, Param, Value
 from torchwise.flow.resolve import classes, containers, installed, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
@@ -37,10 +37,23 @@ def callees(ref: Ref) -> Sequence[Frame]:
 def helpers_called(ref: Ref) -> Sequence[Frame]:
     """The project's functions, methods and constructors that a call names. A Module's call is not among them."""
     call = ref.value
-    if not (isinstance(call, Call) and call.name):
+    if not isinstance(call, Call):
+        return ()
+    if _picks_function(ref, call.func):
+        return callees(ref)
+    if not call.name:
         return ()
     is_named = is_defined_in_project(call.name) or not isinstance(resolve(call.func), str | None)
     return [frame for frame in callees(ref) if frame.function.name != "forward"] if is_named else ()
+
+
+def _picks_function(ref: Ref, func: Value) -> bool:
+    """`steps[name]`, directly or through a variable, where all entries are the project's functions."""
+    given = [each.value for each in func.definitions if each] if isinstance(func, Name) else [func]
+    if not any(isinstance(each, Item) for each in given):
+        return False
+    found = [each.value for each in sources.local_sources(ref.at(func))]
+    return bool(found) and all(isinstance(each, Defined) and isinstance(each.target, Function) for each in found)
 
 
 def enter(function: Function, call: Call | None, caller: Frame | None, receiver: Ref | None) -> Frame:

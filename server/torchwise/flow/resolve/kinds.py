@@ -35,6 +35,7 @@ from torchwise.spec.names import (
     returns_one_tensor,
 )
 from torchwise.spec.pytorch import library_results
+from torchwise.spec.pytorch.modes import mode_dependent_layers
 from torchwise.spec.tables.operations import OPERATIONS, TENSOR_METHODS, Operation, Result
 
 Kinds = frozenset[Kind]
@@ -207,6 +208,8 @@ def _library_result(ref: Ref, call: Call, name: str) -> Kind:
         summed = kind(element_of(ref.at(call.args[0])))
         return summed if summed in (Kind.TENSOR, Kind.NUMBER) else Kind.UNKNOWN
     made = kind_made_by(name)
+    if made is Kind.UNKNOWN and mode_dependent_layers(name):
+        return Kind.MODULE
     if made is Kind.UNKNOWN and call.args and library_results.keeps_tensor(name):
         return Kind.TENSOR if is_tensor(ref.at(call.args[0])) else made
     if made is Kind.UNKNOWN and "." in name and not name.startswith("torch."):

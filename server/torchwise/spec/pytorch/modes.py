@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from torchwise.spec.libraries import declared, matcher
 from torchwise.spec.library import BATCH_NORM as BATCH_NORM
@@ -41,8 +42,12 @@ _NAMED_WITH_BATCH_NORM = re.compile(
 builds_by_name = matcher(lambda each: each.builders_by_name)
 starts_in_eval_mode = matcher(lambda each: each.start_in_eval_mode)
 
+#: Libraries' functions that put weights into the Module that they are given.
+LOAD_INTO_ARGUMENT = frozenset({"load_checkpoint", "load_model", "load_pretrained", "resume_checkpoint"})
 #: Besides the bystanders of every kind of state.
-KEEP_THE_MODE = frozenset({"prepare", "setup", "setup_module", "initialize", "backward", "update", "update_parameters"})
+KEEP_THE_MODE = LOAD_INTO_ARGUMENT | frozenset(
+    {"prepare", "setup", "setup_module", "initialize", "backward", "update", "update_parameters"}
+)
 #: We know the layers of the models that these make.
 KNOWN_LIBRARIES = ("torch.nn.", "torchvision.", "timm.")
 #: Holds all the dropout of the published models that have no batch norm.
@@ -59,6 +64,7 @@ def dropout_rate(dotted: str) -> Rate | None:
     return next((rate for pattern, rate in _RATES if pattern.match(dotted)), None)
 
 
+@lru_cache(maxsize=4096)
 def mode_dependent_layers(dotted: str) -> str | None:
     """What makes every instance of a library's layer or model depend on its mode."""
     return next((layers for pattern, layers in _ALWAYS if pattern.match(dotted)), None)

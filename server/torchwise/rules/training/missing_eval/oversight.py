@@ -6,6 +6,7 @@ from torchwise.flow.autograd import grad_mode
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.control import handing, nesting, paths
 from torchwise.flow.control.object_state import Setting
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Const, Op
 from torchwise.flow.models import modes
@@ -15,7 +16,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events, loaders
 from torchwise.flow.training.model_runs import Run
 from torchwise.rules.training.missing_eval import purpose
-from torchwise.spec.pytorch.modes import is_always_pretrained
+from torchwise.spec.pytorch.modes import LOAD_INTO_ARGUMENT, is_always_pretrained
 
 _LOSS_ENDINGS = ("_loss", "cross_entropy", "_with_logits")
 
@@ -45,14 +46,23 @@ def left_by_other_method(run: Run) -> Setting[Mode] | None:
     model, function = run.module.value, run.site.value.function
     if not (function.owner and run.forward == run.site and isinstance(model, Attr) and objects.is_self(model.base)):
         return None
-    if run.site.frame or function.mentions("eval") or function.mentions("train") or not _runs_over_dataset(run.site):
+    if run.site.frame or _may_switch(function, model) or not _runs_over_dataset(run.site):
         return None
-    is_driven = set(classes.library_bases(function.owner)) - {"object"}
+    is_driven = set(classes.library_bases(function.owner)) - {"object", "abc.ABC"}
     if is_driven or any(each.function.mentions("eval") for each in callers.callers(function).possible):
         return None
     uses = (getattr(read.parent, "parent", None) for read in attributes.self_reads([function.owner], model.name))
     switches = {each.name: each for each in uses if isinstance(each, Call) and modes.is_switch(each)}
     return Setting(Mode.TRAIN, Ref(switches["train"])) if len(switches) == 2 else None
+
+
+def _may_switch(function: Function, model: Attr) -> bool:
+    """It speaks of a mode, other than to switch another model of its object."""
+    reads = (read for word in ("eval", "train") if function.mentions(word) for read in function.body.reads_of(word))
+    holders = (read.base if isinstance(read, Attr) else None for read in reads)
+    return not all(
+        isinstance(each, Attr) and objects.is_self(each.base) and each.name != model.name for each in holders
+    )
 
 
 def _has_learned(run: Run, setting: Setting[Mode]) -> bool:
@@ -75,6 +85,8 @@ def _teaches(step: Ref, module: Ref) -> bool:
     call = step.value
     if isinstance(call, Call) and call.name == "load_state_dict" and call.receiver:
         return handing.reaches(step.at(call.receiver), module) is not False
+    if isinstance(call, Call) and call.name in LOAD_INTO_ARGUMENT and handing.is_given(module, step):
+        return True
     return events.is_training(step)
 
 

@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchwise.flow.ir.definitions import Class
+from torchwise.flow.ir.inquiry import Ref
+from torchwise.flow.ir.values import Call
+from torchwise.flow.resolve import attributes, classes
+from torchwise.flow.tensors.python_types import proof, targets
+from torchwise.rules.modules.broken_protocol import datasets, special_methods
+from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.rules.wording import described, origin_of
+from torchwise.spec.pytorch import python_types as table
+
+
+@rule(Severity.ERROR, fixes=["respell"])
+def broken_protocol(subject: Class | Call) -> Iterator[Finding]:
+    """A Module or a dataset lacks a method that torch calls, or gives samples that cannot be batched.
+
+    ## Why it matters
+    Python accepts a method called `foward` or `_init_`, and a `forward` that is indented into the constructor. The
+    failure comes later and elsewhere: as NotImplementedError, as an optimizer with no parameters, or as a missing
+    attribute. A `ModuleList` has no `forward` at all.
+
+    A DataLoader needs `__getitem__` and, without a sampler, `__len__`. Its default collation stacks tensors, arrays and
+    numbers, and raises on a PIL image, None or an object of your own, as when a dataset gets no `transform`.
+
+    ## Example
+    ```python
+    class Net(nn.Module):
+        def foward(self, x):
+            return x.relu()
+    ```
+
+    ## Instead
+    ```python
+    class Net(nn.Module):
+        def forward(self, x):
+            return x.relu()
+    ```
+
+    ## Fix
+    Respells the method. That is unsafe, since code that never ran then does.
+
+    ## When to ignore
+    When the method is attached from another package at run time.
+    """
+    if isinstance(subject, Class):
+        yield from special_methods.misplaced(subject)
+    elif (found := _without_forward(subject) or datasets.fault(subject)) and proof.must_run_as_written(Ref(subject)):
+        yield found
+
+
+def _without_forward(call: Call) -> Finding | None:
+    found = targets.called(call)
+    if not found or found[0].name == table.CLASS:
+        return None
+    typed, cls = found[0], found[0].cls
+    if (targets.base_of(cls) if cls else typed.name) not in (table.MODULE, *table.HOLDERS):
+        return None
+    if cls and (not all(targets.inherits(cls, each) for each in ("forward", "__call__")) or _is_excused(cls)):
+        return None
+    modules = [call.function.module, typed.origin.value.function.module, *([cls.module] if cls else [])]
+    if not proof.is_callee_proven(Ref(call)) or proof.is_supplied("forward", modules):
+        return None
+    advice = "; loop over its layers, or use `nn.Sequential`" if typed.name.endswith("ModuleList") else ""
+    message = f"{quote(call.func)} is {described(typed)}, which has no `forward`{advice}"
+    return Finding(call, message, [Related(cls, "It is defined here", False) if cls else origin_of(typed)])
+
+
+def _is_excused(cls: Class) -> bool:
+    """It may get a `forward` at run time, or the class itself is reported."""
+    is_assigned = attributes.assignments(classes.lineage(cls), "forward") or proof.sets_any_attribute(cls)
+    return bool(is_assigned) or not proof.is_settled(cls) or special_methods.stand_in(cls, "forward") is not None

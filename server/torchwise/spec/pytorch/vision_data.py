@@ -1,0 +1,40 @@
+"""What torchvision's datasets hold, and what the first version of its transforms take and give."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchwise.spec.pytorch.python_types import ARRAY, IMAGE, TENSOR
+
+_PACKAGE = "torchvision.transforms."
+COMPOSE = f"{_PACKAGE}Compose"
+
+#: A sample is a PIL image and a label. The value is the position of `transform`.
+LABELLED_IMAGES = {
+    **{f"torchvision.datasets.{name}": 2 for name in ("MNIST", "FashionMNIST", "KMNIST", "CIFAR10", "CIFAR100")},
+    "torchvision.datasets.ImageFolder": 1,
+}
+DATASETS = "torchvision.datasets."
+#: With one of these a sample may be something else.
+SAMPLE_OPTIONS = frozenset({"loader", "target_transform"})
+
+
+class Transform(NamedTuple):
+    takes: frozenset[str]
+    #: None for the type that it is given.
+    gives: str | None = None
+
+
+_ON_PICTURES = """
+    Resize CenterCrop RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip RandomRotation RandomAffine
+    ColorJitter Grayscale Pad
+"""
+TRANSFORMS = {
+    f"{_PACKAGE}ToTensor": Transform(frozenset({IMAGE, ARRAY}), TENSOR),
+    f"{_PACKAGE}PILToTensor": Transform(frozenset({IMAGE}), TENSOR),
+    f"{_PACKAGE}ToPILImage": Transform(frozenset({TENSOR, ARRAY}), IMAGE),
+    f"{_PACKAGE}Normalize": Transform(frozenset({TENSOR}), TENSOR),
+    **{_PACKAGE + name: Transform(frozenset({IMAGE, TENSOR})) for name in _ON_PICTURES.split()},
+}
+#: In the notation of the generated signatures.
+SIGNATURES = {COMPOSE: "transforms", f"{_PACKAGE}ToTensor": "-", f"{_PACKAGE}Normalize": "mean std inplace="}

@@ -9,9 +9,9 @@ from torchwise.flow.autograd.fate import selects_indices
 from torchwise.flow.autograd.grad_mode import Mode, local_grad_mode
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref, current, fact
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Part, Store
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Param, Part, Store
 from torchwise.flow.models.model_calls import called_module
-from torchwise.flow.resolve import calls, containers, layers, objects, roles, sources
+from torchwise.flow.resolve import calls, classes, containers, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.pytorch import autograd as spec
 from torchwise.spec.training_stack import LOSS_NAMES
@@ -29,7 +29,7 @@ def gradient_path(loss: Ref) -> Sequence[Ref]:
         found.append(ref)
         for each in _earlier(ref):
             outside = [*_model_calls_around(each)[depth:], each][0]
-            if outside not in seen:
+            if outside not in seen and not _is_in_sibling(outside, loss):
                 seen.add(outside)
                 pending.append(outside)
     return found
@@ -92,6 +92,16 @@ def _model_calls_around(ref: Ref) -> list[Ref]:
     """Outermost first."""
     frames = (site.frame for site in reversed(nesting.sites(ref)) if site.value.function.name == "forward")
     return [Ref(each.call, each.caller) for each in frames if each and each.call and roles.module_class(each.function)]
+
+
+def _is_in_sibling(ref: Ref, start: Ref) -> bool:
+    """Through a base class, `self` has led to a subclass other than the one that we started in."""
+    ours, theirs = start.value.function.owner, ref.value.function.owner
+    receiver = ref.frame and ref.frame.receiver
+    if not (ours and theirs) or ours is theirs or (receiver and not isinstance(receiver.value, Param)):
+        return False
+    first, second = classes.lineage(ours), classes.lineage(theirs)
+    return theirs not in first and ours not in second and not set(first).isdisjoint(second)
 
 
 def _is_unrecorded(ref: Ref) -> bool:

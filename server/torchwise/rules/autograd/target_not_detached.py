@@ -6,6 +6,7 @@ from itertools import islice, permutations
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.flow.autograd import nodes
+from torchwise.flow.autograd.graph import State, graph
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Const, Op, Return
 from torchwise.flow.models import trainable
@@ -95,7 +96,7 @@ def _compared(ref: Ref) -> Sequence[Ref]:
 def _finding(prediction: Ref, target: Ref, start: Call | Return) -> Finding | None:
     predicted = loss_paths.passes_to(prediction)
     for run, module in _bootstraps(target) if predicted else ():
-        if run in gradient_path(prediction) or any(_bootstraps(prediction)):
+        if run in gradient_path(prediction) or any(_bootstraps(prediction)) or graph(target).state is State.NONE:
             continue
         if any(ownership.is_same(module, other) for _, other in predicted):
             harm = "each step also pulls the target towards the prediction"

@@ -3,7 +3,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.flow.control.object_state import Setting
-from torchwise.flow.ir.inquiry import Ref, fact
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import Call
 from torchwise.flow.models import modes
 from torchwise.flow.models.modes import Mode
@@ -19,7 +20,7 @@ _WORDS |= {"data", "detach", "tolist", "argmax", "max", "topk", "softmax", "sigm
 _WORDS |= {"cross_entropy", "nll_loss", "mse_loss", "train"}
 
 
-@rule(Severity.WARNING, needs=_WORDS, fixes=["eval", "eval-and-restore"])
+@rule(Severity.WARNING, needs={*_WORDS, "return"}, fixes=["eval", "eval-and-restore"])
 def missing_eval(call: Call) -> Iterator[Finding]:
     """A model with dropout or batch norm is evaluated in train mode.
 
@@ -55,7 +56,7 @@ def missing_eval(call: Call) -> Iterator[Finding]:
     For Monte Carlo dropout or test-time adaptation. Calling `train()` for the evaluation says that you mean it, and
     silences the rule, unless the results are then scored as in an ordinary validation.
     """
-    fault = _fault(call)
+    fault = _fault(call) if model_runs.may_run_model(call) and _may_evaluate(call.function) else None
     if fault is None or any(_fault(each) for each in model_runs.stretch(call) if each.order < call.order):
         return
     run, setting = fault
@@ -73,6 +74,14 @@ def missing_eval(call: Call) -> Iterator[Finding]:
         fixes=[repair.switch_to_eval(call, run)],
         severity=Severity.HINT if oversight.is_asked_for(run, setting) or purpose.is_never_read(call) else None,
     )
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _may_evaluate(function: Function) -> bool:
+    """By its own words, or as a helper that returns the output in a file which turns autograd off."""
+    if function.is_module_level or any(map(function.mentions, _WORDS)):
+        return True
+    return any(map(function.module.mentioning, ("no_grad", "inference_mode")))
 
 
 @fact(on_cycle=None)

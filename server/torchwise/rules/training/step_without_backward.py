@@ -13,7 +13,7 @@ from torchwise.flow.training.idle_losses import idle_steps
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
-@rule(Severity.WARNING, on={"step"}, fixes=["insert"], yields_to=["zero-grad-discards-gradients"])
+@rule(Severity.WARNING, on={"step"}, fixes=["insert"])
 def step_without_backward(call: Call) -> Iterator[Finding]:
     """A loss is computed and the optimizer steps, with no backward pass in between.
 

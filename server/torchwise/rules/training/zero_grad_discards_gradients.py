@@ -17,7 +17,7 @@ from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 
 
-@rule(Severity.WARNING, on={"zero_grad"}, fixes=["move"])
+@rule(Severity.WARNING, on={"zero_grad"}, fixes=["move"], yields_to=["step-without-backward"])
 def zero_grad_discards_gradients(call: Call) -> Iterator[Finding]:
     """Gradients are cleared after a backward pass, before the step that should apply them.
 

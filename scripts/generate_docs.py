@@ -1,15 +1,21 @@
-"""Writes `docs/rules/` from the rules' docstrings, and the table in `docs/proofs.md` from the proofs."""
+"""Writes what is derived from the rules and the settings.
+
+That is `docs/rules/`, the table in `docs/proofs.md`, the settings' schema, and the rule names in the extension's manifest.
+"""
 
 from __future__ import annotations
 
+import json
 import re
 from itertools import groupby
 from pathlib import Path
 
 from torchwise.engine.catalogue import catalogue
+from torchwise.project.schema import selectors, settings_schema
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
+CLIENT = ROOT / "client-vscode"
 TABLE_MARK = "<!-- The rest is written by scripts/generate_docs.py -->\n"
 
 
@@ -28,7 +34,17 @@ def generated_files() -> dict[Path, str]:
         **{DOCS / "rules" / f"{name}.md": entry.markdown for name, entry in catalogue().items()},
         DOCS / "rules" / "README.md": _index(),
         DOCS / "proofs.md": proofs + TABLE_MARK + _gpu_runs() + _proof_table(),
+        **editor_files(),
     }
+
+
+def editor_files() -> dict[Path, str]:
+    manifest, names = json.loads((CLIENT / "package.json").read_text(encoding="utf-8")), selectors()
+    for key in ("select", "extendSelect", "ignore"):
+        setting = manifest["contributes"]["configuration"]["properties"][f"torchwise.{key}"]
+        setting["items"] = {"type": "string", "enum": list(names), "enumDescriptions": list(names.values())}
+    contents = {CLIENT / "package.json": manifest, CLIENT / "torchwise.schema.json": settings_schema()}
+    return {path: json.dumps(content, indent=2, ensure_ascii=False) + "\n" for path, content in contents.items()}
 
 
 def _index() -> str:

@@ -59,6 +59,7 @@ def bundle(target: str) -> None:
     folder = CLIENT / "bundled"
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "server" / "torchwise", folder / "torchwise", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "examples" / "train.py", folder / "example.py")
     wheels = [wheel for library in PURE_LIBRARIES for wheel in _wheels(library, PYTHONS[0], ("any",))]
     libcst = OLDER_LIBCST.get(target, LIBCST)
     for wheel in (*wheels, *(wheel for python in PYTHONS for wheel in _wheels(libcst, python, TARGETS[target]))):

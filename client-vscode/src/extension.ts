@@ -1,8 +1,10 @@
 /** The extension holds no analysis: it starts the server and wires up commands and settings. */
 
 import * as vscode from "vscode";
+import { openExample, RulePages, SHOW_RULE } from "./pages";
 import { onInterpreterChange } from "./python";
 import { Server } from "./server";
+import { completeSettingsFiles } from "./settingsFiles";
 
 let running: Server | undefined;
 
@@ -11,7 +13,8 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
   const status = vscode.languages.createLanguageStatusItem("torchwise", { language: "python" });
   status.name = "torchwise";
   status.command = { title: "Show Log", command: "torchwise.showLog" };
-  const server = (running = new Server(context.asAbsolutePath("launch.py"), log, status));
+  const pages = new RulePages();
+  const server = (running = new Server(context.asAbsolutePath("launch.py"), log, status, pages));
 
   const followInterpreter = async () => {
     const subscription = await onInterpreterChange(() => void server.restart());
@@ -20,6 +23,9 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
   context.subscriptions.push(
     log,
     status,
+    completeSettingsFiles(),
+    vscode.commands.registerCommand(SHOW_RULE, (rule: string) => pages.show(rule)),
+    vscode.commands.registerCommand("torchwise.openExample", () => openExample(context.extensionUri)),
     vscode.commands.registerCommand("torchwise.restart", () => server.restart()),
     vscode.commands.registerCommand("torchwise.checkWorkspace", () => server.checkWorkspace()),
     vscode.commands.registerCommand("torchwise.showLog", () => {

@@ -13,17 +13,18 @@ const NAMES = ["python3", "python", "python3.14", "python3.13", "python3.12", "p
 
 export interface Pythons {
   runtime: string;
-  /** May be too old to be the runtime. */
+  /** May be too old to be the runtime, or of another architecture. */
   project: string;
 }
 
 export async function findPythons(launcher: string, log: vscode.LogOutputChannel): Promise<Pythons | undefined> {
   const chosen = fromSetting() ?? (await fromPythonExtension());
   for (const runtime of new Set([...(chosen ? [chosen] : []), ...onPath()])) {
-    if (await canRunServer(runtime, launcher)) {
+    const obstacle = await probe(runtime, launcher);
+    if (!obstacle) {
       return { runtime, project: chosen ?? runtime };
     }
-    log.info(`${runtime} cannot run the server`);
+    log.info(`${runtime} cannot run the server: ${obstacle}`);
   }
   return undefined;
 }
@@ -70,11 +71,12 @@ function firstFolder(): vscode.WorkspaceFolder | undefined {
   return vscode.workspace.workspaceFolders?.[0];
 }
 
-function canRunServer(python: string, launcher: string): Promise<boolean> {
+/** Why this Python cannot run the server, if it cannot. */
+function probe(python: string, launcher: string): Promise<string | undefined> {
   const options = { cwd: path.dirname(launcher), timeout: 20_000 };
   return new Promise((resolve) => {
-    execFile(python, [...ISOLATED, launcher, "--probe"], options, (error) => {
-      resolve(!error);
+    execFile(python, [...ISOLATED, launcher, "--probe"], options, (error, _, stderr) => {
+      resolve(error ? stderr.trim() || error.message : undefined);
     });
   });
 }

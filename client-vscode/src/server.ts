@@ -8,10 +8,12 @@ import {
   LanguageClient,
   State,
 } from "vscode-languageclient/node";
+import type { RulePages } from "./pages";
 import { findPythons, ISOLATED, type Pythons } from "./python";
 
 const NO_PYTHON =
-  "torchwise needs Python 3.10 to 3.14 and found none. Install one, or name it in the setting torchwise.interpreter.";
+  `torchwise needs Python 3.10 to 3.14 for ${process.arch} and found none. ` +
+  "Install one, or name it in the setting torchwise.interpreter.";
 
 export class Server {
   private client: LanguageClient | undefined;
@@ -23,6 +25,7 @@ export class Server {
     private readonly launcher: string,
     private readonly log: vscode.LogOutputChannel,
     private readonly status: vscode.LanguageStatusItem,
+    private readonly pages: RulePages,
   ) {}
 
   restart(): Promise<void> {
@@ -71,6 +74,11 @@ export class Server {
         documentSelector: [{ language: "python" }],
         initializationOptions: () => this.settings(),
         outputChannel: this.log,
+        middleware: {
+          handleDiagnostics: (uri, diagnostics, next) => {
+            next(uri, this.pages.relink(diagnostics));
+          },
+        },
       },
     );
     this.client.onDidChangeState(({ newState }) => {

@@ -10,24 +10,39 @@ import pytest
 from tests.editors.vscode import Installation, wait_until
 from tests.support.commands import empty_environment
 from tests.support.projects import REPOSITORY
-from tests.support.samples import DROPPED, EMPTIES, EMPTIES_FIXED, notebook, write_files
+from tests.support.samples import DROPPED, EMPTIES, EMPTIES_FIXED, install_package, notebook, write_files
 
 # They share one build of the extension, so they run in one process.
 pytestmark = pytest.mark.xdist_group("vscode")
 
 
+#: conda-forge's build of Microsoft's Python extension.
+PYTHON_EXTENSION = "vscode-python=2023.14.0"
+
+
 @pytest.fixture(scope="module")
-def vscode(need, tmp_path_factory):
-    launcher, chromium, npm, home = (
-        need("code-server"),
-        need("chromium"),
-        need("npm"),
-        tmp_path_factory.mktemp("vscode"),
-    )
+def install(need, tmp_path_factory):
+    launcher, chromium, npm, out = need("code-server"), need("chromium"), need("npm"), tmp_path_factory.mktemp("vsix")
     if not (REPOSITORY / "node_modules").exists():
         subprocess.run([npm, "ci"], cwd=REPOSITORY, check=True)
-    subprocess.run([sys.executable, REPOSITORY / "scripts/package_extension.py", "--out", home], check=True)
-    return Installation(launcher, chromium, next(home.glob("*.vsix")), home)
+    subprocess.run([sys.executable, REPOSITORY / "scripts/package_extension.py", "--out", out], check=True)
+    (vsix,) = out.glob("*.vsix")
+    return lambda *others: Installation(launcher, chromium, vsix, tmp_path_factory.mktemp("vscode"), others)
+
+
+@pytest.fixture(scope="module")
+def vscode(install):
+    return install()
+
+
+@pytest.fixture
+def python_extension(need):
+    prefix = REPOSITORY / ".tools/extensions"
+    folder = prefix / "share/code-server/extensions"
+    if not folder.exists():
+        flags = ["--quiet", "--yes", "--no-deps", "--channel", "conda-forge", "--prefix", prefix]
+        subprocess.run([need("micromamba"), "create", *flags, PYTHON_EXTENSION], check=True)
+    return next(folder.glob("ms-python.*"))
 
 
 @pytest.fixture
@@ -122,9 +137,11 @@ def test_problems_outlast_a_preview_follow_the_disk_and_ignore_a_git_diff(vscode
         assert rows.count() == 3
 
 
-def test_squiggles_stay_while_a_line_is_typed(vscode, bare_path, tmp_path):
+def test_squiggles_stay_while_a_line_is_typed_and_an_unfit_python_is_passed_over(vscode, bare_path, tmp_path):
+    unfit = write_files(tmp_path / "unfit", {"python3": f"#!/bin/sh\necho $4 >> {tmp_path}/asked\nexit 1\n"})
+    (unfit / "python3").chmod(0o755)
     loop = "import torch\nfor step in range(3):\n    x = torch.ones(2)\n    x.to('cuda')\n    print(x)\n    "
-    with vscode.window(write_files(tmp_path / "project", {"a.py": loop}), bare_path) as window:
+    with vscode.window(write_files(tmp_path / "project", {"a.py": loop}), f"{unfit}:{bare_path}") as window:
         window.open("a.py")
         window.see(".squiggly-warning")
         window.page.keyboard.press("Control+End")
@@ -132,6 +149,82 @@ def test_squiggles_stay_while_a_line_is_typed(vscode, bare_path, tmp_path):
             window.page.keyboard.type(key)
             window.page.wait_for_timeout(150)
             assert window.page.locator(".squiggly-warning").count() == 1, key
+    assert (tmp_path / "asked").read_text() == "--probe\n"
+
+
+def test_a_new_users_first_steps_beside_the_python_extension(install, python_extension, bare_path, tmp_path):
+    chosen, site = empty_environment(tmp_path / "chosen")
+    install_package(site, "pictures", "import torch\ndef load() -> torch.Tensor: ...\n")
+    files = {
+        "a.py": EMPTIES + DROPPED,
+        "b.py": "import pictures\nimage = pictures.load()\nimage.to('cuda')\nprint(image)\n",
+        "pyproject.toml": '[project]\nname = "a"\n\n[tool.torchwise]\n',
+    }
+    project = write_files(tmp_path / "project", files)
+    settings = {
+        "torchwise.ignore": ["performance", "missing-evil"],
+        "python.defaultInterpreterPath": f"{bare_path}/python",
+        "python.languageServer": "None",
+        "python.experiments.enabled": False,
+        "editor.wordBasedSuggestions": "off",
+        "editor.autoClosingBrackets": "never",
+        "editor.autoClosingQuotes": "never",
+        "editor.autoIndent": "none",
+    }
+    with install(python_extension).window(project, bare_path, settings) as window:
+        page = window.page
+        window.open("a.py")
+        window.see(".notification-list-item-message", "missing-evil")
+        window.see(".squiggly-warning")
+        assert page.locator(".squiggly-hint").count() == 0
+        window.command("Notifications: Clear All Notifications")
+
+        window.hover("x.|to(", "discarded-result")
+        page.locator(".monaco-hover:visible a.code-link").click()
+        preview = page.frame_locator("iframe.webview").frame_locator("#active-frame")
+        preview.locator("h2", has_text="Why it matters").wait_for()
+        window.screenshot("rule-page")
+        window.command("View: Close All Editors")
+
+        window.open("b.py")
+        window.see(".view-line", "pictures")
+        assert page.locator(".squiggly-warning").count() == 0
+        window.command("Python: Select Interpreter")
+        window.pick("Enter interpreter path")
+        page.locator(".quick-input-box input[placeholder^='Enter path']").fill(str(chosen))
+        page.keyboard.press("Enter")
+        window.see(".squiggly-warning")
+        window.screenshot("interpreter")
+
+        window.open("pyproject.toml")
+        window.click("[tool.|torchwise]")
+        page.keyboard.press("Control+End")
+        window.complete("extend-s", "extend-select")
+        window.complete(' = [\n"api", "cat-in', "cat-in-loop")
+        window.complete('"]\nseverity = { discarded-r', "discarded-result")
+        window.complete(" = err", "error")
+        page.keyboard.type(" }\nfail_on = 1\n")
+        window.save_until(project / "pyproject.toml", lambda text: "fail_on" in text)
+        window.see(".squiggly-error")
+        window.screenshot("pyproject")
+        written = 'extend-select = [\n"api", "cat-in-loop"]\nseverity = { discarded-result = "error" }\n'
+        assert written in (project / "pyproject.toml").read_text()
+
+        window.command("Notifications: Clear All Notifications")
+        window.command("Preferences: Open User Settings")
+        page.keyboard.type("@id:torchwise.ignore")
+        page.locator(".setting-item-list", has_text="missing-evil").get_by_text("Add Item").click()
+        page.locator(".setting-item-list select option", has_text="missing-no-grad").wait_for(state="attached")
+        window.screenshot("setting")
+        page.keyboard.press("Escape")
+        window.command("View: Close All Editors")
+
+        window.command("Welcome: Open Walkthrough")
+        window.pick("Get Started with torchwise")
+        page.locator(".getting-started-step .monaco-button", has_text="Open Example").click()
+        window.see(".view-line", "class Classifier")
+        window.see(".squiggly-warning")
+        window.screenshot("walkthrough")
 
 
 def test_restricted_mode_works_and_never_runs_the_workspaces_interpreter(vscode, bare_path, tmp_path):

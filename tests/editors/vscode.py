@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -21,7 +22,10 @@ _SETTINGS = {
     "workbench.colorTheme": "Default Dark Modern",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.tips.enabled": False,
+    "workbench.welcomePage.walkthroughs.openOnInstall": False,
     "chat.disableAIFeatures": True,
+    "telemetry.telemetryLevel": "off",
+    "telemetry.enableTelemetry": False,
     "security.workspace.trust.startupPrompt": "never",
     "editor.minimap.enabled": False,
     "editor.stickyScroll.enabled": False,
@@ -46,9 +50,11 @@ _FIND_TEXT = """(text) => {
 
 
 class Installation:
-    """code-server with our extension, under one folder."""
+    """code-server with our extension and the unpacked `others`, under one folder."""
 
-    def __init__(self, launcher, chromium, vsix, home):
+    def __init__(self, launcher, chromium, vsix, home, others=()):
+        for other in others:
+            shutil.copytree(other, home / "extensions" / other.name, symlinks=True)
         prefix = Path(launcher).parents[1]
         self._command = [prefix / "bin/node", prefix / "share/code-server/out/node/entry.js"]
         self._command += ["--extensions-dir", home / "extensions"]
@@ -132,8 +138,18 @@ class Window:
 
     def command(self, title):
         self.page.keyboard.press("F1")
-        self.page.locator(".quick-input-box input").fill(f">{title}")
+        self.pick(title, typed=f">{title}")
+
+    def pick(self, title, typed=None):
+        self.page.locator(".quick-input-box input").fill(typed or title)
         self.see(".quick-input-list .monaco-list-row.focused", title)
+        self.page.keyboard.press("Enter")
+
+    def complete(self, typed, wanted):
+        """Types some text, and takes the suggestion that then leads the list."""
+        self.page.keyboard.type(typed)
+        self.page.keyboard.press("Control+Space")
+        self.see(".suggest-widget.visible .monaco-list-row.focused", wanted)
         self.page.keyboard.press("Enter")
 
     def screenshot(self, name):

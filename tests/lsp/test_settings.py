@@ -78,9 +78,7 @@ def test_a_mistyped_name_in_the_editors_settings_costs_only_itself(tmp_path):
         assert editor.codes(editor.open(tmp_path / "a.py", EMPTIES + DROPPED), BOTH[1:])
         select, extend, ignore = _complaints(editor)
         assert "`nonsense`" in select and "must be a list" in extend
-        assert (
-            "`torchwise.ignore`: Unknown rule or group `discarded-reslut`. Did you mean `discarded-result`?" in ignore
-        )
+        assert "`discarded-reslut`. Did you mean `discarded-result`? (setting `torchwise.ignore`)" in ignore
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def _selectors(value: object, key: str, complain: Callable[[str], None]) -> tupl
         try:
             expand(name)
         except UnknownNameError as error:
-            complain(f"In the editor's setting `torchwise.{key}`: {error}")
+            complain(f"{error} (setting `torchwise.{key}`)")
         else:
             known.append(name)
     return tuple(known)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Defined, Value
-from torchwise.syntax.units import Unit
+from torchwise.flow.ir.values import Defined, Statement, Value
+from torchwise.syntax.units import NO_NODE, Unit
 
 #: About this many short statements share an inquiry, since they tend to ask the same questions.
 _SHORT_STATEMENTS = 8
@@ -25,11 +25,12 @@ class Scope(NamedTuple):
     def units(self) -> Sequence[Unit]:
         return self.statements if self.root.is_module_level else self.root.units
 
-    def subjects(self) -> Iterator[Value | Function | Class]:
+    def subjects(self) -> Iterator[Value | Statement | Function | Class]:
         functions = self.root.with_nested()
         if self.root.is_module_level:
             values = self.root.module.top_level.values_in(self.statements) if self.statements else []
             yield from values if self.statements else [self.root]
+            yield from dict.fromkeys(each.statement for each in values if _is_outermost(each.statement))
             targets = (each.target for each in values if isinstance(each, Defined))
             nested = (each.scope if isinstance(each, Class) else each for each in targets)
             functions = (inner for each in nested for inner in each.with_nested())
@@ -50,6 +51,11 @@ def scopes_of(module: Module) -> list[Scope]:
         last = member if isinstance(member, Unit) else None
     code, *functions = module.roots
     return [Scope(code), *(Scope(code, tuple(group)) for group in groups), *map(Scope, functions)]
+
+
+def _is_outermost(statement: Statement) -> bool:
+    """Unlike the one that stands for a module's definitions."""
+    return statement.parent is None and statement.node is not NO_NODE
 
 
 def _part(first: Unit, second: Unit) -> bool:

@@ -11,13 +11,16 @@ from torchwise.engine.catalogue import catalogue
 from torchwise.engine.checker import Checker
 from torchwise.engine.diagnostics import Location
 from torchwise.explain import hints
+from torchwise.explain.assignments import bindings_in, shape_hint
 from torchwise.explain.hover import explain_value, explain_word
 from torchwise.fixes.expressions import name_place
-from torchwise.flow.ir.budgets import Budget
-from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.allowance import attempt
+from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import TooComplexError, inquire
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Value
+from torchwise.flow.ir.values import Call, Defined, Value
+from torchwise.flow.tensors.tracing.machine import Machine
+from torchwise.flow.tensors.tracing.runs import observe
 from torchwise.syntax.units import Place, Unit
 from torchwise.text.document import Span
 
@@ -56,17 +59,29 @@ def hover_at(checker: Checker, module: Module, where: Span) -> Hover | None:
 
 
 def inlay_hints(checker: Checker, module: Module, where: Span) -> Iterator[InlayHint]:
-    roots = (root for unit, root in _units_in(module, where) if not hints.TRIGGERS.isdisjoint(unit.words))
-    for root in dict.fromkeys(roots):
-        found = []
-        with inquire(checker.program, module) as inquiry:
-            for call in (call for inner in root.with_nested() for call in inner.body.calls):
-                inquiry.budget = Budget.STEPS.limit
-                with suppress(TooComplexError):
-                    found += [(call.place.span, hint)] if (hint := hints.hint_for(call)) else []
-        for span, (label, tooltip) in found:
-            if span.cell == where.cell and where.start <= span.end <= where.end:
-                yield InlayHint(Location(module.document, span), label, tooltip)
+    found: list[tuple[Place, str, str]] = []
+    with inquire(checker.program, module):
+        values, machine = code_in(module, list(_units_in(module, where)))
+        found += filter(None, (shape_hint(each, machine) for each in bindings_in(values)))
+        calls = (each for each in values if isinstance(each, Call) and each.name in hints.TRIGGERS)
+        found[:0] = [(call.place, *hint) for call in calls if (hint := attempt(hints.hint_for, call, None))]
+    for place, label, tooltip in found:
+        if (span := place.span).cell == where.cell and where.start <= span.end <= where.end:
+            yield InlayHint(Location(module.document, span), label, tooltip)
+
+
+def code_in(module: Module, units: Sequence[tuple[Unit, Function]]) -> tuple[list[Value], Machine]:
+    """The values in some units, and a trace that has been through them."""
+    values = [each for unit, root in units if root.is_module_level for each in module.top_level.values_in([unit])]
+    statements = [each.statement for each in values if each.statement.parent is None]
+    written = (each.target for each in values if isinstance(each, Defined))
+    nested = [
+        scope for each in written if (scope := each.scope if isinstance(each, Class) else each).root is module.code
+    ]
+    roots = dict.fromkeys([*nested, *(root for _, root in units if not root.is_module_level)])
+    functions = [inner for root in roots for inner in root.with_nested()]
+    values += (each for function in functions for each in function.body.values)
+    return values, observe(module, statements, functions)
 
 
 def _units_in(module: Module, span: Span) -> Iterator[tuple[Unit, Function]]:

@@ -13,9 +13,9 @@ Text = Sequence[str | Place]
 _LONGEST_CODE = 50
 
 
-def code(text: str) -> str:
+def code(text: str, longest: int = _LONGEST_CODE) -> str:
     """The user's text as a code span, inside which nothing is Markdown."""
     line = " ".join(text.split())
-    line = line if len(line) <= _LONGEST_CODE else f"{line[: _LONGEST_CODE - 1]}…"
+    line = line if len(line) <= longest else f"{line[: longest - 1]}…"
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     return f"{fence}{line}{fence}" if fence == "`" else f"{fence} {line} {fence}"

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from torchwise.explain import libraries
 from torchwise.explain.markdown import Text, code
-from torchwise.explain.variables import device_phrase
+from torchwise.explain.variables import device_phrase, trace
 from torchwise.flow.autograd.graph import is_attached
-from torchwise.flow.devices import device_of
+from torchwise.flow.devices import device_of, may_be_on_gpu
 from torchwise.flow.ir.values import Attr, Call, Name, Value
 from torchwise.flow.resolve import evidence, kinds, objects, roles
+from torchwise.flow.resolve.names import qualified_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import MODULE_CONVERSIONS
+from torchwise.spec.shapes.abstract import Tensor
+from torchwise.spec.shapes.promotion import CASTS, INTEGERS, dtype_named
 from torchwise.spec.tables.operations import TENSOR_METHODS, Operation, Result
 
 _ON_A_TENSOR = {
-    "item": "gives a Python number, so {x} must have exactly one element. It waits for the GPU and cuts the graph.",
-    "detach": "gives a tensor without the graph, on the same storage as {x}. It does not wait for the GPU.",
+    "item": "gives the one element of {x} as a Python number, which has no graph.",
+    "detach": "gives a tensor without the graph, on the same storage as {x}. It copies nothing.",
     "data": (
         "gives a tensor without the graph, on the same storage as {x}. Unlike with `.detach()`, autograd does not "
         "notice a change made through it, and may then compute wrong gradients."
@@ -52,6 +56,7 @@ _ZERO_GRAD = (
     "sets the `.grad` of the parameters that {x} owns to None. Otherwise `backward()` adds to the last gradients. "
     "Call it anywhere but between `backward()` and `step()`."
 )
+_LIMITS = {"float16": "Anything above 65504 becomes infinite.", "bfloat16": "It keeps two to three digits."}
 _EXPLAINED_WHEN_UNKNOWN = frozenset({"to", "cuda", "cpu", "item", "detach"})
 
 
@@ -59,14 +64,22 @@ def explain(member: Attr) -> Text | None:
     name, receiver = member.name, member.base
     if not (name in TENSOR_METHODS or name in _ON_A_MODULE or name == "data"):
         return None
+    if whole := libraries.explain(member):
+        return whole
     if any(cls.scope.body.final.get(name) for cls in objects.classes_of(receiver)):
         return None
     call = member.parent if isinstance(member.parent, Call) and member.parent.func is member else None
     kind = Kind.TENSOR if call and evidence.is_tensor_call(call) and name in _ON_A_TENSOR else Kind.UNKNOWN
     kind = known if (known := kinds.kind(receiver)) is not Kind.UNKNOWN else kind
+    if kind is Kind.UNKNOWN and isinstance(traced := trace(receiver)[1], Tensor) and not traced.is_array:
+        kind = Kind.TENSOR
     explainer = _EXPLAINERS.get(kind)
     body = explainer(member, call) if explainer else None
-    return [f"**{code(f'.{name}' if name == 'data' else f'.{name}()')}** {body}"] if body else None
+    return (
+        [f"**{code(f'.{name}' if name == 'data' else f'.{name}()')}** {body}", *libraries.note(member)]
+        if body
+        else None
+    )
 
 
 def _on_tensor(member: Attr, call: Call | None) -> str | None:
@@ -74,11 +87,12 @@ def _on_tensor(member: Attr, call: Call | None) -> str | None:
     if name in MODULE_CONVERSIONS:
         body = f"returns a copy, and {x} itself stays as it is{_assignment(member, call)}"
         body += " If there is nothing to change, it returns the same tensor."
-        body += " It waits for the GPU, and keeps the graph." if name == "cpu" else ""
+        body += _cast(member, call)
+        body += f"{_wait(member.base)} It keeps the graph." if name == "cpu" else ""
     elif name in _ON_A_TENSOR:
-        body = _ON_A_TENSOR[name].format(x=x)
+        body = _ON_A_TENSOR[name].format(x=x) + (_wait(member.base) if name == "item" else "")
     elif name in TENSOR_METHODS and (short := _from_table(TENSOR_METHODS[name], x)):
-        return f"on a **Tensor** {short}"
+        return f"on a **Tensor** {short}{_wait(member.base) if TENSOR_METHODS[name].syncs else ''}"
     else:
         return None
     return f"on a **Tensor** {body}{_state(member.base, with_graph=name not in MODULE_CONVERSIONS)}"
@@ -121,6 +135,21 @@ def _assignment(member: Attr, call: Call | None) -> str:
     return ", so the result must be assigned or used."
 
 
+def _wait(tensor: Value) -> str:
+    if may_be_on_gpu(tensor):
+        return " It waits for the GPU."
+    return "" if device_of(tensor).is_cpu else " On a GPU, it waits until the work before it is done."
+
+
+def _cast(member: Attr, call: Call | None) -> str:
+    named = (dtype_named(qualified_name(each)) for each in (call.arguments if call and member.name == "to" else ()))
+    dtype = CASTS.get(member.name) or next((each.name for each in named if each), None)
+    if dtype is None:
+        return ""
+    loss = "Fractions are cut off, and no gradient flows through it." if dtype in INTEGERS else _LIMITS.get(dtype, "")
+    return f" The result is {dtype}. {loss}".rstrip()
+
+
 def _state(tensor: Value, *, with_graph: bool) -> str:
     facts = [f"is {phrase}"] if (phrase := device_phrase(device_of(tensor))) and "device of" not in phrase else []
     facts += ["carries an autograd graph"] if with_graph and is_attached(tensor) else []
@@ -137,7 +166,6 @@ def _from_table(row: Operation, x: str) -> str | None:
     }.get(row.result)
     notes = [
         (row.result in (Result.NEW, Result.VIEW) and row.keeps_graph, "Gradients flow through it."),
-        (row.syncs, "It waits for the GPU."),
         (row.is_random, "It draws random numbers."),
     ]
     return outcome and " ".join([outcome, *(note for applies, note in notes if applies)])

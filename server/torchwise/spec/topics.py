@@ -24,6 +24,7 @@ class Topic(enum.Enum):
     SHARING = "share shared sharing tie tied tying"
     SHARDING = "rank shard shards sharded world replica replicas partition chunk"
     BATCH_SIZE = "batch-size bs"
+    PADDING = "pad padding"
     FREEZING = "freeze unfreeze requires-grad"
     LASTING_DROPOUT = (
         "monte-carlo mc mcdropout bayesian prenet pre-net always-on always-active always-apply always-applied "

@@ -6,18 +6,21 @@ import libcst as cst
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
-from torchwise.flow.ir.values import Attr, Call, Name, Op, Value
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.values import Attr, Call, Name, Op, Statement, Value
 from torchwise.flow.resolve import kinds, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import checks, purity, scalars
+from torchwise.rules.misfits import traced_besides
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.shapes import SHAPE_QUERIES
+from torchwise.spec.shapes.faults import Flaw
 from torchwise.spec.topics import Topic, suggests
 
 
 @rule(Severity.ERROR, on={"item"}, fixes=["tolist", "reduce"])
-def item_on_non_scalar(call: Call) -> Iterator[Finding]:
+def item_on_non_scalar(subject: Call | Function | Statement) -> Iterator[Finding]:
     """`.item()` is called on a tensor with several elements.
 
     ## Why it matters
@@ -42,6 +45,12 @@ def item_on_non_scalar(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the DataLoader's dataset has a single sample, so that its batches are smaller than they say.
     """
+    if isinstance(subject, Call):
+        return _by_its_sources(subject)
+    return traced_besides(subject, Flaw.ITEM, _by_its_sources, _fixes)
+
+
+def _by_its_sources(call: Call) -> Iterator[Finding]:
     if call.receiver is None or call.arguments:
         return
     origin = scalars.several_elements(call.receiver)

@@ -1,0 +1,151 @@
+"""Starts a trace: to find the faults in some code, or to see what its names hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from torchwise.flow.ir.allowance import attempt
+from torchwise.flow.ir.budgets import Budget
+from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import remembered
+from torchwise.flow.ir.source_files import Module
+from torchwise.flow.ir.values import Binding, Statement, Value
+from torchwise.flow.resolve import classes, roles
+from torchwise.flow.tensors.tracing import calling, instances, modules, script
+from torchwise.flow.tensors.tracing.machine import AFTER_ALL, Fault, Machine
+from torchwise.flow.tensors.tracing.objects import Arguments, Bound, Closure, Instance, Mutable, Scope
+from torchwise.spec.shapes.abstract import Many, Unknown
+from torchwise.syntax.units import Unit
+
+#: The steps for a program that starts at the top level, and for a function that is traced by itself.
+_PROGRAM, _FUNCTION = 3 * Budget.STEPS.limit, Budget.STEPS.limit // 5
+#: A function that holds none of these makes no shape, and combines none that others make.
+_WORDS = ("torch", "nn", "F", "np", "forward", "backward", "view", "reshape", "permute", "DataLoader", "eval", "main")
+
+
+@remembered(on_cycle=(), in_any_run=True)
+def faults_in(code: Function | Statement) -> Sequence[Fault]:
+    """Those of a top-level statement, or of a function whatever its arguments, with those in all that they call."""
+    if isinstance(code, Statement):
+        m = _machine(code.function.module)
+        m.steps = _PROGRAM
+        return attempt(partial(_faults_of_statement, m), code, ())
+    if not _is_worth_tracing(code):
+        return ()
+    m = Machine(code.module)
+    attempt(partial(_trace_alone, m), code, None)
+    return m.faults
+
+
+def observe(module: Module, statements: Iterable[Statement], functions: Sequence[Function]) -> Machine:
+    """Traces enough of a file for `Machine.seen` to hold the names in these statements and functions."""
+    m = Machine(module)
+    m.seen = {}
+    callers = _reaching(module, functions)
+    everything = (
+        (each.statement for each in module.top_level.values_in(_units(module))) if module.code in callers else ()
+    )
+    m.steps = 4 * _PROGRAM
+    for statement in dict.fromkeys([*(each for each in everything if each.parent is None), *statements]):
+        if statement is not module.code.body.entry.statement:
+            attempt(partial(script.trace_statement, m), statement, None)
+    _trace_lost(m)
+    for function in dict.fromkeys([*reversed(callers), *functions]):
+        m.settled |= m.entered
+        if function not in m.entered and not (function.is_module_level or function.body_of):
+            if function in functions or not function.owner or function.name == "forward":
+                attempt(partial(_trace_alone, m), function, None)
+                _trace_lost(m)
+    return m
+
+
+@remembered(on_cycle=None, in_any_run=True)
+def _machine(module: Module) -> Machine:
+    return Machine(module)
+
+
+def _units(module: Module) -> list[Unit]:
+    return [each for each in module.code.members or () if isinstance(each, Unit)] or []
+
+
+def _is_worth_tracing(function: Function) -> bool:
+    if function.is_module_level or function.name == "<lambda>" or not any(map(function.mentions, _WORDS)):
+        return False
+    if function.owner is None:
+        return True
+    # A constructor is traced with the methods that need it, and a helper with the `forward` that calls it.
+    is_helper = function.name != "forward" and roles.is_on_forward_path(function)
+    return not (is_helper or (function.name == "__init__" and classes.is_module_class(function.owner)))
+
+
+def _faults_of_statement(m: Machine, statement: Statement) -> Sequence[Fault]:
+    traced = script.trace_statement(m, statement)
+    with m.apart(statement.values[0].order if statement.values else 0) as faults:
+        for binding in (each for each in statement.values if isinstance(each, Binding)):
+            _try_out(m, binding, (traced.names or {}).get(binding.name))
+    return [*traced.faults, *faults]
+
+
+def _try_out(m: Machine, binding: Binding, held: Any) -> None:
+    """A Sequential that nothing calls yet must fit together, unless the program takes it apart."""
+    if isinstance(held, Instance) and held.base == modules.SEQUENTIAL and held.cls is None and held.made_at:
+        if binding.value in held.made_at.statement.values:
+            count = len(m.faults)
+            modules.forward(m, Scope(binding.function), held, Arguments([Unknown()]), held.made_at)
+            if m.faults[count:] and not all(map(_is_used_whole, binding.reads)):
+                del m.faults[count:]
+
+
+def _is_used_whole(read: Value) -> bool:
+    return getattr(read.parent, "func", None) is read or getattr(read.parent, "name", "") in modules.METHODS - {
+        "children"
+    } | {"parameters", "state_dict", "print"}
+
+
+def _trace_alone(m: Machine, function: Function) -> None:
+    m.steps, m.epoch, owner = _FUNCTION, AFTER_ALL, function.owner
+    is_bound = owner and not (function.is_decorated("staticmethod") or function.is_decorated("classmethod"))
+    receiver = []
+    if owner and is_bound:
+        receiver = [instances.blank(m, owner, None) if function.name == "__init__" else instances.supposed(m, owner)]
+    calling.enter(m, Closure(function), Arguments(receiver, has_more_args=True, has_more_kwargs=True), None)
+
+
+def _trace_lost(m: Machine) -> None:
+    """What has been seen in a function holds on every run only if the calls that we missed are counted in."""
+    known, m.steps = set[int](), max(m.steps, _PROGRAM)
+    unknown = Arguments(has_more_args=True, has_more_kwargs=True)
+    for held in m.lost:
+        if id(held) in known:
+            continue
+        known.add(id(held))
+        if isinstance(held, tuple | Many | Mutable):
+            m.lost += (
+                held if isinstance(held, tuple) else [held.item] if isinstance(held, Many) else m.state(held).values()
+            )
+        callee, given = (held.callee, unknown.after(*held.args)) if isinstance(held, Bound) else (held, unknown)
+        if isinstance(held, Instance) and held.cls and (own := classes.method(classes.lineage(held.cls), "forward")):
+            callee, given = Closure(own), unknown.after(held)
+        if isinstance(callee, Closure) and callee.function in m.entered and callee.function not in m.settled:
+            if id(callee.function) not in known or given.args:
+                known.add(id(callee.function))
+                if m.has_time:
+                    attempt(lambda each: calling.enter(m, each, given, None), callee, None)  # noqa: B023
+                else:
+                    m.seen = {
+                        value: each for value, each in (m.seen or {}).items() if value.function is not callee.function
+                    }
+    m.lost = []
+
+
+def _reaching(module: Module, functions: Sequence[Function]) -> list[Function]:
+    """The code of this file that may lead to the functions, nearest first, by the names that it mentions."""
+    found = list(dict.fromkeys(each.root for each in functions))
+    for function in found:
+        name = function.owner.name if function.owner else function.body_of.name if function.body_of else function.name
+        for root in module.mentioning(name) if len(found) < len(functions) + Budget.CALLERS.limit else ():
+            runner = classes.method([root.owner], "forward") if root.owner else None
+            found += [each for each in dict.fromkeys(filter(None, (root, runner))) if each not in found]
+    return found

@@ -1,0 +1,462 @@
+"""Operations that give the same values another shape, or join and split tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchwise.spec.shapes.abstract import Layer, Many, Tensor, Unknown
+from torchwise.spec.shapes.declaring import (
+    axes,
+    axis,
+    broadcast,
+    closed,
+    declare,
+    functional,
+    integer,
+    layer,
+    method,
+    misfit,
+    need_rank,
+    need_same,
+    op,
+    replaced,
+    size,
+    sizes,
+    tensor,
+    tensors,
+    unshaped,
+)
+from torchwise.spec.shapes.faults import Flaw, MisfitError, Setting, UnsureError
+from torchwise.spec.shapes.promotion import promoted, real
+from torchwise.spec.shapes.sizes import (
+    Dim,
+    Formula,
+    Role,
+    Size,
+    fresh,
+    may_be_short,
+    product,
+    quotient,
+    role_of,
+    usual,
+)
+
+_COLOURS = (3, 4)
+_SMALLEST_IMAGE = 8
+_MOST_PIECES = 64
+
+
+@op("reshape")
+@method("view")
+def reshape(input: Any, *given: Any, shape: Any = None, size: Any = None) -> Tensor:
+    x, asked = tensor(input), sizes(given or (shape or size,))
+    wanted = list(asked)
+    if x.is_open:
+        return x.arranged((fresh() if each == -1 else each for each in wanted), is_open=False)
+    total, rest = product(x.shape), product(each for each in wanted if each != -1)
+
+    def text() -> str:
+        return f"cannot arrange the {total} elements of {x.text} as {Tensor(asked).text}"
+
+    if wanted.count(-1) > 1 or rest == 0:
+        raise UnsureError
+    _need_any_batch(x, wanted)
+    if -1 not in wanted:
+        need_same(total, rest, text, x)
+    elif (missing := quotient(total, rest)) is not None:
+        at = wanted.index(-1)
+        wanted[at] = x.shape[0] if at == 0 and x.shape and missing == x.shape[0] else missing
+    else:
+        ours, theirs = usual(total), usual(rest)
+        if ours is not None and theirs and ours % theirs:
+            raise MisfitError(Flaw.SHAPE, text(), x, is_presumed=not isinstance(total + rest, int))
+        wanted[wanted.index(-1)] = fresh(usual=ours // theirs) if ours and theirs else fresh()
+    _need_same_order(x, asked, wanted)
+    result = x.arranged(wanted)
+    result.merged = x if len(wanted) == 2 < len(x.shape) else None
+    return result
+
+
+def _need_any_batch(x: Tensor, wanted: Sequence[Size]) -> None:
+    batch = x.shape[0] if x.shape else 1
+    is_full = bool(wanted) and role_of(batch) is Role.BATCH and may_be_short(batch) and usual(wanted[0]) == usual(batch)
+    # `x.view(32, -1)` may also mean 32 channels, if the tensor has them.
+    if is_full and not any(map(may_be_short, wanted)) and (wanted[0] not in x.shape[1:] or -1 not in wanted):
+        text = f"needs a full batch of {usual(batch)}, but the loader's last one can be short"
+        raise MisfitError(Flaw.FIXED_BATCH, text, x, setting=Setting(0, "", "size(0)"))
+
+
+def _need_same_order(x: Tensor, asked: Sequence[Size], wanted: Sequence[Size]) -> None:
+    """A size that comes through whole must keep its place among the elements."""
+    old, new = ([each for each in shape if each != 1] for shape in (x.shape, wanted))
+    is_image = len(old) in (3, 4) and _is_image(old[-3:]) and old != new and old[:-3] == new[:-3]
+    is_turned = is_image and new[-3:] in ([old[-1], *old[-3:-1]], [*old[-2:], old[-3]])
+    moved = (at for at, each in enumerate(asked) if each != 1 and _has_moved(x.shape, wanted, at, each))
+    if is_turned or (len(old) > 2 and next(moved, None) is not None):
+        text = f"turns {x.text} into {Tensor(tuple(wanted)).text} without moving any data, which scrambles it"
+        raise MisfitError(Flaw.SCRAMBLED, text, x, conversion=_permutation(x.shape, wanted))
+
+
+def _is_image(shape: Sequence[Size]) -> bool:
+    sides = shape[1:] if shape[0] in _COLOURS else shape[:2] if shape[2] in _COLOURS else [0]
+    return all(isinstance(each, Formula) or each >= _SMALLEST_IMAGE for each in sides)
+
+
+def _has_moved(old: Sequence[Size], new: Sequence[Size], at: int, size: Size) -> bool:
+    if not any(each is size if isinstance(size, Dim) else isinstance(size, Formula) and each == size for each in old):
+        return False
+    before, after = product(new[:at]), product(new[at + 1 :])
+    for place in (index for index, each in enumerate(old) if each == size):
+        earlier = product(old[:place])
+        is_shifted = earlier != before and (quotient(earlier, before) or quotient(before, earlier))
+        is_swapped = earlier != before and len(old) == len(new) and all(each in old for each in new)
+        if after == product(old[place + 1 :]) or not (is_shifted or is_swapped):
+            return False
+    return True
+
+
+def _permutation(old: Sequence[Size], new: Sequence[Size]) -> str | None:
+    """Equal sizes keep their order."""
+    left, order = list(range(len(old))), list[int]()
+    for each in new:
+        if (found := next((index for index in left if old[index] == each), None)) is None:
+            return None
+        order.append(left.pop(left.index(found)))
+    return None if left else f".permute({', '.join(map(str, order))})"
+
+
+@method("view_as reshape_as")
+def _reshape_as(input: Any, other: Any) -> Tensor:
+    x, like = tensor(input), tensor(other)
+    if not (x.is_open or like.is_open):
+        need_same(product(x.shape), product(like.shape), lambda: f"cannot arrange {x.text} as {like.text}", x, like)
+    return x.arranged(like.shape, is_open=like.is_open)
+
+
+@op("flatten")
+def flatten(input: Any, start_dim: Any = 0, end_dim: Any = -1) -> Tensor:
+    x = tensor(input)
+    if x.is_open and end_dim == -1 and integer(start_dim) >= 0:
+        return x.arranged((fresh() for _ in range(start_dim + 1)), is_open=False)
+    if not x.shape and not x.is_open:
+        return x.arranged((1,))
+    first, last = axis(x, start_dim), axis(x, end_dim)
+    result = x.arranged((*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+    result.merged = x if first < last == len(x.shape) - 1 else x.merged
+    return result
+
+
+op("ravel")(lambda input: flatten(input))
+layer("Flatten")(lambda start_dim=1, end_dim=-1: Layer(lambda input: flatten(input, start_dim, end_dim)))
+
+
+@op("unflatten")
+def _unflatten(input: Any, dim: Any, sizes: Any) -> Tensor:
+    at = axis(x := tensor(input), dim)
+    return x.arranged(replaced(x, at, *reshape(Tensor((x.shape[at],)), sizes).shape))
+
+
+layer("Unflatten")(lambda dim, unflattened_size: Layer(lambda input: _unflatten(input, dim, unflattened_size)))
+
+
+@op("squeeze")
+def squeeze(input: Any, dim: Any = None) -> Tensor:
+    x = tensor(input)
+    chosen = range(len(x.shape)) if dim is None else axes(x, dim)
+    unclear = [at for at in chosen if isinstance(x.shape[at], Formula)]
+    kept = [each for at, each in enumerate(x.shape) if at not in chosen or each != 1]
+    if not unclear or all(_is_never_one(x.shape[at]) for at in unclear):
+        return x.arranged(kept)
+    if all((usual(x.shape[at]) or 0) > 1 for at in unclear):
+        return x.arranged(kept[-1:] if not isinstance(kept[-1], Formula) else (), is_open=True)
+    return x.arranged((), is_open=True)
+
+
+def _is_never_one(size: Size) -> bool:
+    return isinstance(size, Formula) and any(quotient(size, factor) for factor in (2, 3, 5))
+
+
+@op("unsqueeze")
+def unsqueeze(input: Any, dim: Any) -> Tensor:
+    x = tensor(input)
+    if x.is_open and not -len(x.shape) - 1 <= integer(dim) < 0:
+        return x.arranged(x.shape if dim == 0 else ())
+    at = axis(x, dim, extra=1)
+    return x.arranged((*x.shape[:at], 1, *x.shape[at:]))
+
+
+@op("permute")
+def permute(input: Any, *given: Any, dims: Any = None) -> Tensor:
+    x, order = tensor(input), sizes(given or (dims,))
+    need_rank(x, len(order))
+    whole = Tensor((*(fresh() for _ in order[len(x.shape) :]), *x.shape))
+    return x.arranged((whole.shape[at] for at in axes(whole, order)), is_open=False)
+
+
+@op("transpose swapaxes swapdims")
+def transpose(input: Any, dim0: Any, dim1: Any) -> Tensor:
+    x = tensor(input)
+    if x.is_open and not all(-len(x.shape) <= integer(each) < 0 for each in (dim0, dim1)):
+        return x.arranged(())
+    shape, first, second = list(x.shape), axis(x, dim0), axis(x, dim1)
+    shape[first], shape[second] = shape[second], shape[first]
+    result = x.arranged(shape)
+    result.meaning = None if {first, second} == {len(shape) - 1, len(shape) - 2} else x.meaning
+    return result
+
+
+@op("t")
+def _matrix_transpose(input: Any) -> Tensor:
+    need_rank(x := tensor(input), 0, 1, 2)
+    return reverse(x)
+
+
+def reverse(x: Tensor) -> Tensor:
+    return unshaped(x) if x.is_open else x.shaped(reversed(x.shape))
+
+
+@op("movedim moveaxis")
+def movedim(input: Any, source: Any, destination: Any) -> Tensor:
+    x = tensor(input)
+    shape = list(x.shape)
+    shape.insert(axis(x, destination), shape.pop(axis(x, source)))
+    return x.arranged(shape)
+
+
+@op("broadcast_to")
+@method("expand")
+def _expand(input: Any, *given: Any, size: Any = None) -> Tensor:
+    x, wanted = tensor(input), list(sizes(given or (size,)))
+
+    def text() -> str:
+        return f"cannot expand {x.text} to {Tensor(sizes(given or (size,))).text}"
+
+    if len(wanted) < len(x.shape):
+        raise MisfitError(Flaw.SHAPE, text(), x)
+    for at, old in enumerate(x.shape, len(wanted) - len(x.shape)):
+        if wanted[at] == -1:
+            wanted[at] = old
+        elif usual(old) not in (None, 1):
+            need_same(old, wanted[at], text, x)
+    return x.arranged((fresh() if each == -1 else each for each in wanted), is_open=False)
+
+
+@method("expand_as")
+def _expand_as(input: Any, other: Any) -> Tensor:
+    like = tensor(other)
+    return tensor(input).arranged(like.shape, is_open=True) if like.is_open else _expand(input, like.shape)
+
+
+@method("repeat")
+def _repeat(input: Any, *given: Any) -> Tensor:
+    x, counts = tensor(input), sizes(given)
+    if len(counts) < len(x.shape):
+        raise MisfitError(Flaw.SHAPE, f"needs a count for each dimension of {x.text}, but gets {len(counts)}", x)
+    old = (*(fresh() if x.is_open else 1 for _ in counts[len(x.shape) :]), *x.shape)
+    return x.arranged(map(product, zip(old, counts, strict=True)), is_open=False)
+
+
+@op("tile")
+def tile(input: Any, *given: Any) -> Tensor:
+    x, counts = closed(input), sizes(given)
+    return _repeat(x, (*[1] * (len(x.shape) - len(counts)), *counts))
+
+
+@op("repeat_interleave")
+def repeat_interleave(input: Any, repeats: Any, dim: Any = None, **_: Any) -> Tensor:
+    x = flatten(input) if dim is None else tensor(input)
+    at = axis(x, dim or 0)
+    return x.arranged(replaced(x, at, x.shape[at] * repeats if isinstance(repeats, int | Formula) else fresh()))
+
+
+@declare("cat concat concatenate", "torch")
+def cat(tensors: Any, dim: Any = 0) -> Tensor:
+    if isinstance(tensors, Many):
+        x = tensor(tensors.item)
+        at = axis(x, dim)
+        is_counted = tensors.length is not None and isinstance(x.shape[at], int)
+        return x.shaped(replaced(x, at, x.shape[at] * (tensors.length or 0) if is_counted else fresh()))
+    parts = _aligned(tensors, skips_empty=True)
+    first = parts[0]
+    at = axis(first, dim)
+    shape = _agreed(parts, f"cannot join {{}} and {{}} along dimension {dim}", at)
+    shape[at] = sum((each.shape[at] for each in parts[1:]), first.shape[at])
+    return Tensor(tuple(shape), promoted(tensors), first.is_open, first.is_array)
+
+
+@declare("stack", "torch")
+def stack(tensors: Any, dim: Any = 0) -> Tensor:
+    if isinstance(tensors, Many):
+        x, count = tensor(tensors.item), fresh() if tensors.length is None else tensors.length
+    else:
+        parts = _aligned(tensors, skips_empty=False)
+        x, count = parts[0].shaped(_agreed(parts, "needs equal shapes, but gets {} and {}", None)), len(parts)
+        x.dtype = promoted([Tensor((1,), each.dtype) for each in parts])
+    at = axis(x, dim, extra=1)
+    return x.shaped((*x.shape[:at], count, *x.shape[at:]))
+
+
+def _aligned(given: Any, *, skips_empty: bool) -> list[Tensor]:
+    """The tensors of a list, which all have one rank. Those of unknown rank get that of the others."""
+    parts = tensors(given)
+    parts = [each for each in parts if not (skips_empty and each.rank == 1 and _may_be_empty(each, parts))] or parts
+    known = next((each for each in parts if not each.is_open), None)
+    rank = max(len(each.shape) for each in parts) if known is None else len(known.shape)
+    for each in parts:
+        if known and (len(each.shape) > rank or each.rank not in (None, rank)):
+            raise MisfitError(Flaw.SHAPE, f"needs one rank, but gets {known.text} and {each.text}", each, known)
+    return [
+        each.shaped((*(fresh() for _ in range(rank - len(each.shape))), *each.shape), is_open=known is None)
+        if each.is_open
+        else each
+        for each in parts
+    ]
+
+
+def _may_be_empty(part: Tensor, parts: Sequence[Tensor]) -> bool:
+    return part.shape == (0,) or (usual(part.shape[0]) is None and any(len(each.shape) > 1 for each in parts))
+
+
+def _agreed(parts: Sequence[Tensor], text: str, free: int | None) -> list[Size]:
+    first, shape = parts[0], list(parts[0].shape)
+    for other in parts[1:]:
+        for at in (at for at in range(len(shape)) if at != free):
+            ours, theirs = shape[at], other.shape[at]
+            if fault := misfit(theirs, ours, lambda other=other: text.format(first.text, other.text), other, first):  # type: ignore[misc]
+                raise fault
+            shape[at] = theirs if isinstance(theirs, int) and not isinstance(ours, int) else ours
+    return shape
+
+
+@declare("hstack", "torch")
+def hstack(given: Any) -> Tensor:
+    if not (rank := closed(tensors(given)[0]).rank):
+        raise UnsureError
+    return cat(given, min(rank - 1, 1))
+
+
+@declare("vstack row_stack", "torch")
+def vstack(given: Any) -> Tensor:
+    return cat([each.shaped((1, 1, *each.shape)[-max(2, len(each.shape)) :]) for each in map(closed, tensors(given))])
+
+
+@op("split")
+def _split(input: Any, split_size: Any, dim: Any = 0) -> tuple[Tensor, ...] | Many:
+    at = axis(x := tensor(input), dim)
+    whole = x.shape[at]
+    if isinstance(split_size, tuple | list):
+        parts = sizes([split_size])
+        need_same(sum(parts, 0), whole, lambda: f"cannot split the {whole} of {x.text} into {list(map(str, parts))}", x)
+    elif isinstance(whole, int) and isinstance(split_size, int) and 0 < whole <= split_size * _MOST_PIECES:
+        parts = tuple(min(split_size, whole - start) for start in range(0, whole, split_size))
+    elif isinstance(split_size, Formula | Unknown) and (count := quotient(whole, size(split_size))) in (2, 3, 4):
+        parts = (size(split_size),) * integer(count)
+    else:
+        return Many(x.shaped(replaced(x, at, 1 if split_size == 1 else fresh())))
+    return tuple(x.shaped(replaced(x, at, each)) for each in parts)
+
+
+@op("chunk")
+def _chunk(input: Any, chunks: Any, dim: Any = 0) -> tuple[Tensor, ...] | Many:
+    at = axis(x := tensor(input), dim)
+    whole = x.shape[at]
+    if not 0 < integer(chunks) <= _MOST_PIECES:
+        raise UnsureError
+    if isinstance(whole, int):
+        return _split(x, -(-whole // chunks), dim)
+    each = quotient(whole, chunks)
+    return tuple(x.shaped(replaced(x, at, each)) for _ in range(chunks)) if each else _split(x, None, dim)
+
+
+@op("unbind")
+def unbind(input: Any, dim: Any = 0) -> tuple[Tensor, ...] | Many:
+    at = axis(x := tensor(input), dim)
+    count = x.shape[at]
+    if isinstance(count, int) and count <= _MOST_PIECES:
+        return tuple(x.shaped(replaced(x, at)) for _ in range(count))
+    return Many(x.shaped(replaced(x, at)), count)
+
+
+@functional("pad")
+def pad(input: Any, pad: Any, *_: Any, **__: Any) -> Tensor:
+    x = tensor(input)
+    if not isinstance(pad, tuple | list):
+        return x.shaped(fresh() for _ in x.shape)
+    shape, amounts = list(x.shape), sizes([pad])
+    for at, (before, after) in enumerate(list(zip(amounts[::2], amounts[1::2], strict=False))[: len(shape)], 1):
+        shape[-at] = shape[-at] + before + after
+    return x.shaped(shape)
+
+
+def _padding_layer(count: int) -> Any:
+    def make(padding: Any, value: Any = 0) -> Layer:
+        return Layer(
+            lambda input: pad(input, (padding,) * 2 * count if isinstance(padding, int | Formula) else padding)
+        )
+
+    return make
+
+
+for _count in (1, 2, 3):
+    for _kind in ("Zero", "Constant", "Reflection", "Replication", "Circular"):
+        layer(f"{_kind}Pad{_count}d")(_padding_layer(_count))
+
+
+@declare("pad_sequence", "torch.nn.utils.rnn")
+def _pad_sequence(sequences: Any, batch_first: Any = False, *_: Any, **__: Any) -> Tensor:
+    parts = [closed(sequences.item)] if isinstance(sequences, Many) else [closed(each) for each in tensors(sequences)]
+    lengths = [each.shape[axis(each, 0)] for each in parts]
+    known = [each for each in lengths if isinstance(each, int)]
+    longest = max(known) if len(known) == len(lengths) else fresh("time")
+    count = (sequences.length or fresh()) if isinstance(sequences, Many) else len(parts)
+    return parts[0].shaped((*((count, longest) if integer(batch_first) else (longest, count)), *parts[0].shape[1:]))
+
+
+@op("narrow")
+def _narrow(input: Any, dim: Any, start: Any, length: Any) -> Tensor:
+    return (x := tensor(input)).shaped(replaced(x, axis(x, dim), size(length)))
+
+
+@op("select")
+def _select(input: Any, dim: Any, index: Any) -> Tensor:
+    return (x := tensor(input)).shaped(replaced(x, axis(x, dim)))
+
+
+@method("unfold")
+def _windows(input: Any, dimension: Any, size: Any, step: Any) -> Tensor:
+    at, (width, stride) = axis(x := tensor(input), dimension), sizes([size, step])
+    return x.shaped((*replaced(x, at, (x.shape[at] - width) // (stride or 1) + 1), width))
+
+
+@op("diag")
+def _diag(input: Any, diagonal: Any = 0) -> Tensor:
+    x = closed(input)
+    if x.rank == 1:
+        return x.shaped((x.shape[0] + abs(integer(diagonal)),) * 2)
+    return x.shaped((x.shape[0] if diagonal == 0 and len(set(x.shape)) == 1 else fresh(),))
+
+
+@declare("meshgrid", "torch")
+def _meshgrid(*given: Any, indexing: Any = "ij") -> tuple[Tensor, ...]:
+    parts = tensors(given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given)
+    shape = [fresh() if each.is_open else product(each.shape) for each in parts]
+    if indexing not in ("ij", "xy", None):
+        raise UnsureError
+    shape[:2] = reversed(shape[:2]) if indexing == "xy" else shape[:2]
+    return tuple(each.shaped(shape, is_open=False) for each in parts)
+
+
+@declare("broadcast_tensors", "torch")
+def _broadcast_tensors(*given: Any) -> tuple[Tensor, ...]:
+    return tuple(broadcast(*given).typed(tensor(each).dtype) for each in given)
+
+
+@declare("view_as_real", "torch")
+def _view_as_real(input: Any) -> Tensor:
+    return (x := tensor(input)).shaped((*x.shape, 2)).typed(real(x.dtype))
+
+
+@declare("view_as_complex", "torch")
+def _view_as_complex(input: Any) -> Tensor:
+    return (x := tensor(input)).shaped(x.shape[:-1]).typed({"float32": "complex64"}.get(x.dtype or ""))

@@ -1,0 +1,130 @@
+"""What each loss needs of its input and target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torchwise.spec.shapes.abstract import Layer, Tensor, anything
+from torchwise.spec.shapes.declaring import (
+    broadcast,
+    functional,
+    layer,
+    need_below,
+    need_float,
+    need_shape,
+    tensor,
+)
+from torchwise.spec.shapes.faults import Flaw, MisfitError
+from torchwise.spec.shapes.promotion import VAGUE, floated, is_float, is_whole, promoted
+from torchwise.spec.shapes.sizes import usual
+
+#: Gives the loss of each element, before any reduction.
+_Unreduced = Callable[..., Tensor]
+
+
+def _loss(functions: str, layers: str, inputs: int = 2) -> Callable[[_Unreduced], _Unreduced]:
+    def declare(unreduced: _Unreduced) -> _Unreduced:
+        def function(*given: Any, reduction: Any = "mean", **options: Any) -> Tensor:
+            each = unreduced(*given[:inputs], **options)
+            is_unclear = len(given) > inputs + 1 or "reduce" in options or not isinstance(reduction, str)
+            return anything(each.dtype) if is_unclear else each if reduction == "none" else Tensor((), each.dtype)
+
+        def make(*settings: Any, **options: Any) -> Layer:
+            options |= {"reduce": True} if len(settings) > 1 else {}
+            return Layer(lambda *given, **named: function(*given, **options | named))
+
+        functional(functions)(function)
+        layer(layers)(make)
+        return unreduced
+
+    return declare
+
+
+def need_pairs(x: Tensor, y: Tensor) -> None:
+    """A column against a row of the same length broadcasts to a square."""
+    for column, row in ((x, y), (y, x)):
+        if column.rank == 2 and row.rank == 1 and column.shape[1] == 1 and row.shape[0] != 1:
+            if column.shape[0] != 1 and (
+                column.shape[0] == row.shape[0] or usual(column.shape[0] - row.shape[0]) is None
+            ):
+                text = f"compares {x.text} with {y.text}, so every prediction meets every target"
+                raise MisfitError(Flaw.LOSS_BROADCAST, text, column, row, conversion=".squeeze(1)")
+
+
+@_loss("mse_loss l1_loss smooth_l1_loss huber_loss", "MSELoss L1Loss SmoothL1Loss HuberLoss")
+def _distance(input: Any, target: Any, **_: Any) -> Tensor:
+    x, y = tensor(input), tensor(target)
+    need_pairs(x, y)
+    return broadcast(x, y).typed(promoted([x.shaped((1,)), y.shaped((1,))]) if x.dtype == y.dtype else None)
+
+
+@_loss(
+    "kl_div poisson_nll_loss soft_margin_loss hinge_embedding_loss",
+    "KLDivLoss PoissonNLLLoss SoftMarginLoss HingeEmbeddingLoss",
+)
+def _pointwise(input: Any, target: Any, **_: Any) -> Tensor:
+    x, y = tensor(input), tensor(target)
+    return broadcast(x, y).typed(floated(x) if x.dtype == y.dtype else None)
+
+
+@_loss("binary_cross_entropy binary_cross_entropy_with_logits", "BCELoss BCEWithLogitsLoss")
+def _binary(input: Any, target: Any, **_: Any) -> Tensor:
+    x, y = tensor(input), tensor(target)
+    if not x.is_open:
+        try:
+            need_shape(y, x.shape, "a target", x)
+        except MisfitError as fault:
+            fault.conversion = (
+                ".unsqueeze(-1)" if x.shape == (*y.shape, 1) else ".squeeze(-1)" if y.shape == (*x.shape, 1) else None
+            )
+            raise
+    if is_whole(y.dtype) and not y.is_array:
+        raise MisfitError(Flaw.TARGET_DTYPE, f"needs float targets, but gets {y.dtype}", y, conversion=".float()")
+    return x.typed(x.dtype if y.dtype in (x.dtype, None) else None)
+
+
+@_loss("nll_loss multi_margin_loss", "NLLLoss NLLLoss2d MultiMarginLoss")
+def _by_index(input: Any, target: Any, *, ignore_index: Any = -100, **_: Any) -> Tensor:
+    x, y = tensor(input), tensor(target)
+    need_float(x)
+    if x.rank and not (x.rank == 1 and y.shape == (1,)):
+        try:
+            need_shape(y, (x.shape[0], *x.shape[2:]) if x.rank > 1 else (), "class indices", x)
+        except MisfitError as fault:
+            fault.text += f", for scores of shape {x.text}"
+            fault.conversion = ".squeeze(1)" if y.rank == x.rank > 1 and y.shape[1] == 1 else None
+            raise
+    if y.dtype not in (None, "int64", "uint8") and not y.is_array:
+        text = f"needs int64 class indices, but gets {'floats' if y.dtype in VAGUE else y.dtype}"
+        raise MisfitError(Flaw.TARGET_DTYPE, text, y, conversion=".long()")
+    if x.rank and isinstance(ignore_index, int) and ignore_index != y.top:
+        need_below(y, x.shape[min(1, x.rank - 1)], "classes")
+    return y.typed(x.dtype) if x.is_open else x.shaped((*x.shape[: x.rank != 1], *x.shape[2:]))
+
+
+@_loss("cross_entropy", "CrossEntropyLoss")
+def _cross_entropy(input: Any, target: Any, **options: Any) -> Tensor:
+    """A float target of the scores' own shape holds probabilities."""
+    x, y = tensor(input), tensor(target)
+    is_other_rank = None not in (x.rank, y.rank) and x.rank != y.rank
+    if is_whole(y.dtype) or is_other_rank or (x.is_open and y.rank == 1 and len(x.shape) > 1):
+        return _by_index(x, y, **options)
+    if x.is_open or y.is_open:
+        return anything(x.dtype)
+    if x.rank == 2 and y.shape[1] == 1 and isinstance(x.shape[1], int) and x.shape[1] > 1:
+        return _by_index(x, y, **options)
+    if is_float(y.dtype):
+        need_shape(y, x.shape, "probabilities", x)
+    return x.shaped((*x.shape[: x.rank != 1], *x.shape[2:])).typed(x.dtype if y.dtype in (x.dtype, None) else None)
+
+
+def _unchecked(input: Any, *_: Any, **__: Any) -> Tensor:
+    return anything(floated(tensor(input)))
+
+
+_loss("multilabel_margin_loss multilabel_soft_margin_loss", "MultiLabelMarginLoss MultiLabelSoftMarginLoss")(_unchecked)
+_loss("triplet_margin_loss margin_ranking_loss", "TripletMarginLoss MarginRankingLoss", 3)(_unchecked)
+_loss("cosine_embedding_loss gaussian_nll_loss", "CosineEmbeddingLoss GaussianNLLLoss", 3)(_unchecked)
+_loss("triplet_margin_with_distance_loss", "TripletMarginWithDistanceLoss", 3)(_unchecked)
+_loss("ctc_loss", "CTCLoss", 4)(_unchecked)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.editor import Editor
 from tests.support.projects import path_of, workspace_of
 from tests.support.samples import PAIR, write_files
-from torchwise.engine.explanations import hover_at
+from torchwise.engine.explanations import hover_at, inlay_hints
 from torchwise.explain.markdown import code
 from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 from torchwise.text.document import Span
@@ -127,3 +127,50 @@ def test_inlay_hints_are_sparse_and_can_be_turned_off(tmp_path):
         assert hints() == [(14, "CPU → GPU"), (18, "waits for GPU"), (19, "GPU → CPU"), (20, "CPU → GPU")]
         editor.notify("workspace/didChangeConfiguration", settings={"inlayHints": False})
         assert hints() == []
+
+
+MODEL = """\
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 32, 3)
+    def forward(self, images):
+        maps = self.conv(images)
+        maps = maps.relu()
+        return maps
+head = nn.Sequential(nn.Linear(20, 4), nn.ReLU())
+print(head)
+head.to("cuda")
+for rows in DataLoader(torch.rand(100, 20), batch_size=32):
+    print(rows.sum().item(), rows.to(torch.float16))
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "said", "unsaid"),
+    [
+        ("m|aps = self", ["(batch, 32, H - 2, W - 2)"], []),
+        ("print(h|ead", ["on the CPU", "84 parameters", "Linear(20, 4)", "gives (…, 4)"], ["cuda", "GPU"]),
+        ("print(r|ows", ["(batch, 20), float32", "is 32, or less"], ["(32, 20)"]),
+        (".i|tem", ["Python number"], ["waits"]),
+        ("rows.t|o(", ["The result is float16", "65504"], []),
+    ],
+)
+def test_hovers_on_traced_values(where, said, unsaid):
+    workspace, path = workspace_of({"a.py": MODEL}), path_of("a.py")
+    at = MODEL.index(where.replace("|", "")) + where.index("|")
+    shown = "".join(
+        each
+        for each in hover_at(workspace.checker(path), workspace.module(path), Span(0, at, at)).parts
+        if isinstance(each, str)
+    )
+    assert [each for each in said if each not in shown] == [each for each in unsaid if each in shown] == [], shown
+
+
+def test_hints_show_the_shapes_that_change():
+    workspace, path = workspace_of({"a.py": MODEL}), path_of("a.py")
+    found = inlay_hints(workspace.checker(path), workspace.module(path), Span(0, 0, len(MODEL)))
+    assert sorted(each.label for each in found) == ["(batch, 20)", "(batch, 32, H - 2, W - 2)"]

@@ -25,7 +25,7 @@ batch = torch.randn(8, 3)
 CLAIMS = [
     ("returns a copy, and", "y = x.to('cuda')", "on_gpu(y) and not on_gpu(x)"),
     ("it returns the same tensor", "", "x.to('cpu') is x and x.float() is x"),
-    ("It waits for the GPU, and keeps the graph", "y = gpu.cpu()", "seen.syncs == 1 and y.grad_fn"),
+    ("It keeps the graph", "y = gpu.cpu()", "seen.syncs == 1 and y.grad_fn"),
     (
         "in place, and returns",
         "same = net.cuda()",
@@ -37,7 +37,13 @@ CLAIMS = [
         "not on_gpu(net.a) and not on_gpu(net.b[0].weight)",
     ),
     ("gives a Python number", "y = gpu.sum().item()", "type(y) is float and seen.syncs == 1 and raises(x.item)"),
-    ("It does not wait for the GPU", "y = gpu.detach()", "shares(y, gpu) and not y.grad_fn and seen.syncs == 0"),
+    ("Fractions are cut off", "y = (x + 0.5).long()", "y.equal((x + 0.5).trunc().long()) and not y.requires_grad"),
+    (
+        "Anything above 65504 becomes infinite",
+        "y = torch.tensor([65504.0, 65520.0]).half()",
+        "y.isinf().tolist() == [False, True]",
+    ),
+    ("It copies nothing", "y = gpu.detach()", "shares(y, gpu) and not y.grad_fn and seen.syncs == 0"),
     (
         "may then compute wrong gradients",
         "y = leaf.exp(); y.data.zero_(); y.sum().backward(); z = leaf.exp(); z.detach().zero_()",

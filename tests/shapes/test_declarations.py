@@ -93,9 +93,7 @@ def test_layers_agree_with_their_samples():
                 wrong.setdefault(
                     name, (_shown(made.args), made.kwargs, _shown(called.args), _shown(claim), _shown(real))
                 )
-    print(
-        f"{len(infos.keys() & LAYERS.keys())} of {len(infos)} layers; {dict(counts)}; not: {infos.keys() - LAYERS.keys()}"
-    )
+    print(f"{len(infos.keys() & LAYERS.keys())} of {len(infos)} layers; {dict(counts)}")
     assert not wrong, "\n".join(f"{name}: {each}" for name, each in wrong.items())
     assert counts["known"] > 0.8 * counts["samples"] > 300
 

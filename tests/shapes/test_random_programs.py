@@ -21,7 +21,8 @@ STEPS = """
     nn.Linear({n}, {m})({x}) | nn.Linear({x}.shape[-1], {m})({x}) | nn.Conv1d({n}, {m}, 2, stride=2, padding=1)({x})
     nn.Conv2d({x}.size(1), {m}, {n})({x}) | nn.MaxPool2d(2, ceil_mode=True)({x}) | nn.AdaptiveAvgPool1d({n})({x})
     nn.GRU({x}.size(-1), {m}, 2, bidirectional=True)({x})[{b}] | nn.BatchNorm1d({n})({x}) | F.softmax({x}, {d})
-    nn.Sequential(*[nn.Linear({n} + i, {n} + i + 1) for i in range({m})])({x}) | F.mse_loss({x}, {y}) | {x}.topk({n}, {d})[1]
+    nn.Sequential(*[nn.Linear({n} + i, {n} + i + 1) for i in range({m})])({x}) | F.mse_loss({x}, {y})
+    {x}.topk({n}, {d})[1] | {x}.gather({d}, {y}) | {x}.unbind({d})[0] | torch.einsum("...i,...i", {x}, {y})
     torch.from_numpy({x}.detach().numpy().sum(axis={d}, keepdims=True)) | torch.tensor(np.zeros({x}.shape) + 1)
     torch.where({x} > 0, {x}, {y}) | F.interpolate({x}, scale_factor=1.5) | F.cross_entropy({x}, {y}, reduction="none")
 """

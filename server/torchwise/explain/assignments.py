@@ -57,14 +57,15 @@ def held_by(binding: Binding, m: Machine) -> Held | None:
 
 
 def shape_hint(binding: Binding, m: Machine) -> tuple[Place, str, str] | None:
-    """Where it stands, its label and its tooltip. None if the assignment leaves the shape as it was."""
+    """Where it stands, its label and its tooltip. None if the assignment leaves the shape as it was, or spells it."""
     x, statement = _traced(binding, m), binding.statement
     if not shapes.has_shape(x) or x.rank == 0:
         return None
     is_alone = not isinstance(statement.node, cst.For) and len(bindings_in(statement.values)) == 1
     read = (_traced(each, m) for each in binding.value.walk() if isinstance(each, Name))
     before = next((each for each in read if isinstance(each, Tensor)), None)
-    if before and before.text == x.text:
+    is_spelled_out = x.text[1:-1].rstrip(",") in binding.value.text and before is None
+    if is_spelled_out or (before and before.text == x.text):
         return None
     tooltip = ", ".join(filter(None, [f"The shape of {binding.name}", shapes.dtype_of(x)]))
     return statement.place if is_alone else binding.place, x.text, tooltip

@@ -19,7 +19,7 @@ from torchwise.spec.shapes.promotion import CASTS, INTEGERS, dtype_named
 from torchwise.spec.tables.operations import TENSOR_METHODS, Operation, Result
 
 _ON_A_TENSOR = {
-    "item": "gives the one element of {x} as a Python number, which has no graph.",
+    "item": "gives a Python number, so {x} must have exactly one element. It cuts the graph.",
     "detach": "gives a tensor without the graph, on the same storage as {x}. It copies nothing.",
     "data": (
         "gives a tensor without the graph, on the same storage as {x}. Unlike with `.detach()`, autograd does not "
@@ -64,8 +64,6 @@ def explain(member: Attr) -> Text | None:
     name, receiver = member.name, member.base
     if not (name in TENSOR_METHODS or name in _ON_A_MODULE or name == "data"):
         return None
-    if whole := libraries.explain(member):
-        return whole
     if any(cls.scope.body.final.get(name) for cls in objects.classes_of(receiver)):
         return None
     call = member.parent if isinstance(member.parent, Call) and member.parent.func is member else None
@@ -75,11 +73,8 @@ def explain(member: Attr) -> Text | None:
         kind = Kind.TENSOR
     explainer = _EXPLAINERS.get(kind)
     body = explainer(member, call) if explainer else None
-    return (
-        [f"**{code(f'.{name}' if name == 'data' else f'.{name}()')}** {body}", *libraries.note(member)]
-        if body
-        else None
-    )
+    usual = [f"**{code(f'.{name}' if name == 'data' else f'.{name}()')}** {body}"] if body else None
+    return libraries.explain(member, usual)
 
 
 def _on_tensor(member: Attr, call: Call | None) -> str | None:

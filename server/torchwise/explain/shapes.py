@@ -13,7 +13,7 @@ from torchwise.spec.shapes.abstract import Tensor
 from torchwise.spec.shapes.promotion import VAGUE
 from torchwise.spec.shapes.sizes import Formula, may_be_short, usual
 
-_MOST_LAYERS = 12
+_MOST_LAYERS, _LONGEST_SHAPE = 12, 120
 
 
 def dtype_of(x: Tensor) -> str | None:
@@ -27,7 +27,7 @@ def has_shape(held: Any) -> bool:
 
 def tensor_phrase(x: Tensor) -> str:
     """Follows the word "Tensor"."""
-    shape = "" if not has_shape(x) else " with no dimensions" if x.rank == 0 else f" of shape {code(x.text, 120)}"
+    shape = "" if not has_shape(x) else " with no dimensions" if x.rank == 0 else f" of shape {_shape(x)}"
     return f"{shape}{', ' if shape else ' of '}{dtype}" if (dtype := dtype_of(x)) else shape
 
 
@@ -39,7 +39,7 @@ def batch_note(x: Tensor) -> str | None:
 
 def module_facts(m: Machine, module: Instance) -> Iterator[str]:
     given, result = summaries.example(m, module)
-    ends = [f"{verb} {code(each.text, 120)}" for verb, each in (("takes", given), ("gives", result)) if has_shape(each)]
+    ends = [f"{verb} {_shape(each)}" for verb, each in (("takes", given), ("gives", result)) if has_shape(each)]
     if ends:
         yield ", and ".join(ends)
     if count := summaries.parameter_count(m, module):
@@ -48,3 +48,8 @@ def module_facts(m: Machine, module: Instance) -> Iterator[str]:
         listed = [code(f"{name}: {summaries.spelling(m, each)}") for name, each in children[:_MOST_LAYERS]]
         more = f" and {len(children) - _MOST_LAYERS} more" if len(children) > _MOST_LAYERS else ""
         yield f"holds {', '.join(listed)}{more}"
+
+
+def _shape(x: Tensor) -> str:
+    """A symbol's name is the user's text."""
+    return x.text if all(str(each).isalnum() for each in x.shape) else code(x.text, _LONGEST_SHAPE)

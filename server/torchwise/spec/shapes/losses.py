@@ -44,12 +44,10 @@ def _loss(functions: str, layers: str, inputs: int = 2) -> Callable[[_Unreduced]
 def need_pairs(x: Tensor, y: Tensor) -> None:
     """A column against a row of the same length broadcasts to a square."""
     for column, row in ((x, y), (y, x)):
-        if column.rank == 2 and row.rank == 1 and column.shape[1] == 1 and row.shape[0] != 1:
-            if column.shape[0] != 1 and (
-                column.shape[0] == row.shape[0] or usual(column.shape[0] - row.shape[0]) is None
-            ):
-                text = f"compares {x.text} with {y.text}, so every prediction meets every target"
-                raise MisfitError(Flaw.LOSS_BROADCAST, text, column, row, conversion=".squeeze(1)")
+        is_pair = (column.rank, row.rank) == (2, 1) and column.shape[1] == 1 and 1 not in (column.shape[0], *row.shape)
+        if is_pair and not usual(column.shape[0] - row.shape[0]):
+            text = f"compares {x.text} with {y.text}, so every prediction meets every target"
+            raise MisfitError(Flaw.LOSS_BROADCAST, text, column, row, conversion=".squeeze(1)")
 
 
 @_loss("mse_loss l1_loss smooth_l1_loss huber_loss", "MSELoss L1Loss SmoothL1Loss HuberLoss")

@@ -27,7 +27,7 @@ from torchwise.spec.shapes.declaring import (
 )
 from torchwise.spec.shapes.faults import Flaw, MisfitError, Setting, UnsureError
 from torchwise.spec.shapes.promotion import chosen, floated, promoted, real
-from torchwise.spec.shapes.sizes import Role, Size, fresh, usual, with_role
+from torchwise.spec.shapes.sizes import Role, Size, fresh, spelled, usual, with_role
 
 
 @op("matmul")
@@ -118,11 +118,11 @@ def _einsum(equation: Any, *operands: Any) -> Tensor:
 
 
 def need_features(x: Tensor, wanted: Size, setting: Setting, at: int = -1, what: str = "features") -> None:
-    got = x.shape[at] if len(x.shape) >= -at else None
-    if got is not None and (fault := misfit(got, wanted, lambda: f"takes {wanted} {what}, but gets {got}", x)):
-        if fault.flaw is Flaw.SHAPE:
-            fault.setting = setting._replace(text=str(got) if isinstance(got, int) else "")
-            raise fault
+    got = x.shape[at] if len(x.shape) >= -at else wanted
+    fault = misfit(got, wanted, lambda: f"takes {spelled(wanted)} {what}, but gets {spelled(got)}", x)
+    if fault and fault.flaw is Flaw.SHAPE:
+        fault.setting = setting._replace(text=str(got) if isinstance(got, int) else "")
+        raise fault
 
 
 @layer("Linear")

@@ -31,10 +31,13 @@ def _batch_of(x: Tensor, batch_first: Any) -> tuple[Size, ...]:
 
 def _need_batch_in_place(x: Tensor, batch_first: Any) -> None:
     time = int(flag(batch_first))
-    if x.rank == 3 and role_of(x.shape[time]) is Role.BATCH and role_of(x.shape[1 - time]) is not Role.BATCH:
-        if 1 not in x.shape[:2] or x.shape[time] == 1 != x.shape[1 - time] or not time:
-            text = f"reads dimension {time} of {x.text} as time, but that is the batch"
-            raise MisfitError(Flaw.BATCH_FIRST, text, x, setting=Setting(None, "batch_first", str(not time)))
+    if (
+        x.rank == 3
+        and [role_of(each) is Role.BATCH for each in x.shape[:2]] == [not time, bool(time)]
+        and x.shape[1 - time] != 1
+    ):
+        text = f"reads dimension {time} of {x.text} as time, but that is the batch"
+        raise MisfitError(Flaw.BATCH_FIRST, text, x, setting=Setting(None, "batch_first", str(not time)))
 
 
 def _need_state(state: Any, shapes: list[tuple[Size, ...]], x: Tensor) -> None:

@@ -88,11 +88,7 @@ class Formula:
         return _atom(Floor(other, self))
 
     def __str__(self) -> str:
-        if not all(each.name for each in symbols(self)):
-            return "?"
-        parts = sorted((not term, n < 0, _term_text(term, abs(n))) for term, n in self.terms.items())
-        text = " ".join(f"{'-' if is_negative else '+'} {text}" for _, is_negative, text in parts)
-        return text.removeprefix("+ ")
+        return spelled(self) if all(each.name for each in symbols(self)) else "?"
 
 
 Size = int | Formula
@@ -100,6 +96,12 @@ Size = int | Formula
 
 def fresh(name: str = "", role: Role | None = None, usual: int | None = None, *, is_sure: bool = False) -> Formula:
     return _atom(Symbol(name, role, usual, is_sure))
+
+
+def spelled(size: Size) -> str:
+    """A symbol without a name is `?`."""
+    parts = sorted((not term, n < 0, _term_text(term, abs(n))) for term, n in _terms(size).items())
+    return " ".join(f"{'-' if is_negative else '+'} {text}" for _, is_negative, text in parts).removeprefix("+ ")
 
 
 def with_role(size: Size, role: Role | None) -> Size:
@@ -226,6 +228,6 @@ def _term_text(term: _Term, factor: int) -> str:
 
 def _atom_text(atom: Symbol | Floor, *, is_alone: bool) -> str:
     if isinstance(atom, Symbol):
-        return atom.name
+        return atom.name or "?"
     text = " // ".join(f"({each})" if " " in str(each) else str(each) for each in atom)
     return text if is_alone else f"({text})"

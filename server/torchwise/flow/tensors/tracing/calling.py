@@ -9,7 +9,7 @@ import libcst as cst
 
 from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
-from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.values import Binding, Call, Param, Value
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors.tracing import (
@@ -40,7 +40,6 @@ from torchwise.spec.shapes.promotion import FLOATING
 _TRANSPARENT = re.compile(
     r"(?:static|class)method$|property$|(?:abc|typing|typing_extensions|functools|torch)\.(?!.*vmap)"
 )
-_DEEPEST = 2 * Budget.CALL_DEPTH.limit
 
 
 def call(m: Machine, scope: Scope, callee: Any, given: Arguments, site: Value) -> Any:
@@ -70,7 +69,8 @@ def unseen(m: Machine, dotted: str, given: Arguments, site: Value) -> Unknown:
     name = site.name if isinstance(site, Call) else ""
     is_harmless = is_bystander(dotted, name) and name != "shuffle"
     for held in given.values:
-        m.lose(held)
+        if not (is_harmless and ("." not in dotted or name == "save")):
+            m.lose(held)
         if isinstance(held, Instance) and held.is_module:
             if not is_harmless:
                 modules.convert(m, held, FLOATING)
@@ -109,11 +109,6 @@ def enter(m: Machine, closure: Closure, given: Arguments, site: Value | None) ->
         del m.sites[len(m.sites) - bool(site) :], m.doubts[depth:]
         m.autocast = autocast
     return joining.join_all(m, [*scope.returned, *([None] if scope.is_live else [])])
-
-
-def unknown_arguments(function: Function, *first: Any) -> Arguments:
-    """For a function whose callers we do not follow."""
-    return Arguments(list(first), has_more_args=True, has_more_kwargs=True)
 
 
 def _is_transparent(decorator: Value) -> bool:

@@ -12,7 +12,7 @@ from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import TooComplexError, give_way, note_read
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Value
+from torchwise.flow.ir.values import Binding, Value
 from torchwise.flow.tensors.tracing import joining
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Listing, Moment, Mutable, Scope, Table
 from torchwise.spec.shapes.abstract import Many, Tensor, Unknown
@@ -71,6 +71,8 @@ class Machine:
         self.memory: dict[Hashable, Any] = {}
         #: What each name was seen to hold, if anyone wants to know.
         self.seen: dict[Value, Any] | None = None
+        #: Each with the assignment that names it first.
+        self.sequentials: dict[Binding, Instance] = {}
         self.entered: set[Function] = set()
         #: Functions that an earlier run has been through. Later runs add nothing to what is seen in them.
         self.settled: set[Function] = set()

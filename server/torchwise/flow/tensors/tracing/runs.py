@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,13 @@ from torchwise.flow.resolve import classes, roles
 from torchwise.flow.tensors.tracing import calling, instances, modules, script
 from torchwise.flow.tensors.tracing.machine import AFTER_ALL, Fault, Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Bound, Closure, Instance, Mutable, Scope
+from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.shapes.abstract import Many, Unknown
 from torchwise.syntax.units import Unit
 
 #: The steps for a program that starts at the top level, and for a function that is traced by itself.
 _PROGRAM, _FUNCTION = 3 * Budget.STEPS.limit, Budget.STEPS.limit // 5
+_KEEPING_WHOLE = RETURN_THEIR_MODULE | {"parameters", "state_dict", "print"}
 #: A function that holds none of these makes no shape, and combines none that others make.
 _WORDS = ("torch", "nn", "F", "np", "forward", "backward", "view", "reshape", "permute", "DataLoader", "eval", "main")
 
@@ -35,29 +37,24 @@ def faults_in(code: Function | Statement) -> Sequence[Fault]:
     if not _is_worth_tracing(code):
         return ()
     m = Machine(code.module)
-    attempt(partial(_trace_alone, m), code, None)
+    attempt(partial(_faults_of_function, m), code, None)
     return m.faults
 
 
 def observe(module: Module, statements: Iterable[Statement], functions: Sequence[Function]) -> Machine:
     """Traces enough of a file for `Machine.seen` to hold the names in these statements and functions."""
-    m = Machine(module)
-    m.seen = {}
-    callers = _reaching(module, functions)
-    everything = (
-        (each.statement for each in module.top_level.values_in(_units(module))) if module.code in callers else ()
-    )
-    m.steps = 4 * _PROGRAM
-    for statement in dict.fromkeys([*(each for each in everything if each.parent is None), *statements]):
+    m, callers = Machine(module), _reaching(module, functions)
+    m.seen, m.steps = {}, 4 * _PROGRAM
+    for statement in dict.fromkeys([*(_top_level(module) if module.code in callers else ()), *statements]):
         if statement is not module.code.body.entry.statement:
             attempt(partial(script.trace_statement, m), statement, None)
     _trace_lost(m)
     for function in dict.fromkeys([*reversed(callers), *functions]):
         m.settled |= m.entered
-        if function not in m.entered and not (function.is_module_level or function.body_of):
-            if function in functions or not function.owner or function.name == "forward":
-                attempt(partial(_trace_alone, m), function, None)
-                _trace_lost(m)
+        is_start = function in functions or not function.owner or function.name == "forward"
+        if is_start and function not in m.entered and not (function.is_module_level or function.body_of):
+            attempt(partial(_trace_alone, m), function, None)
+            _trace_lost(m)
     return m
 
 
@@ -66,8 +63,10 @@ def _machine(module: Module) -> Machine:
     return Machine(module)
 
 
-def _units(module: Module) -> list[Unit]:
-    return [each for each in module.code.members or () if isinstance(each, Unit)] or []
+def _top_level(module: Module) -> list[Statement]:
+    units = [each for each in module.code.members or () if isinstance(each, Unit)]
+    values = module.top_level.values_in(units) if units else []
+    return [each.statement for each in values if each.statement.parent is None]
 
 
 def _is_worth_tracing(function: Function) -> bool:
@@ -82,26 +81,27 @@ def _is_worth_tracing(function: Function) -> bool:
 
 def _faults_of_statement(m: Machine, statement: Statement) -> Sequence[Fault]:
     traced = script.trace_statement(m, statement)
-    with m.apart(statement.values[0].order if statement.values else 0) as faults:
-        for binding in (each for each in statement.values if isinstance(each, Binding)):
-            _try_out(m, binding, (traced.names or {}).get(binding.name))
-    return [*traced.faults, *faults]
+    return [*traced.faults, *_try_out(m, lambda binding: script.outermost(binding) is statement)]
 
 
-def _try_out(m: Machine, binding: Binding, held: Any) -> None:
+def _faults_of_function(m: Machine, function: Function) -> None:
+    _trace_alone(m, function)
+    m.faults += _try_out(m, lambda binding: binding.function is function)
+
+
+def _try_out(m: Machine, is_own: Callable[[Binding], bool]) -> list[Fault]:
     """A Sequential that nothing calls yet must fit together, unless the program takes it apart."""
-    if isinstance(held, Instance) and held.base == modules.SEQUENTIAL and held.cls is None and held.made_at:
-        if binding.value in held.made_at.statement.values:
-            count = len(m.faults)
-            modules.forward(m, Scope(binding.function), held, Arguments([Unknown()]), held.made_at)
-            if m.faults[count:] and not all(map(_is_used_whole, binding.reads)):
-                del m.faults[count:]
+    found: list[Fault] = []
+    for binding, held in list(m.sequentials.items()):
+        if is_own(binding) and held.example is None and held.made_at:
+            with m.apart(held.born[0]) as faults:
+                modules.forward(m, Scope(binding.function), held, Arguments([Unknown()]), held.made_at)
+            found += faults if faults and all(map(_is_used_whole, binding.reads)) else ()
+    return found
 
 
 def _is_used_whole(read: Value) -> bool:
-    return getattr(read.parent, "func", None) is read or getattr(read.parent, "name", "") in modules.METHODS - {
-        "children"
-    } | {"parameters", "state_dict", "print"}
+    return getattr(read.parent, "func", None) is read or getattr(read.parent, "name", "") in _KEEPING_WHOLE
 
 
 def _trace_alone(m: Machine, function: Function) -> None:
@@ -116,28 +116,33 @@ def _trace_alone(m: Machine, function: Function) -> None:
 def _trace_lost(m: Machine) -> None:
     """What has been seen in a function holds on every run only if the calls that we missed are counted in."""
     known, m.steps = set[int](), max(m.steps, _PROGRAM)
-    unknown = Arguments(has_more_args=True, has_more_kwargs=True)
     for held in m.lost:
         if id(held) in known:
             continue
         known.add(id(held))
-        if isinstance(held, tuple | Many | Mutable):
-            m.lost += (
-                held if isinstance(held, tuple) else [held.item] if isinstance(held, Many) else m.state(held).values()
-            )
-        callee, given = (held.callee, unknown.after(*held.args)) if isinstance(held, Bound) else (held, unknown)
+        if isinstance(held, Mutable):
+            m.lost += m.state(held).values()
+        elif isinstance(held, tuple | Many):
+            m.lost += held if isinstance(held, tuple) else [held.item]
+        callee, args = (held.callee, held.args) if isinstance(held, Bound) else (held, ())
         if isinstance(held, Instance) and held.cls and (own := classes.method(classes.lineage(held.cls), "forward")):
-            callee, given = Closure(own), unknown.after(held)
-        if isinstance(callee, Closure) and callee.function in m.entered and callee.function not in m.settled:
-            if id(callee.function) not in known or given.args:
-                known.add(id(callee.function))
-                if m.has_time:
-                    attempt(lambda each: calling.enter(m, each, given, None), callee, None)  # noqa: B023
-                else:
-                    m.seen = {
-                        value: each for value, each in (m.seen or {}).items() if value.function is not callee.function
-                    }
+            callee, args = Closure(own), (held,)
+        if (
+            isinstance(callee, Closure)
+            and callee.function in m.entered - m.settled
+            and (callee, *map(id, args)) not in m.memory
+        ):
+            m.memory[(callee, *map(id, args))] = True
+            _trace_again(m, callee, args)
     m.lost = []
+
+
+def _trace_again(m: Machine, callee: Closure, args: Sequence[Any]) -> None:
+    if m.has_time:
+        given = Arguments(list(args), has_more_args=True, has_more_kwargs=True)
+        attempt(lambda each: calling.enter(m, each, given, None), callee, None)
+    else:
+        m.seen = {value: each for value, each in (m.seen or {}).items() if value.function is not callee.function}
 
 
 def _reaching(module: Module, functions: Sequence[Function]) -> list[Function]:

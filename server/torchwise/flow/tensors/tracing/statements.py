@@ -28,7 +28,7 @@ from torchwise.flow.ir.values import (
 )
 from torchwise.flow.tensors.tracing import expressions, iterating, joining, loops, members, operators
 from torchwise.flow.tensors.tracing.machine import Doubt, Machine
-from torchwise.flow.tensors.tracing.objects import Doubtful, Mutable, Scope
+from torchwise.flow.tensors.tracing.objects import Doubtful, Instance, Mutable, Scope
 from torchwise.spec.shapes.abstract import Record, Unknown
 
 #: The statements that compute anything, by their node.
@@ -116,6 +116,10 @@ def bind(m: Machine, scope: Scope, binding: Binding, value: Any) -> None:
     scope.names[binding.name] = value
     if isinstance(value, Unknown):
         value.label = binding.name
+    elif isinstance(value, Instance) and value.base == "torch.nn.Sequential" and value.cls is None:
+        is_new = value.made_at and value.made_at.statement is binding.statement
+        if is_new and all(doubt is Doubt.TURNS for _, doubt in m.doubts):
+            m.sequentials[binding] = value
     if scope.parent and binding.name in scope.function.body.shared_names:
         scope.parent.names[binding.name] = Unknown()
     m.see(binding, value)

@@ -11,8 +11,9 @@ from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Name, Op, Param, Part, Store
 from torchwise.flow.models.model_calls import called_module
-from torchwise.flow.resolve import calls, classes, containers, layers, objects, roles, sources
+from torchwise.flow.resolve import calls, classes, containers, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
+from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch import autograd as spec
 from torchwise.spec.training_stack import LOSS_NAMES
 
@@ -123,7 +124,7 @@ def _earlier(ref: Ref) -> Iterator[Ref]:
         yield from (earlier := sources.upstream(ref))
         if isinstance(value, Attr | Item | Part | Element) and ref in earlier:
             yield from [ref.at(value.base)] if not isinstance(value, Attr) or _keeps_graph(ref, value) else ()
-        elif isinstance(value, Name):
+        elif isinstance(value, Name) and kinds.kind(ref) in (Kind.TENSOR, Kind.UNKNOWN):
             yield from _written_into(ref, value)
 
 

@@ -43,7 +43,9 @@ WANTS = {
     r"torch\.nn\.(Parameter:data|(RNN|LSTM|GRU)\.forward:input|(RNN|GRU)(Cell)?\.forward:hx)": "T",
     r"torch\.nn\.LSTM(Cell)?\.forward:hx": "H",
     r"torch\.nn\.Module\.load_state_dict:state_dict": "D",
-    r"torch\.nn\.\w+:((in|out)_(features|channels)|num_(features|embeddings)|embedding_dim|(input|hidden)_size)": "I",
+    r"torch\.nn\.\w+:((in|out)_(features|channels)|num_(features|embeddings)|embedding_dim|(input|hidden)_size)": "J",
+    r"torch\.(randint|full):size": "Z",
+    r"(torch|Tensor)\.(?!type:|to:|view:)\w+:dtype": "Y",
     r"torch\.nn\.(\w+Loss|functional\.\w+):(weight|pos_weight)": "T",
     r"torch\.from_numpy:ndarray": "A",
     r"torch\.(as_)?tensor:data": "V",
@@ -144,7 +146,7 @@ def _signatures(name: str, function: Any) -> list[Signature]:
         return _declared(function, is_method=home == "Tensor")
     if home == "torch.nn.functional" and "pool" in short:  # dispatched on `return_indices`
         function = getattr(nn.functional, f"_{short}", function)
-    is_method = home == "Tensor" or short[0].isupper() or home.rpartition(".")[2][0].isupper()
+    is_method = home == "Tensor" or function.__name__ in ("__init__", "__new__") or home.rpartition(".")[2][0].isupper()
     found = _inspected(function, is_method=is_method)
     return [found] if not found.is_open or name in ("torch.nn.Sequential", "torch.utils.data.TensorDataset") else []
 

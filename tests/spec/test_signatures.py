@@ -102,6 +102,8 @@ def test_natives_refuse_the_types_that_the_table_does():
         (Want.TENSOR, lambda value: nn.MSELoss()(X, value)),
         (Want.TENSOR, data.TensorDataset),
         (Want.TENSOR, nn.Parameter),
+        (Want.TENSOR, torch.autograd.Variable),
+        (Want.INTEGER, lambda value: nn.Linear(value, 2)),
         (Want.STATE_PAIR, lambda value: nn.LSTM(2, 2)(X, value)),
         (Want.MODULE, nn.Sequential),
         (Want.MODULES, nn.ModuleList),
@@ -177,3 +179,15 @@ def test_makers_give_the_declared_type():
         layer = pkgutil.resolve_name(name)(2, 2)
         _, second = layer(X, X, X) if name.endswith("Attention") else layer(X)
         assert len(second) == parts if parts else isinstance(second, torch.Tensor), name
+
+
+def test_operations_that_are_said_to_raise_do():
+    for name in table.NUMPY_DELEGATORS:
+        with pytest.raises(TypeError):
+            pkgutil.resolve_name(name)(X)
+    with pytest.raises(TypeError):
+        nn.Linear(2, 2).weight = X
+    with pytest.raises(TypeError):
+        torch.FloatTensor([1], requires_grad=True)
+    with pytest.raises(ValueError, match="step"):
+        X[::-1]

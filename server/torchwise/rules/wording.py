@@ -8,6 +8,7 @@ from torchwise.flow.resolve.names import qualified_name
 from torchwise.flow.tensors.python_types.typed import Typed
 from torchwise.rules.rule import Related
 from torchwise.spec.pytorch import python_types as table
+from torchwise.spec.pytorch.vision_data import missing_parts
 
 
 def described(typed: Typed) -> str:
@@ -17,6 +18,8 @@ def described(typed: Typed) -> str:
     if typed.name == table.LIST and typed.parts:
         return f"a whole batch, a list of {len(typed.parts)}"
     name = typed.cls.name if typed.cls else typed.name.rpartition(".")[2]
+    if missing_parts(typed.name):
+        return f"a `{name}`"
     return table.DESCRIPTIONS.get(typed.name) or f"an instance of `{name}`"
 
 

@@ -142,7 +142,8 @@ def _is_tensor_method(member: Attr | Name) -> bool:
     following = member.parent.name if isinstance(member.parent, Attr) else ""
     if member.name in ("cpu", "detach") and following in ("data", "numpy", "detach", "cpu", "item", "tolist", "clone"):
         return _is_method(member)
-    if member.name in ("item", "detach", "numpy", "tolist", "numel"):
+    is_indexed_size = member.name == "size" and isinstance(member.parent, Item) and member.function.name == "forward"
+    if is_indexed_size or member.name in ("item", "detach", "numpy", "tolist", "numel"):
         return kinds.is_tensor(member.base) and _is_method(member)
     origins = sources.local_sources(member.base)
     return bool(origins) and all(

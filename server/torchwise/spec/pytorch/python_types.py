@@ -11,6 +11,9 @@ from torchwise.spec.tables.signatures import Want
 TENSOR, ARRAY, IMAGE, FRAME = "Tensor", "numpy.ndarray", "PIL.Image.Image", "pandas.DataFrame"
 LIST, TUPLE, DICT, INT, FLOAT, STRING, NONE = "list", "tuple", "dict", "int", "float", "str", "None"
 SIZE, NAMED, DEVICE, DTYPE, GENERATOR = "Size", "named", "torch.device", "torch.dtype", "generator"
+#: Of which we know only the family: a row or an element of an array, an int or a float, a class such as `np.float32`.
+ARRAY_ITEM, NUMBER, SCALAR_CLASS = "numpy.generic", "number", "scalar class"
+SERIES = "pandas.Series"
 CLASS, FUNCTION, INSTANCE = "class", "function", "instance"
 MODULE, SEQUENTIAL = "torch.nn.Module", "torch.nn.Sequential"
 DATA = "torch.utils.data."
@@ -21,6 +24,10 @@ DESCRIPTIONS = {
     ARRAY: "a NumPy array",
     IMAGE: "a PIL image",
     FRAME: "a DataFrame",
+    SERIES: "a pandas Series",
+    ARRAY_ITEM: "a NumPy value",
+    NUMBER: "a Python number",
+    SCALAR_CLASS: "no `torch.dtype`",
     INT: "an int",
     STRING: "a string",
     NONE: "None",
@@ -67,12 +74,22 @@ MADE_BY = {
     "len": INT,
 }
 #: With one of these, such a function gives something else.
-CHANGE_THE_RESULT = frozenset({"like", "subok", "retstep", "chunksize", "iterator", "return_indices", "out"})
+CHANGE_THE_RESULT = frozenset({"like", "subok", "retstep", "chunksize", "iterator", "return_indices", "out", "inplace"})
 #: These give an array once they get a size, at this position.
 SIZE_POSITIONS = {
     **{f"numpy.random.{name}": 0 for name in ("rand", "randn", "random", "random_sample")},
     **{f"numpy.random.{name}": 2 for name in ("randint", "normal", "uniform")},
     "numpy.linspace": 1,
+}
+#: The arrays that these make hold numbers. Others may hold any object, tensors too.
+NUMERIC_MAKERS = frozenset({"zeros", "ones", "eye", "arange", "linspace", "rand", "randn", "imread", "numpy", "values"})
+SCALAR_CLASSES = re.compile(r"numpy\.(float|u?int)\d+|torch\.(cuda\.)?(Float|Double|Half|Long|Int|Byte|Bool)Tensor")
+#: NumPy hands these to the method of the same name, with arguments that a tensor's does not take.
+NUMPY_DELEGATORS = frozenset({"numpy.mean", "numpy.sum"})
+#: What cannot be inspected, in the notation of the generated signatures.
+SIGNATURES = {
+    "torch.autograd.Variable": "data=:T *args **options",
+    **{name: "*args .device= .data= .size= .other= .storage=" for name in MADE_BY if name.endswith("Tensor")},
 }
 #: Their result has the type of their first argument.
 KEEP_TYPE = frozenset({"copy.deepcopy", "numpy.reshape", "numpy.transpose"})
@@ -83,8 +100,9 @@ _GENERATORS = ("parameters", "named_parameters", "children", "named_children", "
 METHOD_RESULTS = {
     ARRAY: dict.fromkeys(("reshape", "astype", "transpose", "copy", "flatten", "ravel", "squeeze"), ARRAY),
     IMAGE: dict.fromkeys(("convert", "resize", "crop", "rotate"), IMAGE),
-    FRAME: {"to_numpy": ARRAY},
-    TENSOR: {"numpy": ARRAY, "backward": NONE},
+    FRAME: {"to_numpy": ARRAY, "drop": FRAME, "dropna": FRAME},
+    SERIES: {"to_numpy": ARRAY},
+    TENSOR: {"numpy": ARRAY, "item": NUMBER, "backward": NONE},
     MODULE: {"state_dict": DICT, **dict.fromkeys(_GENERATORS, GENERATOR)},
 }
 PROPERTIES = {
@@ -92,6 +110,7 @@ PROPERTIES = {
     ARRAY: {"T": ARRAY, "shape": TUPLE, "size": INT, "ndim": INT},
     IMAGE: {"size": TUPLE},
     FRAME: {"values": ARRAY},
+    SERIES: {"values": ARRAY},
 }
 PROPERTY_NAMES = frozenset(name for each in PROPERTIES.values() for name in each)
 #: The names that an image shares with tensors.
@@ -108,6 +127,8 @@ TRACERS = frozenset({"torch.jit.trace", "torch.onnx.export"})
 #: How many tensors the second result of a layer holds. 0 stands for one, or for None.
 PAIR_LAYERS = {"torch.nn.LSTM": 2, "torch.nn.GRU": 0, "torch.nn.RNN": 0, "torch.nn.MultiheadAttention": 0}
 PAIR_LAYERS |= {"torch.nn.LSTMCell": 0}
+#: How the names end of the layers whose `weight` is always a parameter.
+WEIGHTED_LAYERS = ("Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding")
 #: They hold layers or parameters, and have no `forward`.
 HOLDERS = frozenset(f"torch.nn.{each}" for each in ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict"))
 #: Calls that supply attributes under a name that they are given, or test for one.
@@ -139,15 +160,19 @@ OTHER_NAMES = {
 }
 
 _NO_TENSORS = frozenset({ARRAY, IMAGE, FRAME, LIST, TUPLE, NAMED, DICT, STRING, NONE, GENERATOR, LOADER, MODULE, CLASS})
+_NO_TENSORS |= {SERIES}
 _NO_MODULES = frozenset({TENSOR, LIST, TUPLE, GENERATOR, FUNCTION, CLASS, STRING, INT})
 #: For each kind of parameter: what it takes, and the types that it is certain to refuse.
 WANTS = {
-    Want.TENSOR: ("a tensor", _NO_TENSORS | NUMBERS | {SIZE}),
+    Want.TENSOR: ("a tensor", _NO_TENSORS | NUMBERS | {SIZE, NUMBER, ARRAY_ITEM}),
     Want.TENSOR_OR_NUMBER: ("a tensor or a number", _NO_TENSORS - {STRING, NONE}),
     Want.TENSORS: ("a list or tuple of tensors", frozenset({TENSOR, ARRAY, GENERATOR, DICT})),
     Want.INTEGERS: ("integers", frozenset({FLOAT})),
-    Want.ARRAY: ("a NumPy array", frozenset({TENSOR, LIST, TUPLE, IMAGE, FRAME, *NUMBERS})),
-    Want.NUMBERS: ("numbers", frozenset({IMAGE, DICT, STRING, NONE, GENERATOR, LOADER})),
+    Want.INTEGER: ("an integer", frozenset({FLOAT, TUPLE, LIST, SIZE})),
+    Want.SIZES: ("a tuple of sizes", NUMBERS),
+    Want.DTYPE: ("one of torch's dtypes", NUMBERS | {STRING, SCALAR_CLASS}),
+    Want.ARRAY: ("a NumPy array", frozenset({TENSOR, LIST, TUPLE, IMAGE, FRAME, SERIES, *NUMBERS})),
+    Want.NUMBERS: ("numbers", frozenset({IMAGE, FRAME, DICT, STRING, NONE, GENERATOR, LOADER})),
     Want.RATE: ("a learning rate", frozenset({GENERATOR, STRING})),
     Want.STATE_PAIR: ("a pair of tensors", frozenset({ARRAY, *NUMBERS})),
     Want.MODULE: ("a Module", _NO_MODULES),
@@ -159,7 +184,7 @@ WANTS = {
 }
 #: The same for each item of a list that is given.
 ITEM_WANTS = {
-    Want.TENSORS: ("tensors", _NO_TENSORS | NUMBERS),
+    Want.TENSORS: ("tensors", _NO_TENSORS | NUMBERS | {NUMBER, ARRAY_ITEM}),
     Want.INTEGERS: WANTS[Want.INTEGERS],
     Want.NUMBERS: ("numbers", frozenset({STRING, NONE, IMAGE})),
     Want.MODULES: ("Modules", _NO_MODULES),

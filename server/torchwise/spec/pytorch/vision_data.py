@@ -1,12 +1,14 @@
-"""What torchvision's datasets hold, and what the first version of its transforms take and give."""
+"""What torchvision's datasets and classifiers hold, and what the first version of its transforms take and give."""
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from torchwise.spec.pytorch.python_types import ARRAY, IMAGE, TENSOR
 
-_PACKAGE = "torchvision.transforms."
+TRANSFORMS_HOME = "torchvision.transforms"
+_PACKAGE = f"{TRANSFORMS_HOME}."
 COMPOSE = f"{_PACKAGE}Compose"
 
 #: A sample is a PIL image and a label. The value is the position of `transform`.
@@ -17,6 +19,21 @@ LABELLED_IMAGES = {
 DATASETS = "torchvision.datasets."
 #: With one of these a sample may be something else.
 SAMPLE_OPTIONS = frozenset({"loader", "target_transform"})
+
+_MODELS = r"torchvision\.models\.(?:{})(?!\w*Weights)\w*"
+#: For each family of classifiers, the parts that other families have and it has not.
+_MISSING_PARTS = {
+    re.compile(_MODELS.format(r"resnet\d|resnext\d|wide_resnet\d")): ("classifier", "features"),
+    re.compile(_MODELS.format(r"vgg\d|alexnet$|densenet\d|squeezenet\d|mobilenet_v|efficientnet_")): ("fc",),
+}
+#: The row that stands for the `forward` of them all.
+CLASSIFIER = "classifier.forward"
+
+
+def missing_parts(builder: str) -> tuple[str, ...]:
+    """Empty for anything but one of the common classifiers."""
+    families = _MISSING_PARTS.items() if builder.startswith("torchvision.models.") else ()
+    return next((parts for pattern, parts in families if pattern.fullmatch(builder)), ())
 
 
 class Transform(NamedTuple):
@@ -37,4 +54,9 @@ TRANSFORMS = {
     **{_PACKAGE + name: Transform(frozenset({IMAGE, TENSOR})) for name in _ON_PICTURES.split()},
 }
 #: In the notation of the generated signatures.
-SIGNATURES = {COMPOSE: "transforms", f"{_PACKAGE}ToTensor": "-", f"{_PACKAGE}Normalize": "mean std inplace="}
+SIGNATURES = {
+    CLASSIFIER: "x:T",
+    COMPOSE: "transforms",
+    f"{_PACKAGE}ToTensor": "-",
+    f"{_PACKAGE}Normalize": "mean std inplace=",
+}

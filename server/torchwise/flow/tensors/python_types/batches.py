@@ -8,7 +8,7 @@ from torchwise.flow.ir.derived import element_of
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Call, Collection, Const, Item, Part
 from torchwise.flow.resolve import calls, containers, objects, sources
-from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.resolve.names import callee_name, is_defined_in_project, is_mentioned
 from torchwise.flow.tensors.python_types import inference, targets
 from torchwise.flow.tensors.python_types.targets import Role
 from torchwise.flow.tensors.python_types.typed import Stacked, Typed, Types, agreed
@@ -25,6 +25,9 @@ def element(iterable: Ref, where: Ref) -> Types:
     value = iterable.value
     if isinstance(value, Call) and value.name in ("range", "items", "keys", "values", "split", "parameters"):
         return None
+    if isinstance(value, Call) and value.name.startswith("named_"):
+        is_torch = value.name in table.METHOD_RESULTS[table.MODULE] and not is_defined_in_project(value.name)
+        return (Typed(table.TUPLE, iterable, parts=(None, None)),) if is_torch else None
     if not is_mentioned("DataLoader"):
         return None
     return agreed(_element_of_source(each, where) for each in objects.objects(iterable)) or None
@@ -50,8 +53,10 @@ def collated(found: Types, loader: Ref) -> Types:
     if not found:
         return None
     name = found[0].name
-    if name in (table.TENSOR, table.ARRAY, *table.NUMBERS):
+    if name in (table.TENSOR, table.ARRAY, table.NUMBER, *table.NUMBERS):
         return (Typed(table.TENSOR, loader),)
+    if name == table.STRING:  # strings are not stacked
+        return (Typed(table.TUPLE, found[0].origin),)
     if name == table.DICT:
         return found
     if name != table.TUPLE or not all(each.parts for each in found):

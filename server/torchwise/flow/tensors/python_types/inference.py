@@ -27,7 +27,7 @@ from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.flow.tensors.python_types import batches, results
 from torchwise.flow.tensors.python_types.typed import Slot, Stacked, Typed, Types, agreed
 from torchwise.spec.pytorch import python_types as table
-from torchwise.spec.pytorch.vision_data import TRANSFORMS
+from torchwise.spec.pytorch.vision_data import LABELLED_IMAGES, TRANSFORMS
 from torchwise.spec.tables.operations import LAYERS, OPERATIONS
 
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "**", "@"})
@@ -104,6 +104,8 @@ def _static(ref: Ref, target: object) -> Types:
     name = qualified_name(ref)
     if name in LAYERS or name in TRANSFORMS:
         return (Typed(table.CLASS, ref),)
+    if table.SCALAR_CLASSES.fullmatch(name):
+        return (Typed(table.SCALAR_CLASS, ref),)
     is_own = isinstance(target, Function) and not (target.owner or target.body.decorators)
     return (Typed(table.FUNCTION, ref),) if is_own or name in OPERATIONS else None
 
@@ -145,16 +147,31 @@ def _part(ref: Ref, part: Part) -> Types:
 
 
 def _item(ref: Ref, item: Item) -> Types:
-    wholes, index = types(ref.at(item.base)), item.index
-    name = wholes[0].name if wholes else ""
+    base, index = item.base, item.index
     indices = index.items if isinstance(index, Collection) else [index]
+    if isinstance(base, Attr) and base.name == "iloc":
+        is_block = all(map(is_slice, indices)) and name_of(ref.at(base.base)) == table.FRAME
+        return (Typed(table.FRAME, ref),) if is_block else None
+    wholes = types(ref.at(base))
+    name = wholes[0].name if wholes else ""
+    if name == table.FRAME:
+        chosen = {table.LIST: table.FRAME, table.STRING: table.SERIES}.get(name_of(ref.at(index)))
+        return (Typed(chosen, ref),) if chosen else None
     if name == table.TENSOR or (name == table.ARRAY and any(map(is_slice, indices))):
         return (Typed(name, ref),)
+    if wholes and name == table.ARRAY:
+        return (Typed(table.ARRAY_ITEM, ref),) if all(map(_holds_numbers, wholes)) else None
     if not wholes or is_slice(index) or _is_refilled(item):
         return None
-    if name == table.INSTANCE or name.startswith(table.DATA):
+    if name == table.INSTANCE or name.startswith(table.DATA) or name in LABELLED_IMAGES:
         return agreed(batches.samples(each.origin) for each in wholes)
     return _selected(ref, wholes, index.value) if isinstance(index, Const) and type(index.value) is int else None
+
+
+def _holds_numbers(array: Typed) -> bool:
+    maker = array.origin.value
+    is_numeric = getattr(maker, "name", "") in table.NUMERIC_MAKERS or callee_name(maker) in table.SIZE_POSITIONS
+    return is_numeric and not maker.function.mentions("object")
 
 
 def _is_refilled(item: Item) -> bool:

@@ -11,6 +11,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors.python_types import proof, targets
 from torchwise.flow.tensors.python_types.typed import Typed
 from torchwise.spec.pytorch import python_types as table
+from torchwise.spec.pytorch.vision_data import missing_parts
 from torchwise.spec.tables.signatures import former_members, members
 
 _ONLY_LOOK = frozenset({"super", "type", "len", "print", "isinstance", "hasattr", "getattr", "next", "str", "repr"})
@@ -22,14 +23,16 @@ def lacks(owner: Typed, name: str) -> bool:
         return instance_lacks(owner.cls, name)
     if owner.name in table.BUILTINS and not is_literal_none(owner):
         return not hasattr(table.BUILTINS[owner.name], name) and _is_torch_name(name)
-    if owner.name in (table.ARRAY, table.IMAGE):
-        own = members(table.ARRAY) if owner.name == table.ARRAY else table.IMAGE_MEMBERS
+    if owner.name in (table.ARRAY, table.ARRAY_ITEM, table.IMAGE):
+        own = table.IMAGE_MEMBERS if owner.name == table.IMAGE else members(table.ARRAY)
         return name not in own and _is_torch_name(name)
     if owner.name == table.NAMED:
         return name in table.NOT_OF_NAMED
-    if owner.name == table.FRAME:
-        return name in table.NOT_OF_FRAMES
-    return library_lacks(owner.name, name) and not _names_its_members(owner) and not proof.is_supplied(name)
+    if owner.name in (table.FRAME, table.SERIES):
+        return name in table.NOT_OF_FRAMES and (owner.name, name) != (table.SERIES, "view")
+    if not (name in missing_parts(owner.name) or library_lacks(owner.name, name)) or _names_its_members(owner):
+        return False
+    return not proof.is_supplied(name, near=[owner.name.rpartition(".")[2]])
 
 
 def library_lacks(owner: str, name: str) -> bool:
@@ -41,19 +44,38 @@ def library_lacks(owner: str, name: str) -> bool:
 
 def instance_lacks(cls: Class, name: str) -> bool:
     """For a subclass of one of torch's classes, all of whose own code we see."""
-    return never_sets(cls, name) and not proof.is_supplied(name)
+    return never_sets(cls, name) and not proof.is_supplied(name, near=[each.name for each in classes.lineage(cls)])
 
 
 def never_sets(cls: Class, name: str) -> bool:
     """Only code outside the class could give its instances this attribute."""
     base = targets.base_of(cls)
-    if not base or not library_lacks(base, name) or not targets.inherits(cls, name):
+    is_missing = library_lacks(base, name) if base else name in members(table.MODULE) and forgets_module(cls)
+    if not is_missing or not targets.inherits(cls, name):
         return False
     if attributes.assignments(classes.lineage(cls), name) or any(
         name in _stored(each) for each in _mentioning(cls, name)
     ):
         return False
     return base not in (table.SEQUENTIAL, *table.HOLDERS) and _is_closed(cls)
+
+
+def forgets_module(cls: Class) -> bool:
+    """It has a `forward`, and no base class."""
+    return targets.base_of(cls) == "" and not targets.inherits(cls, "forward")
+
+
+def is_read_too_early(read: Attr, cls: Class) -> bool:
+    """A constructor reads what only it assigns, further down."""
+    name, function = read.name, read.function
+    if function.name != "__init__" or function.owner is not cls or any(read.definitions) or read.loops():
+        return False
+    stores = [each for each in function.body.stores if getattr(each.target, "name", "") == name]
+    if not stores or stores[0].order < read.order or not library_lacks(targets.base_of(cls) or "", name):
+        return False
+    others = [each for each in _mentioning(cls, name) if each is not function and name in _stored(each)]
+    is_own = not others and targets.inherits(cls, name) and not classes.subclasses(cls)
+    return is_own and _is_closed(cls) and not proof.is_supplied(name, near=[cls.name])
 
 
 def has_protocol(owner: Typed, method: str) -> bool:

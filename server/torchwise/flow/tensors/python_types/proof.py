@@ -26,7 +26,7 @@ from torchwise.flow.ir.values import (
     Store,
     Value,
 )
-from torchwise.flow.resolve import attributes, calls, classes, objects, sources
+from torchwise.flow.resolve import attributes, calls, classes, layers, objects, sources
 from torchwise.flow.resolve.names import outer_definitions, resolve
 from torchwise.flow.tensors import checks, purity
 from torchwise.flow.tensors.python_types import inference, targets
@@ -72,7 +72,11 @@ def is_callee_proven(ref: Ref) -> bool:
     if calls.is_super_call(call):  # a second base of a subclass would come in between
         heirs = classes.subclasses(call.function.owner) if call.function.owner else ()
         return all(targets.base_of(each) for each in heirs) and all(map(is_settled, heirs))
-    made = resolve(call.func)
+    made, module = resolve(call.func), call.function.module
+    if layers.called_objects(ref) and (
+        is_supplied("forward", [module]) or module.mentioning("register_forward_pre_hook")
+    ):
+        return False
     return (
         is_proven(ref.at(call.func)) and _runs_as_seen(ref, call) and (not isinstance(made, Class) or is_settled(made))
     )
@@ -84,11 +88,17 @@ def is_settled(cls: Class) -> bool:
     return all(_has_one_meaning(each) for each in bases if isinstance(each, Name | Attr))
 
 
-def is_supplied(name: str, modules: Iterable[Module] | None = None) -> bool:
-    """Code assigns or asks for an attribute of this name from outside a class. By default, in the whole project."""
+def is_supplied(name: str, modules: Iterable[Module] | None = None, near: Iterable[str] = ()) -> bool:
+    """Code assigns or asks for an attribute of this name from outside a class. By default, in the whole project.
+
+    If many files hold the name, only those count that also hold a word of `near`, such as the name of the class.
+    """
     if modules is None:
         program = current().program
         paths = program.files_mentioning(name)
+        if len(paths) > Budget.FILES.limit and near:
+            close = {path for word in near for path in program.files_mentioning(word)}
+            paths = [path for path in paths if path in close]
         if not allows(Budget.FILES, len(paths)):
             return True
         modules = (current().home, *filter(None, map(program.module, paths)))
@@ -161,7 +171,8 @@ def _may_be_replaced(ref: Ref, read: Read) -> bool:
     owners = {owner for each in stores if (owner := attributes.enclosing_class(each.function))}
     heirs = (heir for owner in owners for heir in classes.subclasses(owner))
     others = attributes.assignments([*owners, *heirs], read.name)
-    return is_supplied(read.name) or not set(others) <= set(stores) or any(map(sets_any_attribute, owners))
+    is_given = is_supplied(read.name, near=[each.name for each in owners])
+    return is_given or not set(others) <= set(stores) or any(map(sets_any_attribute, owners))
 
 
 def sets_any_attribute(cls: Class) -> bool:

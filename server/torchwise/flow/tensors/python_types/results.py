@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Const
+from torchwise.flow.ir.values import Attr, Call
 from torchwise.flow.resolve import calls, classes, constants, layers, objects
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors.python_types import batches, inference, targets
@@ -12,12 +12,12 @@ from torchwise.flow.tensors.python_types.targets import Role, Target
 from torchwise.flow.tensors.python_types.typed import Typed, Types, agreed
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch import python_types as table
-from torchwise.spec.pytorch.vision_data import COMPOSE, LABELLED_IMAGES, TRANSFORMS
+from torchwise.spec.pytorch.vision_data import COMPOSE, LABELLED_IMAGES, TRANSFORMS, missing_parts
 from torchwise.spec.tables.signatures import Misfit, Want, members, signatures
 
 
 def of_call(ref: Ref, call: Call) -> Types:
-    if call.keywords and not table.CHANGE_THE_RESULT.isdisjoint(call.keywords):
+    if call.keywords and not table.CHANGE_THE_RESULT.isdisjoint(call.keywords) and not call.name[:1].isupper():
         return None
     name = callee_name(call)
     if name and (found := _of_library(ref, call, name)):
@@ -68,7 +68,7 @@ def _of_library(ref: Ref, call: Call, name: str) -> Types:
         return (Typed(table.MADE_BY[name], ref),)
     if name in table.SIZE_POSITIONS and call.argument(table.SIZE_POSITIONS[name], "size"):
         return (Typed(table.ARRAY, ref),)
-    if name in LABELLED_IMAGES:
+    if name in LABELLED_IMAGES or missing_parts(name):
         return (Typed(name, ref),)
     first = call.argument(0)
     if first and name in table.KEEP_TYPE:
@@ -80,19 +80,20 @@ def _of_library(ref: Ref, call: Call, name: str) -> Types:
 
 
 def _loaded(ref: Ref, call: Call) -> Types:
-    """A state dict, if that is all that the same function has saved under this path."""
-    if not call.function.mentions("save"):
-        return None
-    path, saved = call.args[0], []
-    for read in call.function.body.reads_of("save"):
-        save = read.parent
-        is_save = isinstance(save, Call) and callee_name(save) == "torch.save" and len(save.args) > 1
-        if is_save and isinstance(save, Call) and constants.is_same_expression(save.args[1], path):
-            is_same = isinstance(path, Const) or getattr(path, "definitions", 0) == getattr(
-                save.args[1], "definitions", 1
-            )
-            saved.append(is_same and save.order < call.order and getattr(save.args[0], "name", "") == "state_dict")
-    return (Typed(table.DICT, ref),) if saved and all(saved) else None
+    """A dict, if that is all that this file saves under the same path."""
+    roots = call.function.module.mentioning("save")
+    path = constants.constant(call.args[0]) if roots else None
+    functions = (inner for root in roots for inner in root.with_nested()) if path else ()
+    saves = (read.parent for each in functions for read in each.body.reads_of("save"))
+    are_dicts = []
+    for save in (each for each in saves if isinstance(each, Call) and callee_name(each) == "torch.save"):
+        saved, file = save.argument(0, "obj"), save.argument(1, "f")
+        written = constants.constant(file) if file else None
+        if saved and path and written and written.value == path.value:
+            is_later = save.function is call.function and save.order > call.order
+            is_dict = getattr(saved, "name", "") == "state_dict" or inference.name_of(saved) == table.DICT
+            are_dicts.append(is_dict and not is_later)
+    return (Typed(table.DICT, ref),) if are_dicts and all(are_dicts) else None
 
 
 def _of_method(ref: Ref, call: Call, receiver: Ref) -> Types:

@@ -16,7 +16,7 @@ from torchwise.flow.resolve.names import callee_name, qualified_name, resolve
 from torchwise.flow.tensors.python_types import inference
 from torchwise.flow.tensors.python_types.typed import Typed, Types, agreed
 from torchwise.spec.pytorch import python_types as table
-from torchwise.spec.pytorch.vision_data import COMPOSE, SIGNATURES, TRANSFORMS
+from torchwise.spec.pytorch.vision_data import CLASSIFIER, COMPOSE, SIGNATURES, TRANSFORMS, missing_parts
 from torchwise.spec.tables.operations import LAYERS
 from torchwise.spec.tables.signatures import Parameter, members, parse, signatures
 from torchwise.spec.tables.signatures import Signature as Signature
@@ -46,7 +46,12 @@ class Target(NamedTuple):
     def signatures(self) -> Sequence[Signature]:
         if self.function:
             return [_written(self.function, is_bound=self.role is not Role.FUNCTION)]
-        return [parse(SIGNATURES[self.name])] if self.name in SIGNATURES else signatures(self.name)
+        return library_signatures(self.name)
+
+
+def library_signatures(name: str) -> Sequence[Signature]:
+    declared = SIGNATURES.get(name) or table.SIGNATURES.get(name)
+    return [parse(declared)] if declared else signatures(name)
 
 
 @fact(on_cycle=None)
@@ -84,6 +89,8 @@ def of_instance(found: Types) -> Target | None:
     if name == table.CLASS:
         named = {qualified_name(each.origin) for each in found}
         return _constructor(cls) if cls else _library(named.pop()) if len(named) == 1 else None
+    if missing_parts(name):
+        return Target(Role.FORWARD, CLASSIFIER, instances=found)
     if cls is None:
         is_known = name in LAYERS or name in TRANSFORMS or name == COMPOSE
         return Target(Role.FORWARD, f"{name}.forward", instances=found) if is_known else None

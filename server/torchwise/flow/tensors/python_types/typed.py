@@ -11,6 +11,7 @@ from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.resolve import classes
 from torchwise.spec.pytorch import python_types as table
+from torchwise.spec.pytorch.vision_data import missing_parts
 from torchwise.spec.tables.operations import LAYERS
 
 
@@ -34,7 +35,7 @@ class Typed(NamedTuple):
     def family(self) -> str:
         """Its name, but one name for all Modules."""
         is_own = self.name == table.INSTANCE and self.cls is not None and classes.is_module_class(self.cls)
-        return table.MODULE if is_own or self.name in LAYERS else self.name
+        return table.MODULE if is_own or self.name in LAYERS or missing_parts(self.name) else self.name
 
 
 Slot = Typed | Stacked | Ref | None

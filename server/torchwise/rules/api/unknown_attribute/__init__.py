@@ -8,7 +8,7 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow.control.versions import torch_versions
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Delete, Store
+from torchwise.flow.ir.values import Attr, Call, Delete
 from torchwise.flow.resolve import activations, attributes, callers, classes, objects
 from torchwise.flow.resolve.names import qualified_name
 from torchwise.flow.tensors.python_types import inference, members, proof
@@ -16,6 +16,7 @@ from torchwise.rules.api.unknown_attribute.initialisers import matched_by_name
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.wording import described, nearest, origin_of
 from torchwise.spec.pytorch import python_types as table
+from torchwise.spec.pytorch.vision_data import TRANSFORMS, TRANSFORMS_HOME
 from torchwise.spec.releases.api_change import NEWEST_TORCH
 from torchwise.spec.releases.deprecations import changes_to
 from torchwise.spec.tables import signatures
@@ -69,7 +70,10 @@ def unknown_attribute(read: Attr) -> Iterator[Finding]:
     therefore only a warning. Code under `try`, `hasattr` or `isinstance` is not reported.
     """
     taker = read.parent
-    if read.path is None and (isinstance(taker, Delete) or (isinstance(taker, Store) and taker.target is read)):
+    is_written = read.path is None and (isinstance(taker, Delete) or getattr(taker, "target", None) is read)
+    if is_written and (
+        read.name != "requires_grad" or inference.name_of(read.base) not in (table.TUPLE, table.GENERATOR)
+    ):
         return
     if read.name == "apply":
         yield from matched_by_name(read)
@@ -83,6 +87,8 @@ def unknown_attribute(read: Attr) -> Iterator[Finding]:
 
 def _of_self(read: Attr) -> Iterator[Finding]:
     cls = None if any(read.definitions) else attributes.enclosing_class(read.function)
+    if cls and members.is_read_too_early(read, cls) and _is_unguarded(read):
+        yield Finding(expressions.name_place(read), f"{quote(read)} is read before the constructor assigns it")
     if cls is None or not members.instance_lacks(cls, read.name) or members.heir_may_supply(cls, read.name):
         return
     # Under another name than `self`, the first parameter often belongs to a method that is used as a static one.
@@ -102,6 +108,8 @@ def _of_self(read: Attr) -> Iterator[Finding]:
 def _of_namespace(read: Attr, namespace: str) -> Iterator[Finding]:
     """Only a name that resembles one of torch's, since backends and newer releases add others."""
     if namespace not in table.NAMESPACES or not members.library_lacks(namespace, read.name):
+        if (meant := _class_in_other_case(read, namespace)) and _is_unguarded(read) and proof.is_proven(read.base):
+            yield _finding(read, f"`{namespace}` has no class `{read.name}`", meant, is_proven=True)
         return
     meant = nearest(read.name, signatures.members(namespace))
     homes = [each for each in table.SIBLINGS if namespace in table.SIBLINGS and read.name in signatures.members(each)]
@@ -117,12 +125,22 @@ def _of_namespace(read: Attr, namespace: str) -> Iterator[Finding]:
         )
 
 
+def _class_in_other_case(read: Attr, namespace: str) -> str | None:
+    """As in `optim.adam(...)`, which names the file that defines `Adam`."""
+    is_called = isinstance(read.parent, Call) and read.parent.func is read
+    if not is_called or namespace not in ("torch.optim", TRANSFORMS_HOME):
+        return None
+    known = signatures.members(namespace) or {each.rpartition(".")[2] for each in TRANSFORMS}
+    twins = (each for each in sorted(known) if each[0].isupper() and each.lower() == read.name.lower())
+    return next((each for each in twins if each != read.name), None)
+
+
 def _of_value(read: Attr) -> Iterator[Finding]:
     owner = None if any(read.definitions) else inference.type_of(read.base)
     if owner is None or not members.lacks(owner, read.name):
         return
     is_called = isinstance(read.parent, Call) and read.parent.func is read
-    if (owner.name == table.FRAME and not is_called) or not (
+    if (owner.name in (table.FRAME, table.SERIES) and not is_called) or not (
         _is_unguarded(read, owner.name) and proof.is_proven(read.base)
     ):
         return

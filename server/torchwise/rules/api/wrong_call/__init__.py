@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Collection, Item, Part
+from torchwise.flow.ir.values import Call, Collection, Item, Part, Store
 from torchwise.flow.tensors.python_types import proof, targets
 from torchwise.rules.api.wrong_call import arguments, arity, operations, transforms
 from torchwise.rules.rule import Finding, Severity, rule
@@ -14,7 +14,7 @@ from torchwise.rules.rule import Finding, Severity, rule
     fixes=["respell", "list", "from-numpy", "spread", "parameters", "instantiate", "iter", "remove-call"],
     yields_to=["loss-class-called", "broken-protocol", "removed-api"],
 )
-def wrong_call(value: Call | Item | Part | Collection) -> Iterator[Finding]:
+def wrong_call(value: Call | Item | Part | Collection | Store) -> Iterator[Finding]:
     """A call gets arguments that it cannot take, or an object is called, indexed or unpacked in a way that must raise.
 
     ## Why it matters
@@ -25,7 +25,8 @@ def wrong_call(value: Call | Item | Part | Collection) -> Iterator[Finding]:
     - a batch or a recurrent layer's result that is not unpacked, or is unpacked into the wrong number of names;
     - a class in place of an instance, as in `nn.ReLU(x)`, `Net.parameters()` or `Compose([ToTensor])`;
     - a list or a function in `nn.Sequential`, a model given to an optimizer, and transforms in an impossible order;
-    - `x.shape()`, `loader[0]`, `next(loader)`, a criterion overwritten by its result, and a tensor as a dict's key.
+    - `x.shape()`, `loader[0]`, `next(loader)`, `x[::-1]`, and a criterion that is overwritten by its result;
+    - a tensor as a dict's key, in `np.mean`, or assigned to a layer's `weight`.
 
     Signatures come from torch itself. A form that an older release accepted is left to `removed-api`.
 
@@ -61,6 +62,8 @@ def wrong_call(value: Call | Item | Part | Collection) -> Iterator[Finding]:
     elif isinstance(value, Collection):
         yield from operations.tensor_keys(value)
         return
+    elif isinstance(value, Store):
+        found = operations.parameter_fault(value)
     else:
         found = operations.index_fault(value) if isinstance(value, Item) else operations.unpacking_fault(value)
     if found and proof.must_run_as_written(ref):

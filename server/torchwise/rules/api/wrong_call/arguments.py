@@ -19,10 +19,10 @@ from torchwise.rules.api.wrong_call import operations, repairs, transforms
 from torchwise.rules.rule import Finding, Related, quote
 from torchwise.rules.wording import described, origin_of
 from torchwise.spec.pytorch import python_types as table
-from torchwise.spec.tables.signatures import Misfit, Want, signatures
+from torchwise.spec.tables.signatures import Misfit, Want
 
 #: These are followed into any function, and the others only into a Module.
-_FOREIGN = frozenset({table.ARRAY, table.IMAGE, table.FRAME})
+_FOREIGN = frozenset({table.ARRAY, table.ARRAY_ITEM, table.IMAGE, table.FRAME, table.SERIES})
 _NO_INPUTS = _FOREIGN | {table.LIST, table.TUPLE, table.DICT, table.NONE, table.LOADER, table.NAMED, table.STRING}
 
 
@@ -52,7 +52,7 @@ def fault(ref: Ref, target: Target) -> Finding | None:
 @lru_cache(maxsize=4096)
 def _wants(name: str, count: int, keywords: tuple[str, ...]) -> Sequence[Sequence[Want]]:
     """For each argument, what the overloads that fit want of it. Nothing if one takes anything."""
-    bound = (each.bind(count, keywords) for each in signatures(name))
+    bound = (each.bind(count, keywords) for each in targets.library_signatures(name))
     columns = zip(*(each for each in bound if not isinstance(each, Misfit)), strict=True)
     wants = [list(dict.fromkeys(each.want for each in column)) for column in columns]
     found = [() if Want.ANYTHING in each else each for each in wants]
@@ -64,7 +64,7 @@ def _argument_fault(ref: Ref, target: Target, argument: Value, wants: Sequence[W
     assert isinstance(call, Call)
     typed = inference.type_of(argument)
     if typed is None:
-        return _quotient_fault(call, target, argument) if wants == [Want.INTEGERS] else None
+        return _quotient_fault(call, argument) if wants == [Want.INTEGER] else None
     if refusal := _refusal(ref, target, argument, typed):
         if not proof.is_proven(argument):
             return None
@@ -78,9 +78,9 @@ def _argument_fault(ref: Ref, target: Target, argument: Value, wants: Sequence[W
     return _item_fault(ref, argument, wants[0]) if is_list else None
 
 
-def _quotient_fault(call: Call, target: Target, argument: Value) -> Finding | None:
+def _quotient_fault(call: Call, argument: Value) -> Finding | None:
     """Whatever numbers a layer's size is divided from, `/` makes no integer of them."""
-    if target.role is not Role.CONSTRUCTOR or getattr(argument, "operator", "") != "/":
+    if getattr(argument, "operator", "") != "/":
         return None
     return Finding(argument, f"{quote(argument)} is a float, but {quote(call.func)} needs integers; divide with `//`")
 

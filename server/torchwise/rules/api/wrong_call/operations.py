@@ -9,7 +9,7 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Item, Name, Op, Part, Store
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Item, Name, Op, Part, Store, Value
 from torchwise.flow.resolve import classes, containers, kinds, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.flow.tensors.python_types import inference, members, proof, results, targets
@@ -20,7 +20,7 @@ from torchwise.rules.wording import described, origin_of
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch import python_types as table
-from torchwise.spec.tables.operations import LAYERS
+from torchwise.spec.tables.operations import LAYERS, OPERATIONS
 from torchwise.text.words import counted
 
 _OF_INSTANCES = RETURN_THEIR_MODULE | {*table.METHOD_RESULTS[table.MODULE], "load_state_dict", "zero_grad"}
@@ -28,6 +28,8 @@ _OF_INSTANCES = RETURN_THEIR_MODULE | {*table.METHOD_RESULTS[table.MODULE], "loa
 
 def call_fault(ref: Ref, call: Call) -> Finding | None:
     func = call.func
+    if call.name in ("mean", "sum") and callee_name(call) in table.NUMPY_DELEGATORS:
+        return _delegated(call)
     if isinstance(func, Attr) and not objects.is_self(func.base):
         if func.name in table.TENSOR_VALUES or func.name in ("size", "view"):
             return _value_called(call, func)
@@ -52,6 +54,36 @@ def member_complaint(owner: Typed, read: Attr) -> str | None:
     if call and table.PROPERTIES.get(owner.name, {}).get(read.name):
         return f"whose `{read.name}` is no method"
     return f"which has no `{read.name}`" if members.lacks(owner, read.name) else None
+
+
+def _delegated(call: Call) -> Finding | None:
+    given = call.argument(0)
+    if given is None or inference.name_of(given) != table.TENSOR or not proof.is_proven(given):
+        return None
+    return Finding(
+        given, f"{quote(given)} is a tensor, which {quote(call.func)} does not take; use `torch.{call.name}`"
+    )
+
+
+def parameter_fault(store: Store) -> Finding | None:
+    """A layer refuses a plain tensor in the place of a parameter."""
+    target, value = store.target, store.value
+    if not (isinstance(target, Attr) and target.name in ("weight", "bias")) or store.function.mentions("del"):
+        return None
+    made = [each.value for each in sources.local_sources(value)]
+    is_fresh = all(isinstance(each, Op) or _is_factory(callee_name(each)) for each in made)
+    layer = inference.name_of(target.base) if made and is_fresh and inference.name_of(value) == table.TENSOR else ""
+    if not (layer in LAYERS and LAYERS[layer].has_weights and layer.endswith(table.WEIGHTED_LAYERS)):
+        return None
+    if not (proof.is_proven(target.base) and proof.is_proven(value)) or store.function.module.mentioning("delattr"):
+        return None
+    return Finding(value, f"{quote(target)} is a parameter, and takes no plain tensor; wrap it in `nn.Parameter`")
+
+
+def _is_factory(name: str) -> bool:
+    """Other functions may hand back the Parameter that they are given."""
+    row = OPERATIONS.get(name) if name.count(".") == 1 else None
+    return row is not None and name != "torch.as_tensor" and (row.is_factory or name == "torch.from_numpy")
 
 
 def _value_called(call: Call, func: Attr) -> Finding | None:
@@ -145,9 +177,12 @@ def _overwritten(call: Call, func: Name) -> Finding | None:
 def index_fault(item: Item) -> Finding | None:
     base = item.base
     typed = inference.type_of(base) if isinstance(base, Name | Call) else None
-    if typed is None or typed.name == table.TENSOR:
+    if typed is None:
         return None
-    if typed.name in (table.LIST, table.TUPLE, table.NAMED):
+    if typed.name == table.TENSOR:
+        indices = item.index.items if isinstance(item.index, Collection) else [item.index]
+        is_refused, complaint = any(map(_runs_backwards, indices)), "which takes no negative step; use `flip`"
+    elif typed.name in (table.LIST, table.TUPLE, table.NAMED):
         is_refused = isinstance(item.index, Collection) and item.index.form == "tuple"
         complaint = "which takes only one index"
     else:
@@ -160,6 +195,11 @@ def index_fault(item: Item) -> Finding | None:
     if not is_refused or not proof.is_proven(base):
         return None
     return Finding(item, f"{quote(base)} is {described(typed)}, {complaint}", [origin_of(typed)])
+
+
+def _runs_backwards(index: Value) -> bool:
+    step = index.children()[-1] if getattr(index.node, "step", None) else None
+    return isinstance(step, Const) and isinstance(step.value, int) and step.value < 0
 
 
 def unpacking_fault(part: Part) -> Finding | None:

@@ -24,6 +24,8 @@ def fault(ref: Ref, target: Target) -> Finding | None:
         steps = batches.steps(ref)
     elif target.name.startswith(DATASETS) and "transform" in call.keywords:
         steps = [ref.at(call.keywords["transform"])]
+        if inference.name_of(steps[0]) == table.LIST and proof.is_proven(steps[0]):
+            return Finding(steps[0], f"{quote(steps[0])} is a list, which cannot be called; put it in a `Compose`")
     else:
         return None
     for step in steps:

@@ -6,7 +6,7 @@ from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import attributes, classes
-from torchwise.flow.tensors.python_types import proof, targets
+from torchwise.flow.tensors.python_types import members, proof, targets
 from torchwise.rules.modules.broken_protocol import datasets, special_methods
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.wording import described, origin_of
@@ -56,6 +56,10 @@ def _without_forward(call: Call) -> Finding | None:
     if not found or found[0].name == table.CLASS:
         return None
     typed, cls = found[0], found[0].cls
+    if cls and members.forgets_module(cls) and targets.inherits(cls, "__call__") and proof.is_callee_proven(Ref(call)):
+        message = f"{quote(call.func)} cannot be called: `{cls.name}` does not inherit from `nn.Module`"
+        is_patched = proof.is_supplied("__call__", [cls.module, call.function.module])
+        return None if is_patched else Finding(call, message, [Related(cls, "It is defined here", False)])
     if (targets.base_of(cls) if cls else typed.name) not in (table.MODULE, *table.HOLDERS):
         return None
     if cls and (not all(targets.inherits(cls, each) for each in ("forward", "__call__")) or _is_excused(cls)):

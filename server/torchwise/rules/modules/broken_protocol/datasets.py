@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Collection, Element
-from torchwise.flow.resolve import objects, uses
+from torchwise.flow.resolve import classes, objects, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors.python_types import batches, inference, proof, targets
+from torchwise.flow.tensors.python_types.targets import Role, Target
 from torchwise.flow.tensors.python_types.typed import Typed, Types, agreed
 from torchwise.flow.tensors.samples import Field
 from torchwise.rules.modules.broken_protocol import special_methods
@@ -16,6 +18,7 @@ from torchwise.rules.rule import Finding, Related, quote
 from torchwise.rules.wording import described
 from torchwise.spec.pytorch import python_types as table
 from torchwise.spec.pytorch.library_results import PROGRESS_BARS
+from torchwise.spec.tables.signatures import Misfit
 
 _ITERATORS = ("iter", "enumerate", "zip", "next")
 
@@ -43,7 +46,20 @@ def _lacking(call: Call, found: Types, needed: list[str]) -> Finding | None:
         if proof.is_proven(dataset) and proof.is_settled(cls) and not proof.is_supplied(name, [cls.module]):
             message = f"{quote(call.func)} needs `{name}`, which `{cls.name}` does not have"
             return Finding(dataset, message, [Related(cls, "It is defined here", is_witness=False)])
+    getter = targets.method_of(cls, "__getitem__", Role.METHOD) if "__getitem__" in needed else None
+    if getter and getter.function and (flaw := _flaw(getter, getter.function)) and proof.is_proven(dataset):
+        return Finding(
+            dataset, f"`{cls.name}.__getitem__` {flaw}", [Related(getter.function, "It is defined here", False)]
+        )
     return None
+
+
+def _flaw(getter: Target, function: Function) -> str | None:
+    if isinstance(getter.signatures[0].bind(1, ()), Misfit):
+        return "must take one index"
+    body = function.body
+    is_empty = body.exit.before and not body.returns and not classes.is_abstract(function)
+    return "returns nothing" if is_empty else None
 
 
 def _uncollatable(call: Call) -> Finding | None:

@@ -111,9 +111,9 @@ def _uses_gpus(start: Call) -> bool:
 
 def _may_choose_gpu(files: Sequence[Module], move: Ref) -> bool:
     others = (*(word for word in spec.GPU_CHOOSERS if word != "set_device"), *CLUSTER_VARIABLES)
-    if any(_files_near(files, word) for word in others) or any(
-        map(_hides_gpus, _values_near(files, VISIBILITY_VARIABLE))
-    ):
+    if any(_files_near(files, word) for word in others):
+        return True
+    if any(map(_hides_gpus, _values_near(files, VISIBILITY_VARIABLE))):
         return True
     if any(isinstance(each, Call) and callee_name(each) == "torch.cuda.device" for each in _values_in(files, "device")):
         return True
@@ -133,7 +133,7 @@ def _hides_gpus(value: Value) -> bool:
     if not (isinstance(value, Const) and value.value == VISIBILITY_VARIABLE):
         return False
     store = value.parent.parent if isinstance(value.parent, Item) else None
-    return not (isinstance(store, Store) and isinstance(store.value, Const))
+    return not (isinstance(store, Store) and constants.constant(store.value))
 
 
 def _calls_near(files: Sequence[Module], dotted: str) -> list[Call]:

@@ -135,9 +135,6 @@ def _is_at_hand(holder: Binding | Store, model: Value) -> bool:
         return False
     if holder.function is model.function:
         return holder.order < model.order and is_available(model, model.statement)
-    is_free = isinstance(model, Name) and not model.function.body.bindings_of(holder.name)
-    return (
-        is_free
-        and isinstance(model, Name)
-        and any(each.function is holder.function for each in outer_definitions(model))
-    )
+    if not isinstance(model, Name) or model.function.body.bindings_of(holder.name):
+        return False
+    return any(each.function is holder.function for each in outer_definitions(model))

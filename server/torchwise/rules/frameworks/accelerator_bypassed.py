@@ -87,12 +87,10 @@ def _is_fallback(event: Event) -> bool:
 def _managers(event: Event) -> Iterator[_Manager]:
     """Those of the optimizer that steps next."""
     site = next((each for each in nesting.sites(event.at) if events.events_beside(each, Action.STEP)), None)
-    later = (
-        (each for each in events.events_beside(site, Action.STEP) if each.at.value.order > site.value.order)
-        if site
-        else iter(())
-    )
-    step = next(later, None)
+    if site is None:
+        return
+    steps = events.events_beside(site, Action.STEP)
+    step = next((each for each in steps if each.at.value.order > site.value.order), None)
     for preparation in wrappings.preparations(step.subject) if step and step.subject else ():
         receiver = getattr(preparation.value, "receiver", None)
         if receiver and (runner := RUNNERS.get(library_objects.library_class(preparation.at(receiver)))):
@@ -169,11 +167,8 @@ def _name_at(call: Call, manager: _Manager) -> str | None:
         return written.text if is_available(written, call.statement) else None
     if isinstance(written, Attr):
         is_own = objects.is_self(written.base) and function.owner is written.function.owner
-        return (
-            written.text
-            if is_own and function.body.params and function.body.params[0].name == written.base.text
-            else None
-        )
+        is_spelled_alike = any(each.name == written.base.text for each in function.body.params[:1])
+        return written.text if is_own and is_spelled_alike else None
     params = (each for each in function.body.params if objects.may_be_same(each, manager.at))
     if param := next((each for each in params if len(function.body.bindings_of(each.name)) == 1), None):
         return param.name

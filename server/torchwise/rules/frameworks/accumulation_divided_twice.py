@@ -53,9 +53,8 @@ def accumulation_divided_twice(step: Call | Return) -> Iterator[Finding]:
     loss, keyword, settings = found
 
     def is_steps(ref: Ref) -> bool:
-        return any(_reads_setting(each, keyword) for each in sources.local_sources(ref)) or any(
-            _is_same_number(ref, each) for each in settings
-        )
+        is_read_back = any(_reads_setting(each, keyword) for each in sources.local_sources(ref))
+        return is_read_back or any(_is_same_number(ref, each) for each in settings)
 
     if division := _division(Ref(loss), is_steps, set()):
         is_here = division.value.function.module is step.function.module

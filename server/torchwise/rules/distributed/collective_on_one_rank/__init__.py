@@ -72,9 +72,8 @@ def collective_on_one_rank(scope: Branch | Function) -> Iterator[Finding]:
 
 
 def _is_one_rank_decorator(value: Value) -> bool:
-    return getattr(value, "name", "") in spec.ONE_RANK_DECORATOR_NAMES and spec.runs_on_one_rank(
-        member_name(Ref(value))
-    )
+    is_named = getattr(value, "name", "") in spec.ONE_RANK_DECORATOR_NAMES
+    return is_named and spec.runs_on_one_rank(member_name(Ref(value)))
 
 
 def _calls_under(branch: Branch) -> list[Call]:

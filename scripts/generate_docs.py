@@ -1,6 +1,6 @@
 """Writes what is derived from the rules and the settings.
 
-That is `docs/rules/`, the table in `docs/proofs.md`, the settings' schema, and the rule names in the extension's manifest.
+That is `docs/rules/`, the table in `docs/proofs.md`, the settings' schema, and the extension's lists of rules.
 """
 
 from __future__ import annotations

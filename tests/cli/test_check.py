@@ -146,6 +146,16 @@ def test_the_users_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_values_takes_a_file_a_format_and_an_interpreter(tmp_path):
+    write_files(tmp_path, {"a.py": DROPPED})
+    assert "x = torch.ones(2)" in torchwise(tmp_path, "values", "a.py").out
+    (value,) = json.loads(torchwise(tmp_path, "values", "a.py", "--output-format", "json").out)
+    assert (value["name"], value["kind"]) == ("x", "tensor")
+    for arguments, words in ((["missing.py"], "missing.py: "), (["a.py", "--python", "nowhere"], "Cannot use")):
+        done = torchwise(tmp_path, "values", *arguments)
+        assert (done.returncode, words in done.err) == (2, True), done.err
+
+
 def test_rule_lists_the_catalogue_and_shows_a_page(tmp_path):
     listed = {line.split()[0] for line in torchwise(tmp_path, "rule").out.splitlines() if line.startswith(" ")}
     assert listed == set(catalogue())

@@ -17,6 +17,8 @@ LEVELS = ("error", "warning", "hint")
 USAGE_OR_FAILURE = 2
 INTERRUPTED = 130
 
+_PYTHON_HELP = "the interpreter whose packages your code imports"
+
 
 def run(arguments: Sequence[str], serve: Callable[[], int]) -> int:
     options = _parser().parse_args(arguments)
@@ -25,8 +27,7 @@ def run(arguments: Sequence[str], serve: Callable[[], int]) -> int:
         logging.getLogger("torchwise").setLevel(logging.INFO)
         return serve()
     # Imported late, so that `--help` is instant and the server can import in its own order.
-    from torchwise.cli.check import UsageError, check
-    from torchwise.cli.rule import show_rule
+    from torchwise.cli.check import UsageError
     from torchwise.engine.catalogue import UnknownNameError
     from torchwise.project.settings import SettingsError
 
@@ -36,7 +37,7 @@ def run(arguments: Sequence[str], serve: Callable[[], int]) -> int:
         if signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:  # `nohup` has it ignored
             signal.signal(getattr(signal, name), _unwind)
     try:
-        code = show_rule(options.name) if options.command == "rule" else check(options)
+        code = _command(options)
         sys.stdout.flush()
     except (UsageError, SettingsError, UnknownNameError) as error:
         print(f"torchwise: {error}", file=sys.stderr)
@@ -56,6 +57,17 @@ def run(arguments: Sequence[str], serve: Callable[[], int]) -> int:
     return code
 
 
+def _command(options: argparse.Namespace) -> int:
+    from torchwise.cli.check import check
+    from torchwise.cli.rule import show_rule
+
+    if options.command == "values":
+        from torchwise.cli.values import show_values
+
+        return show_values(options)
+    return show_rule(options.name) if options.command == "rule" else check(options)
+
+
 def _unwind(number: int, _: object) -> None:
     """Ends through the `finally` blocks, which remove temporary files and stop the workers."""
     raise SystemExit(128 + number)
@@ -66,6 +78,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"torchwise {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_check_options(commands.add_parser("check", help="check scripts and notebooks", allow_abbrev=False))
+    values = commands.add_parser("values", help="print a file with what is known of each value", allow_abbrev=False)
+    values.add_argument("file", metavar="FILE", help="a script or a notebook")
+    values.add_argument("--output-format", choices=("full", "json"), default="full")
+    values.add_argument("--python", metavar="PATH", help=_PYTHON_HELP)
     rule = commands.add_parser("rule", help="list the rules, or show one rule's page")
     rule.add_argument("name", nargs="?", metavar="NAME")
     server = commands.add_parser("server", help="serve the language server protocol on stdio")
@@ -100,7 +116,7 @@ def _add_check_options(check: argparse.ArgumentParser) -> None:
     which.add_argument("--no-baseline", dest="baseline", action="store_const", const="", help="hide none")
     baseline.add_argument("--update-baseline", action="store_true", help="write today's findings to the baseline")
     setup = check.add_argument_group("set-up")
-    setup.add_argument("--python", metavar="PATH", help="the interpreter whose packages your code imports")
+    setup.add_argument("--python", metavar="PATH", help=_PYTHON_HELP)
     setup.add_argument("--jobs", type=_positive, metavar="N", help="how many processes to use (default: all cores)")
     setup.add_argument("--no-cache", action="store_true", help="neither read nor write cached findings")
     setup.add_argument("--force-exclude", action="store_true", help="apply `exclude` to files that are named, too")

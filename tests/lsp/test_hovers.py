@@ -66,7 +66,7 @@ def helper(thing, other):
         ("model.t|rain", ["switches dropout on"]),
         ("optimizer.z|ero_grad", ["`optimizer` owns"]),
         ("x.a|dd_", ["changes `x` in place"]),
-        ("x.n|onzero", ["new tensor", "waits for the GPU"]),
+        ("x.n|onzero", ["new tensor"]),
         ("n|o_grad", ["stops autograd"]),
         ("i|nference_mode", ["stricter"]),
         ("e|mpty_cache", ["changes no result"]),

@@ -43,7 +43,7 @@ CLAIMS = [
         "y = torch.tensor([65504.0, 65520.0]).half()",
         "y.isinf().tolist() == [False, True]",
     ),
-    ("It copies nothing", "y = gpu.detach()", "shares(y, gpu) and not y.grad_fn and seen.syncs == 0"),
+    ("It does not wait for the GPU", "y = gpu.detach()", "shares(y, gpu) and not y.grad_fn and seen.syncs == 0"),
     (
         "may then compute wrong gradients",
         "y = leaf.exp(); y.data.zero_(); y.sum().backward(); z = leaf.exp(); z.detach().zero_()",

@@ -7,7 +7,7 @@ from torchwise.spec.shapes.abstract import Dtype, Many, Tensor, Unknown
 from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.promotion import VAGUE
 
-RAISING = (Flaw.SHAPE, Flaw.DTYPE, Flaw.INDEX, Flaw.OVERFLOW, Flaw.TARGET_DTYPE, Flaw.ITEM)
+RAISING = (Flaw.SHAPE, Flaw.DTYPE, Flaw.INDEX, Flaw.OVERFLOW, Flaw.TARGET_DTYPE, Flaw.ITEM, Flaw.ZERO_DIM)
 
 
 def abstract(value):

@@ -20,7 +20,7 @@ from torchwise.spec.tables.operations import TENSOR_METHODS, Operation, Result
 
 _ON_A_TENSOR = {
     "item": "gives a Python number, so {x} must have exactly one element. It cuts the graph.",
-    "detach": "gives a tensor without the graph, on the same storage as {x}. It copies nothing.",
+    "detach": "gives a tensor without the graph, on the same storage as {x}. It does not wait for the GPU.",
     "data": (
         "gives a tensor without the graph, on the same storage as {x}. Unlike with `.detach()`, autograd does not "
         "notice a change made through it, and may then compute wrong gradients."

@@ -35,7 +35,8 @@ def misfits(code: Code, flaw: Flaw, *fixes: str) -> Iterator[Finding]:
         own = [each for each in fault.sites if each.function.module is module]
         maker = fault.layer.made_at if fault.layer else None
         is_setting = fault.misfit.setting and maker and maker.function.module is module and flaw is not Flaw.MASK
-        if at := maker if is_setting else own[-1] if own else None:
+        at = maker if is_setting else own[-1] if own else None
+        if at and not _is_found_where_it_lies(fault, module):
             edits = {"convert": fitting.convert(fault), "argument": fitting.set_argument(fault)}
             yield Finding(
                 at,
@@ -54,6 +55,12 @@ def traced_besides(
         failing = finding.at
         if isinstance(failing, Call) and failing.name == flaw.name.lower() and not list(own(failing)):
             yield replace(finding, fixes=fixes(failing))
+
+
+def _is_found_where_it_lies(fault: Fault, module: Module) -> bool:
+    """A function of another file has this fault whoever calls it, so it is reported there."""
+    others = dict.fromkeys(each.function for each in fault.sites if each.function.module is not module)
+    return any(each.sites[-1] is fault.sites[-1] for function in others for each in faults_in(function))
 
 
 def module_of(code: Code) -> Module:

@@ -1,19 +1,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Changes, safe, unsafe
 from torchwise.flow.control import versions
 from torchwise.flow.ir.certainty import Certainty, proven_if
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Op, Statement, Store, Value
 from torchwise.flow.resolve import kinds, layers, sources
 from torchwise.flow.tensors import changes, purity, scalars, shapes
 from torchwise.flow.tensors.operands import applied
+from torchwise.rules.misfits import misfits
 from torchwise.rules.repeats import hint_if_repeated
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.shapes import ALWAYS_SCALAR, BARE_REDUCTIONS, REDUCTIONS
+from torchwise.spec.shapes.faults import Flaw
 
 _HANDS_ON = frozenset({"cpu", "detach", "numpy"})
 _MAY_GIVE_SCALAR = REDUCTIONS | BARE_REDUCTIONS | ALWAYS_SCALAR | {"tensor"}
@@ -21,7 +25,7 @@ _RAISES_SINCE = (1, 0)
 
 
 @rule(Severity.ERROR, fixes=["item"])
-def index_zero_dim(item: Item) -> Iterator[Finding]:
+def index_zero_dim(subject: Item | Function | Statement) -> Iterator[Finding]:
     """A 0-dim tensor, such as a loss, is indexed with `[0]`.
 
     ## Why it matters
@@ -48,6 +52,21 @@ def index_zero_dim(item: Item) -> Iterator[Finding]:
     When a criterion that we cannot see returns shape `(1,)`, or the code runs on a torch before 1.0. Unless both are
     ruled out the finding is a warning, and only a hint after the first in its file.
     """
+    return _by_its_sources(subject) if isinstance(subject, Item) else _traced(subject)
+
+
+def _traced(code: Function | Statement) -> Iterator[Finding]:
+    """What only the trace of shapes shows. A file of old code gets one warning."""
+    for count, finding in enumerate(misfits(code, Flaw.ZERO_DIM)):
+        item = finding.at
+        is_new = isinstance(item, Item) and _indexed_scalar(item) is None and not versions.is_version_guarded(item)
+        if is_new and versions.torch_version() >= _RAISES_SINCE:
+            is_assumed = versions.torch_versions().is_assumed
+            certainty = min(finding.certainty, proven_if(not is_assumed))
+            yield replace(finding, certainty=certainty, severity=Severity.HINT if count and is_assumed else None)
+
+
+def _by_its_sources(item: Item) -> Iterator[Finding]:
     tensor = _indexed_scalar(item)
     if tensor is None:
         return

@@ -7,7 +7,7 @@ from torchwise.rules.rule import Finding, Severity, rule
 from torchwise.spec.shapes.faults import Flaw
 
 
-@rule(Severity.ERROR, fixes=["convert", "argument"], yields_to=["index-zero-dim"])
+@rule(Severity.ERROR, fixes=["convert", "argument"])
 def shape_mismatch(code: Code) -> Iterator[Finding]:
     """An operation, layer or loss gets sizes or a rank that cannot work.
 

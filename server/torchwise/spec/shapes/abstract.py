@@ -55,6 +55,9 @@ class Unknown:
             self.members[key].label = str(key)
         return self.members[key]
 
+    def forget(self, key: object) -> None:
+        self.members.pop(key, None)
+
 
 @dataclass(eq=False, slots=True)
 class Tensor:

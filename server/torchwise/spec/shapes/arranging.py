@@ -93,7 +93,9 @@ def _need_same_order(x: Tensor, asked: Sequence[Size], wanted: Sequence[Size]) -
     is_image = len(old) in (3, 4) and _is_image(old[-3:]) and old != new and old[:-3] == new[:-3]
     is_turned = is_image and new[-3:] in ([old[-1], *old[-3:-1]], [*old[-2:], old[-3]])
     moved = (at for at, each in enumerate(asked) if each != 1 and _has_moved(x.shape, wanted, at, each))
-    if is_turned or (len(old) > 2 and next(moved, None) is not None):
+    # `x.view(-1, channels)` may say that the sizes after the channels are 1.
+    may_be_units = -1 in asked and len(new) == 2 and not any(isinstance(each, int) for each in old[2:])
+    if is_turned or (len(old) > 2 and not may_be_units and next(moved, None) is not None):
         text = f"turns {x.text} into {Tensor(tuple(wanted)).text} without moving any data, which scrambles it"
         raise MisfitError(Flaw.SCRAMBLED, text, x, conversion=_permutation(x.shape, wanted))
 

@@ -204,7 +204,8 @@ def broadcast(*operands: Any) -> Tensor:
     for other in given[1:]:
         if other.shape != result.shape or other.is_open != result.is_open:
             result = _broadcast_pair(result, other)
-    return Tensor(result.shape, None, result.is_open, bool(given) and all(each.is_array for each in given))
+    is_array = {each.is_array for each in operands if isinstance(each, Tensor)} == {True}
+    return Tensor(result.shape, None, result.is_open, is_array)
 
 
 def _broadcast_pair(first: Tensor, second: Tensor) -> Tensor:

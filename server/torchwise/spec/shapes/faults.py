@@ -25,6 +25,7 @@ class Flaw(enum.Enum):
     MASK = enum.auto()
     LOSS_BROADCAST = enum.auto()
     TARGET_DTYPE = enum.auto()
+    ZERO_DIM = enum.auto()
     ITEM = enum.auto()
     BACKWARD = enum.auto()
 

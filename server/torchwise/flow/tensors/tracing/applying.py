@@ -10,6 +10,7 @@ from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.values import Call, Item, Name, Op, Value
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Library, Listing, Scope, Table
+from torchwise.flow.tensors.tracing.options import PARSER, Options
 from torchwise.spec.names import MODULE_CONVERSIONS
 from torchwise.spec.shapes.abstract import Layer, Many, Ranked, Record, Tensor, Unknown, anything
 from torchwise.spec.shapes.catalogue import AUTOCAST_LOWERS, AUTOCAST_RAISES, OPERATIONS, RESHAPE_IN_PLACE
@@ -44,6 +45,8 @@ def operation(m: Machine, name: str, given: Arguments, site: Value) -> Any:
 
 
 def method(m: Machine, scope: Scope, receiver: Any, name: str, given: Arguments, site: Value) -> Any:
+    if isinstance(receiver, Record) and receiver.kind == PARSER and name.startswith("parse") and not given.values:
+        return Options(receiver.held) if name == "parse_args" else (Options(receiver.held), Unknown())
     if isinstance(receiver, Record):
         return operation(m, f"{receiver.kind}.{name}", given.after(receiver), site)
     if isinstance(receiver, Unknown):
@@ -137,6 +140,7 @@ def finished(m: Machine, name: str, result: Any, inputs: Sequence[Any], site: Va
     for x in _tensors_in([result]):
         if x.origin is not None:
             continue
+        x.is_array |= isinstance(site, Op | Item) and bool(tensors) and all(each.is_array for each in tensors)
         if is_float(x.dtype) and not x.is_array:
             x.dtype = _float_dtype(m, name, x, tensors)
         x.origin = next((each.origin for each in tensors if each.shape == x.shape and each.origin), site)
@@ -165,7 +169,7 @@ def _float_dtype(m: Machine, name: str, x: Tensor, inputs: Sequence[Tensor]) -> 
 
 def _matters(m: Machine, misfit: MisfitError, name: str, inputs: Sequence[Tensor]) -> bool:
     if inputs and all(each.is_array for each in inputs) and name in ("reshape", "subscript"):
-        return misfit.flaw in (Flaw.SCRAMBLED, Flaw.SHAPE)
+        return misfit.flaw in (Flaw.SCRAMBLED, Flaw.SHAPE, Flaw.ZERO_DIM)
     if any(each.is_array for each in inputs):  # NumPy's own errors, and an array in a tensor's place
         return False
     is_about_width = misfit.flaw is Flaw.DTYPE and misfit.culprit and is_float(misfit.culprit.dtype)

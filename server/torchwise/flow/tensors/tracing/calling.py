@@ -33,6 +33,7 @@ from torchwise.flow.tensors.tracing.objects import (
     Mutable,
     Scope,
 )
+from torchwise.flow.tensors.tracing.options import Options
 from torchwise.spec.pytorch.bystanders import is_bystander
 from torchwise.spec.shapes.abstract import Many, Record, Tensor, Unknown
 from torchwise.spec.shapes.promotion import FLOATING
@@ -76,6 +77,8 @@ def unseen(m: Machine, dotted: str, given: Arguments, site: Value) -> Unknown:
                 modules.convert(m, held, FLOATING)
         elif isinstance(held, Mutable) and not is_harmless:
             m.forget(held)
+        elif isinstance(held, Options) and not is_harmless:
+            held.forget_defaults()
     return Unknown()
 
 

@@ -1,4 +1,4 @@
-"""Where inputs come from: data sets, loaders, and the options of a command line."""
+"""Where inputs come from: data sets and loaders."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from torchwise.flow.tensors.tracing.objects import (
     Closure,
     Instance,
     Key,
-    Library,
     Listing,
     Loader,
     Scope,
@@ -25,8 +24,8 @@ from torchwise.spec.shapes.sizes import Formula, Role, Size, fresh, usual, with_
 from torchwise.spec.shapes.vision import DATA_SETS
 
 _DATA = "torch.utils.data."
-_TENSORS, _SUBSET, PARSER = f"{_DATA}TensorDataset", f"{_DATA}Subset", "argparse.ArgumentParser"
-MAKERS = frozenset({_TENSORS, _SUBSET, PARSER, f"{_DATA}DataLoader", f"{_DATA}random_split", *DATA_SETS})
+_TENSORS, _SUBSET = f"{_DATA}TensorDataset", f"{_DATA}Subset"
+MAKERS = frozenset({_TENSORS, _SUBSET, f"{_DATA}DataLoader", f"{_DATA}random_split", *DATA_SETS})
 _LOADER_SETTINGS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn")
 
 
@@ -104,26 +103,6 @@ def batch(m: Machine, loader: Loader, site: Value) -> Any:
     if (collate := settings.get("collate_fn")) is None:
         return _collated(m, one, size, site)
     return calling.call(m, Scope(site.function), collate, Arguments([m.listing(Many(one, size))]), site)
-
-
-def parser_method(m: Machine, parser: Instance, name: str, given: Arguments) -> Any:
-    """An option may be anything. Its default is only its usual value."""
-    if parser.base != PARSER:
-        return Unknown()
-    if name == "add_argument":
-        flags = sorted((each for each in given.args if isinstance(each, str)), key=lambda each: each[:2] != "--")
-        option, default = given.kwargs.get("dest", flags[0].lstrip("-") if flags else None), given.kwargs.get("default")
-        if isinstance(option, str) and joining.is_integer(default) and given.kwargs.get("type") == Library("int"):
-            m.put(parser, (option.replace("-", "_"),), default)
-    elif name == "set_defaults":
-        m.forget(parser)
-    if not name.startswith("parse"):
-        return parser if name.endswith("group") else Unknown()
-    options = Unknown("args")
-    for key, default in m.state(parser).items() if not given.values else ():
-        if isinstance(key, tuple) and isinstance(default, int):
-            options.members[key[0]] = fresh(f"args.{key[0]}", usual=default)
-    return options if name == "parse_args" else (options, Unknown())
 
 
 def _subset(m: Machine, dataset: Any, count: Any, site: Value) -> Instance:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchwise.flow.ir.values import Value
-from torchwise.flow.tensors.tracing import applying, calling, data, modules, python, statements
+from torchwise.flow.tensors.tracing import applying, calling, data, modules, options, python, statements
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Scope
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, canonical
@@ -26,6 +26,8 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
         return python.FUNCTIONS[dotted](python.Invocation(m, scope, given, site))
     if dotted in data.MAKERS:
         return data.make(m, dotted, given, site)
+    if dotted == options.PARSER:
+        return Record(options.PARSER, site.function)
     if dotted.endswith(".autocast"):
         return Record(statements.AUTOCAST, _autocast_dtype(dotted, given))
     if isinstance(first, Instance) and first.is_module:

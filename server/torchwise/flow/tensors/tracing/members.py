@@ -119,7 +119,7 @@ def set_attribute(m: Machine, base: Any, name: str, value: Any) -> None:
     elif isinstance(base, Class):
         m.put(instances.class_state(m, base), name, value)
     elif isinstance(base, Unknown):
-        base.members.pop(name, None)
+        base.forget(name)
         m.lose(value)
     elif isinstance(base, Package):
         m.memory[Package, base.path, name] = Unknown()

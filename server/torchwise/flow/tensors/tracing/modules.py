@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from torchwise.flow.ir.values import Value
-from torchwise.flow.tensors.tracing import applying, calling, data, instances, iterating, joining, python
+from torchwise.flow.tensors.tracing import applying, calling, instances, iterating, joining, python
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Mutable, Scope, Table
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -25,13 +25,11 @@ DICTS = ("torch.nn.ModuleDict", "torch.nn.ParameterDict")
 #: Keys of an instance's state that no attribute can have.
 WRAPPED, BUFFER, HOOKED, ARGUMENTS, _TRUNK = "<wrapped>", "<buffer>", "<hooked>", "<arguments>", "<trunk>"
 _REGISTERING = ("add_module", "register_module", "register_buffer", "register_parameter")
-_PARSER_METHODS = ("add_argument", "add_argument_group", "parse_args", "parse_known_args", "set_defaults")
 _HOOKING = ("register_forward_hook", "register_forward_pre_hook")
 METHODS = RETURN_THEIR_MODULE | {
     *("__init__", "forward", "children", "append", "extend", "insert", "pop", "update", "items", "values", "keys"),
     *_REGISTERING,
     *_HOOKING,
-    *_PARSER_METHODS,
 }
 #: Assigning these leaves a layer's shapes as they are.
 _HARMLESS_SETTINGS = frozenset(
@@ -85,8 +83,6 @@ def forward(m: Machine, scope: Scope, module: Instance, given: Arguments, site: 
 
 def method(m: Machine, scope: Scope, module: Instance, name: str, given: Arguments, site: Value) -> Any:
     first, children = given.get(0), m.state(module).get(Key.ITEMS)
-    if name in _PARSER_METHODS:
-        return data.parser_method(m, module, name, given)
     if name == "__init__":
         return initialise(m, module, given, site)
     if name == "forward":

@@ -302,7 +302,8 @@ def _is_function(held: Any) -> bool | Doubtful:
 def _is_instance(held: Any, wanted: Any) -> bool | None:
     if not (held is None or isinstance(held, int | float | str | Formula | tuple | Tensor | Mutable)):
         return None
-    if isinstance(held, Instance) and held.is_supposed:
+    is_numpy_number = isinstance(held, Tensor) and held.is_array and not held.shape
+    if is_numpy_number or (isinstance(held, Instance) and held.is_supposed):
         return None
     if isinstance(wanted, Class):
         return isinstance(held, Instance) and held.cls is not None and wanted in classes.lineage(held.cls)
@@ -345,6 +346,7 @@ def _setattr(call: Invocation) -> None:
     elif isinstance(holder, Mutable):
         call.m.forget(holder)
     elif isinstance(holder, Unknown):
+        calling.unseen(call.m, "", Arguments([holder]), call.site)
         holder.members.clear()
 
 

@@ -127,12 +127,9 @@ def _trace_lost(m: Machine) -> None:
         callee, args = (held.callee, held.args) if isinstance(held, Bound) else (held, ())
         if isinstance(held, Instance) and held.cls and (own := classes.method(classes.lineage(held.cls), "forward")):
             callee, args = Closure(own), (held,)
-        if (
-            isinstance(callee, Closure)
-            and callee.function in m.entered - m.settled
-            and (callee, *map(id, args)) not in m.memory
-        ):
-            m.memory[(callee, *map(id, args))] = True
+        key = callee, *map(id, args)
+        if isinstance(callee, Closure) and callee.function in m.entered - m.settled and key not in m.memory:
+            m.memory[key] = True
             _trace_again(m, callee, args)
     m.lost = []
 

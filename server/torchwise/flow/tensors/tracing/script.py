@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
+from torchwise.flow.ir.inquiry import remembered
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import (
     Attr,
@@ -28,6 +29,7 @@ from torchwise.flow.resolve.names import Package
 from torchwise.flow.tensors.tracing import instances, joining, members, statements
 from torchwise.flow.tensors.tracing.machine import BEFORE_ALL, Fault, Machine, Running
 from torchwise.flow.tensors.tracing.objects import Closure, Mutable, Scope, Sometimes
+from torchwise.flow.tensors.tracing.options import Options
 from torchwise.spec.names import MODULE_CONVERSIONS
 from torchwise.spec.pytorch.bystanders import is_bystander
 from torchwise.spec.shapes.abstract import Tensor, Unknown
@@ -36,7 +38,6 @@ from torchwise.spec.shapes.catalogue import RESHAPE_IN_PLACE
 _CHANGING = MODULE_CONVERSIONS - {"cuda", "cpu"} | {
     *("append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "reverse", "sort"),
     *("add_module", "register_buffer", "register_parameter", "register_forward_hook", "register_forward_pre_hook"),
-    *("add_argument", "add_argument_group", "set_defaults"),
 }
 
 
@@ -124,7 +125,7 @@ def _may_change(read: Read, held: Any) -> bool:
         return True
     end = _end_of_chain(read)
     call = end.parent
-    if not isinstance(call, Call) or isinstance(held, Tensor):
+    if not isinstance(call, Call) or isinstance(held, Tensor) or (isinstance(held, Options) and end is not read):
         return False
     if call.func is end:
         return end is not read and call.name != "forward" and names.is_defined_in_project(call.name)
@@ -198,26 +199,32 @@ def _can_change(module: Module, held: Any) -> bool:
         return has_values or any(map(module.code.mentions, ("data", *sorted(RESHAPE_IN_PLACE))))
     if isinstance(held, Class):
         return not classes.is_module_class(held)
-    return isinstance(held, Mutable) or (isinstance(held, Unknown) and held.name == "args")
+    return isinstance(held, Mutable | Options)
 
 
 def _after_changes(
     m: Machine, module: Module, name: str, held: Any, definitions: Sequence[Definition], start: int | None
 ) -> Any:
     """Traces the statements between that may have changed it. What a function may do to it is unknown."""
-    own = {outermost(each) for each in definitions}
-    reads = sorted((read for each in definitions for read in each.reads), key=lambda read: read.order)
-    for read in reads:
-        if (start is None or read.order < start) and outermost(read) not in own and _may_change(read, held):
-            assigned = trace_statement(m, outermost(read)).names
-            if assigned is None:
-                return Unknown()
-            if isinstance(held, Tensor) and (new := assigned.get(name)) is not None:
-                held = joining.join(m, held, new.value) if isinstance(new, Sometimes) else new
+    if (changers := m.memory.get(key := (name, *definitions))) is None:
+        own = {outermost(each) for each in definitions}
+        reads = sorted((read for each in definitions for read in each.reads), key=lambda read: read.order)
+        changers = m.memory[key] = [each for each in reads if _may_change(each, held) and outermost(each) not in own]
+    for read in (each for each in changers if start is None or each.order < start):
+        m.spend()
+        if (assigned := trace_statement(m, outermost(read)).names) is None:
+            return Unknown()
+        if isinstance(held, Tensor) and (new := assigned.get(name)) is not None:
+            held = joining.join(m, held, new.value) if isinstance(new, Sometimes) else new
+    return Unknown() if _is_changed_by_functions((module, name)) else held
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _is_changed_by_functions(subject: tuple[Module, str]) -> bool:
+    module, name = subject
     functions = (inner for root in module.mentioning(name) if not root.is_module_level for inner in root.with_nested())
     inside = (read for each in functions if not each.body.bindings_of(name) for read in each.body.reads_of(name))
-    is_changed = any(isinstance(read, Name) and changes_in_place(read) and not _only_moves(read) for read in inside)
-    return Unknown() if is_changed else held
+    return any(isinstance(read, Name) and changes_in_place(read) and not _only_moves(read) for read in inside)
 
 
 def _only_moves(read: Name) -> bool:

@@ -54,7 +54,7 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
         location = Location(Document(path, ("",)), Span(0, 0, 0))
         fault = Diagnostic(error.rule, selection.level(error.rule), str(error), location)
         return FileResult(path, _records(workspace, path, None, [fault] if error.rule in selection.names else []))
-    diagnostics = workspace.check_with_baselined(path)
+    diagnostics = workspace.check(path)
     if "syntax-error" in selection.names and not all(unit.is_known_valid for unit in module.units):
         errors = syntax_diagnostics(module.document, selection.level("syntax-error"))
         diagnostics += apply_suppressions(module, errors, selection._replace(names=frozenset())) if errors else []
@@ -70,7 +70,7 @@ def check_file(workspace: Workspace, path: str, raw: bytes | None = None) -> Fil
 def diagnose_file(workspace: Workspace, path: str) -> FileResult:
     """For an editor. The cells of a notebook that is not open have no address, so its findings stand at its top."""
     top = Location(Document(path, ("",)), Span(0, 0, 0))
-    found = workspace.check(path)
+    found = workspace.new_findings(path)
     for index, each in enumerate(found):
         document, span = each.location
         if document.is_notebook:
@@ -96,7 +96,7 @@ def add_ignores(workspace: Workspace, path: str, raw: bytes | None = None) -> Fi
     if stored is None:
         return FileResult(path, [])
     workspace.set_text(path, stored.document)
-    edits = ignore_edits(stored.document, workspace.check(path))
+    edits = ignore_edits(stored.document, workspace.new_findings(path))
     return FileResult(path, [], rewrite=Rewrite(stored, stored.document.edited(edits), len(edits)) if edits else None)
 
 

@@ -102,20 +102,21 @@ class Workspace:
             self._selections[path] = self.settings.for_file(path).selection(path, self._overrides)
         return self._selections[path]
 
-    def check(self, path: str) -> list[Diagnostic]:
-        return self._beyond_baseline(path, self.check_with_baselined(path))
+    def new_findings(self, path: str) -> list[Diagnostic]:
+        """Those that the baseline does not list."""
+        return self._beyond_baseline(path, self.check(path))
 
-    def check_with_baselined(self, path: str) -> list[Diagnostic]:
+    def check(self, path: str) -> list[Diagnostic]:
         module = self.module(path)
         return self.checker(path).check(module, self.selection(path)) if module else []
 
     def stages(self, path: str) -> Iterator[list[Diagnostic]]:
-        """The findings as they become known. The last are those of `check`."""
+        """The findings as they become known. The last are those of `new_findings`."""
         if module := self.module(path):
             for found in self.checker(path).progress(module, self.selection(path)):
                 yield self._beyond_baseline(path, found)
         yield self.preview(path)
-        yield self.check(path)
+        yield self.new_findings(path)
 
     def preview(self, path: str, near: Span | None = None) -> list[Diagnostic]:
         module = self.module(path)
@@ -137,7 +138,7 @@ class Workspace:
 
         def check(version: Document) -> list[Diagnostic]:
             self.set_text(path, version)
-            return self.check(path)
+            return self.new_findings(path)
 
         try:
             return fix_document(document, check, allow_unsafe=allow_unsafe, cell=cell)

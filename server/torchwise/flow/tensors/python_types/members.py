@@ -115,7 +115,7 @@ def _names_its_members(owner: Typed) -> bool:
     if owner.name == table.SEQUENTIAL and isinstance(maker, Call):
         is_listed = len(maker.args) > 1 and not maker.has_unpacking
         return not is_listed or bool(maker.function.module.mentioning("add_module"))
-    return owner.name in (table.MODULE, *table.HOLDERS) and not owner.name.endswith("List")
+    return owner.name in table.HOLDERS and not owner.name.endswith("List")
 
 
 def _mentioning(cls: Class, word: str) -> Iterator[Function]:

@@ -30,6 +30,8 @@ def of_call(ref: Ref, call: Call) -> Types:
     if target.role is Role.CONSTRUCTOR:
         is_known = target.cls or members(target.name) or target.name in (COMPOSE, *TRANSFORMS)
         name = table.INSTANCE if target.cls else target.name
+        if name == table.MODULE:  # a bare Module is a placeholder, or a holder of anything
+            return None
         return (Typed(name, ref, target.cls),) if is_known and not targets.is_given_data(ref, target) else None
     if target.function:
         return _returned(ref, target.function)

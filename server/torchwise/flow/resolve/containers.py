@@ -27,6 +27,7 @@ from torchwise.flow.resolve import attributes, calls, classes, kinds, layers, ob
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.library_results import PROGRESS_BARS
+from torchwise.spec.pytorch.modules import TABLE_PACKAGES
 
 #: Keys of `select`: an element met by iterating, and one under an index that we do not know.
 ITERATED: Hashable = ("iterated",)
@@ -130,6 +131,17 @@ def takes_only_numbers(step: Ref) -> bool:
         return False
     made = (each.value for each in sources.local_sources(step.at(holder)))
     return not any(_names_objects(each) for call in made if isinstance(call, Call) for each in call.arguments)
+
+
+def may_be_column(ref: Ref) -> bool:
+    """`table["name"]` gives a column, whatever number or list was assigned to it."""
+    item = ref.value
+    assert isinstance(item, Item)
+    if not any(map(item.function.module.mentioning, TABLE_PACKAGES)):
+        return False
+    stored = {kinds.kind(ref.at(each.value)) for each in item.definitions if each}
+    is_spread = not stored.isdisjoint((Kind.NUMBER, Kind.STRING, Kind.CONTAINER, Kind.ARRAY, Kind.NONE))
+    return is_spread and kinds.kind(ref.at(item.base)) in (Kind.OTHER, Kind.UNKNOWN)
 
 
 def _names_objects(dtype: Value) -> bool:

@@ -130,6 +130,8 @@ def _read(ref: Ref, read: Read) -> Sequence[Ref]:
         loops := [each for each in rewrites.get(read.path, ()) if _is_rewritten(read, each)]
     ):
         return (_converted(ref, read, loops[-1]) or ref,)
+    if isinstance(read, Item) and any(read.definitions) and containers.may_be_column(ref.at(read)):
+        return (ref,)
     if len(read.definitions) == 1 and not read.carried and (only := read.definitions[0]):
         return (ref.at(only),)
     assigned = [ref.at(each) for each in (*read.definitions, *read.carried) if each]

@@ -151,3 +151,6 @@ TARGET_KEY = "_target_"
 REGISTRY, REGISTRY_BUILDER = "Registry", "build"
 LOOK_UP_BY_NAME = frozenset({"eval", "pydoc.locate", "hydra.utils.get_class"})
 IMPORT_BY_NAME = frozenset({"importlib.import_module", "__import__"})
+
+#: Their tables turn what is assigned to a key into a column.
+TABLE_PACKAGES = ("pandas", "polars")

@@ -5,18 +5,21 @@ from math import prod
 from typing import NamedTuple
 
 from torchwise.fixes import expressions
-from torchwise.fixes.fix import unsafe
+from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.autograd import backward_passes, nodes
 from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Item, Op, Part, Read
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Item, Op, Part, Read, Statement, Value
 from torchwise.flow.resolve import constants, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors import shapes
+from torchwise.rules.misfits import traced_besides
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.autograd import BACKWARD_NAMES, DIFFERENTIABLE_OPERATORS
 from torchwise.spec.pytorch.shapes import CONVERSIONS, UNARY
+from torchwise.spec.shapes.faults import Flaw
 
 _KEEP_ELEMENTS = CONVERSIONS | UNARY | {"mul", "div", "add", "sub", "pow", "view", "reshape", "flatten", "squeeze"}
 
@@ -28,7 +31,7 @@ class _Vector(NamedTuple):
 
 
 @rule(Severity.ERROR, on=BACKWARD_NAMES, fixes=["reduce"])
-def non_scalar_backward(call: Call) -> Iterator[Finding]:
+def non_scalar_backward(subject: Call | Function | Statement) -> Iterator[Finding]:
     """`backward()` is called on a tensor with several elements.
 
     ## Why it matters
@@ -54,6 +57,18 @@ def non_scalar_backward(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When every batch holds one sample, or `nn.DataParallel` only ever sees one GPU.
     """
+    if isinstance(subject, Call):
+        return _by_its_sources(subject)
+    return traced_besides(subject, Flaw.BACKWARD, _by_its_sources, lambda call: _reductions(call.receiver))
+
+
+def _reductions(loss: Value | None) -> list[Fix | None]:
+    if loss is None:
+        return []
+    return [unsafe("reduce", f"Take the {name}", expressions.append(loss, f".{name}()")) for name in ("mean", "sum")]
+
+
+def _by_its_sources(call: Call) -> Iterator[Finding]:
     for found in backward_passes.in_contexts(call):
         if found.gradient or isinstance(found.loss.value, Collection) or shapes.is_shape_tested(call):
             return
@@ -74,10 +89,7 @@ def _finding(call: Call, loss: Ref, vector: _Vector | None) -> Finding:
         call,
         f"{quote(loss)} has {extent}, and `backward()` needs a single number",
         [Related(vector and vector.origin, cause)],
-        [
-            unsafe("reduce", f"Take the {name}", expressions.append(loss.value, f".{name}()"))
-            for name in ("mean", "sum")
-        ],
+        _reductions(loss.value),
         certainty=proven_if(not is_gathered),
     )
 

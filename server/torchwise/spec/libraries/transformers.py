@@ -6,6 +6,11 @@ TRAINER = "transformers.Trainer"
 #: The keywords of a language model's call, which are also the keys of its batches.
 INPUTS, LABELS = "input_ids", "labels"
 
+#: Methods of a tokenizer, and the method of a model that must follow them.
+ADDING_TOKENS, RESIZING = ("add_tokens", "add_special_tokens"), "resize_token_embeddings"
+#: Tokens that the vocabularies which use them have already.
+USUAL_TOKENS = frozenset({"<|endoftext|>", "<s>", "</s>", "<unk>", "[CLS]", "[SEP]", "[UNK]", "[MASK]"})
+
 _IN = r"transformers\.(?:[a-z_0-9]+\.)*"
 _MADE = r"(?:\.from_(?:pretrained|config))?"
 _HEADS = (

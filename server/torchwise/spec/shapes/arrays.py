@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchwise.spec.shapes import arranging, elementwise, products, reducing
+from torchwise.spec.shapes import arranging, elementwise, joining, products, reducing
 from torchwise.spec.shapes.abstract import Many, Record, Some, Tensor, Unknown
 from torchwise.spec.shapes.declaring import closed, declare, size, sizes, tensor
 from torchwise.spec.shapes.factories import arange, from_data, highest, made
@@ -150,10 +150,10 @@ def _joining(declaration: Any) -> Any:
     return join
 
 
-for _name, _declaration in {"concatenate": arranging.cat, "stack": arranging.stack}.items():
+for _name, _declaration in {"concatenate": joining.cat, "stack": joining.stack}.items():
     declare(_name, "numpy")(_joining(_declaration))
-declare("hstack", "numpy")(_joining(arranging.hstack))
-declare("vstack", "numpy")(_joining(arranging.vstack))
+declare("hstack", "numpy")(_joining(joining.hstack))
+declare("vstack", "numpy")(_joining(joining.vstack))
 
 
 def _frame(*shape: Any) -> Record:

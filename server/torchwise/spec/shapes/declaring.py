@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torchwise.spec.shapes.abstract import Layer, Many, Some, Tensor, Unknown, anything
 from torchwise.spec.shapes.faults import Flaw, MisfitError, UnsureError
@@ -72,9 +72,9 @@ def tensors(given: Any) -> list[Tensor]:
     return [tensor(each) for each in given]
 
 
-def size(given: Any) -> Size:
-    if isinstance(known := cast(object, given), int | Formula):
-        return known
+def size(given: object) -> Size:
+    if isinstance(given, int | Formula):
+        return given
     if isinstance(given, Unknown):
         return given.size
     if given is Some.NUMBER or isinstance(given, Tensor):

@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from torchwise.spec.shapes.abstract import Layer, Tensor
-from torchwise.spec.shapes.arranging import stack
 from torchwise.spec.shapes.declaring import closed, declare, layer, need_same, size
 from torchwise.spec.shapes.faults import Flaw, MisfitError, UnsureError
+from torchwise.spec.shapes.joining import stack
 from torchwise.spec.shapes.products import with_rank
 from torchwise.spec.shapes.sizes import Size, fresh, product, quotient
 

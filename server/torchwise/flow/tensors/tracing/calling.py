@@ -14,12 +14,12 @@ from torchwise.flow.ir.values import Binding, Call, Param, Value
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors.tracing import (
     applying,
+    builtin_methods,
     expressions,
     instances,
     joining,
     library,
     modules,
-    python,
     statements,
 )
 from torchwise.flow.tensors.tracing.machine import Machine
@@ -51,7 +51,7 @@ def call(m: Machine, scope: Scope, callee: Any, given: Arguments, site: Value) -
             return applying.method(m, scope, callee.receiver, callee.name, given, site)
         if isinstance(callee.receiver, Instance):
             return modules.method(m, scope, callee.receiver, callee.name, given, site)
-        return python.method(m, callee.receiver, callee.name, given, site)
+        return builtin_methods.method(m, callee.receiver, callee.name, given, site)
     if isinstance(callee, Instance):
         return instances.call(m, scope, callee, given, site)
     if isinstance(callee, Closure):

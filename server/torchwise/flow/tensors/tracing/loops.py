@@ -46,7 +46,7 @@ def run_loop(m: Machine, scope: Scope, plan: statements.Plan, statement: Stateme
         assert head.iterable is not None
         given = expressions.evaluate(m, scope, head.iterable)
         items = iterating.items_of(m, given, head.iterable)
-        most = (0 if isinstance(given, range) else _FEW) if is_working else _most_turns(m, items)
+        most = (0 if isinstance(given, range) else _FEW) if is_working else _most_turns(m, items, contents)
         if not isinstance(items, Many) and len(items) <= most:
             for item in items:
                 if scope.is_live:
@@ -87,7 +87,7 @@ def comprehension(m: Machine, scope: Scope, made: Collection) -> Any:
         elif isinstance(block, Loop) and block.iterable and block.element:
             items = iterating.items_of(m, expressions.evaluate(m, own, block.iterable), block.iterable)
             depth = len(m.doubts)
-            if isinstance(items, Many) or len(items) > _most_turns(m, items):
+            if isinstance(items, Many) or len(items) > _most_turns(m, items, made.items):
                 many = iterating.as_many(m, items)
                 counts.append(many.length if len(blocks) == 1 else None)
                 items = (joining.another(many.item),)
@@ -106,12 +106,14 @@ def comprehension(m: Machine, scope: Scope, made: Collection) -> Any:
     return m.listing(result) if made.form == "list" else Unknown() if made.form == "set" else result
 
 
-def _most_turns(m: Machine, items: Sequence[Any] | Many) -> int:
+def _most_turns(m: Machine, items: Sequence[Any] | Many, body: Sequence[Value]) -> int:
+    """More where it builds or runs layers, each of which has sizes of its own."""
     if not m.has_time or isinstance(items, Many):
         return 0
     first = items[0] if items else None
     has_layers = any(isinstance(each, Instance) for each in (first if isinstance(first, tuple) else [first]))
-    return _MANY if has_layers or any(each.name == "__init__" for each in m.functions) else _SEVERAL
+    builds = any(isinstance(each, Call) and each.name[:1].isupper() for each in body)
+    return _MANY if has_layers or builds or any(each.name == "__init__" for each in m.functions) else _SEVERAL
 
 
 def _while(

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from torchwise.flow.ir.values import Value
-from torchwise.flow.tensors.tracing import applying, calling, instances, iterating, joining, python
+from torchwise.flow.tensors.tracing import applying, builtin_methods, calling, instances, iterating, joining
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Mutable, Scope, Table
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -57,7 +57,7 @@ def initialise(m: Machine, instance: Instance, given: Arguments, site: Value) ->
     elif base in LISTS:
         _fill_container(m, instance, given, site)
     elif base in DICTS:
-        python.update(m, instance, given, site)
+        builtin_methods.update(m, instance, given, site)
     elif base in CLASSIFIERS:
         _build_classifier(m, instance, CLASSIFIERS[base], given, site)
     elif given.values or not given.is_exact:
@@ -97,9 +97,9 @@ def method(m: Machine, scope: Scope, module: Instance, name: str, given: Argumen
     elif name == "children" and module.is_module:
         return Many(Unknown()) if children is None else children
     elif module.base in DICTS:
-        return python.table_method(m, module, name, given, site)
+        return builtin_methods.table_method(m, module, name, given, site)
     elif children is not None:
-        python.list_method(m, module, name, given, site)
+        builtin_methods.list_method(m, module, name, given, site)
         return module if name != "pop" else Unknown()
     m.lose(first)
     return calling.unseen(m, "", given, site)

@@ -20,8 +20,9 @@ from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.shapes.abstract import Many, Unknown
 from torchwise.syntax.units import Unit
 
-#: The steps for a program that starts at the top level, and for a function that is traced by itself.
-_PROGRAM, _FUNCTION = 3 * Budget.STEPS.limit, Budget.STEPS.limit // 5
+#: The steps for code that trains or evaluates, and for any other function. Models repeat themselves past that.
+_PROGRAM, _FUNCTION = Budget.STEPS.limit, Budget.STEPS.limit // 12
+_RUNS_A_MODEL = ("backward", "DataLoader", "eval", "no_grad", "main", "randn", "rand")
 _KEEPING_WHOLE = RETURN_THEIR_MODULE | {"parameters", "state_dict", "print"}
 #: A function that holds none of these makes no shape, and combines none that others make.
 _WORDS = ("torch", "nn", "F", "np", "forward", "backward", "view", "reshape", "permute", "DataLoader", "eval", "main")
@@ -44,7 +45,7 @@ def faults_in(code: Function | Statement) -> Sequence[Fault]:
 def observe(module: Module, statements: Iterable[Statement], functions: Sequence[Function]) -> Machine:
     """Traces enough of a file for `Machine.seen` to hold the names in these statements and functions."""
     m, callers = Machine(module), _reaching(module, functions)
-    m.seen, m.steps = {}, 4 * _PROGRAM
+    m.seen, m.steps = {}, 8 * _PROGRAM
     for statement in dict.fromkeys([*(_top_level(module) if module.code in callers else ()), *statements]):
         if statement is not module.code.body.entry.statement:
             attempt(partial(script.trace_statement, m), statement, None)
@@ -105,7 +106,8 @@ def _is_used_whole(read: Value) -> bool:
 
 
 def _trace_alone(m: Machine, function: Function) -> None:
-    m.steps, m.epoch, owner = _FUNCTION, AFTER_ALL, function.owner
+    is_program = m.seen is not None or (function.name != "forward" and any(map(function.mentions, _RUNS_A_MODEL)))
+    m.steps, m.epoch, owner = _PROGRAM if is_program else _FUNCTION, AFTER_ALL, function.owner
     is_bound = owner and not (function.is_decorated("staticmethod") or function.is_decorated("classmethod"))
     receiver = []
     if owner and is_bound:

@@ -13,7 +13,7 @@ from torchwise.spec.shapes.indexing import subscript
 from torchwise.spec.shapes.promotion import FLOATING, chosen
 from torchwise.spec.shapes.sizes import Formula, fresh
 
-FRAME, POSITIONS = "frame", "frame.iloc"
+FRAME, POSITIONS, COLUMNS = "frame", "frame.iloc", "frame.columns"
 _RANDOM = ("numpy.random", "generator")
 
 
@@ -160,6 +160,7 @@ def _frame(*shape: Any) -> Record:
     return Record(FRAME, Tensor(sizes([shape]), is_array=True))
 
 
+@declare("load_dataset", "seaborn")
 @declare("read_csv read_excel read_parquet read_table", "pandas")
 def _read_table(*_: Any, **options: Any) -> Record:
     if not options.keys().isdisjoint(("chunksize", "iterator", "sheet_name", "squeeze")):
@@ -180,6 +181,8 @@ def record_attribute(record: Record, name: str) -> Any:
     """Raises `UnsureError` for a method. A table's columns may change in place, so each look gives new sizes."""
     if record.kind == FRAME and name == "iloc":
         return Record(POSITIONS, record.held)
+    if record.kind == FRAME and name == "columns":
+        return Record(COLUMNS)
     if record.kind == FRAME and name == "values":
         return record.held.shaped(each if isinstance(each, int) else fresh() for each in record.held.shape)
     raise UnsureError
@@ -188,7 +191,11 @@ def record_attribute(record: Record, name: str) -> Any:
 def record_item(record: Record, index: Any) -> Any:
     if record.kind == POSITIONS and (part := subscript(record.held, index)).shape:
         return _frame(*(each if isinstance(each, int) else fresh() for each in part.shape))
+    if record.kind == COLUMNS and isinstance(index, slice):
+        return record
     if record.kind == FRAME and record.held.rank == 2:
+        if isinstance(index, Record) and index.kind == COLUMNS:
+            return _frame(fresh("rows"), fresh())
         if isinstance(index, str):
             return _frame(fresh("rows"))
         if isinstance(index, list) and all(isinstance(each, str) for each in index):

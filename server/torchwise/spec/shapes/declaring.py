@@ -109,14 +109,14 @@ def flag(given: Any) -> bool:
 
 def axis(x: Tensor, dim: Any, *, extra: int = 0) -> int:
     """The position in `x.shape` that `dim` names. `extra` counts the dimensions that the operation adds."""
-    dim, rank = integer(dim), len(x.shape) + extra
-    if x.is_open and not -rank <= dim < 0:
+    at, rank = integer(dim), len(x.shape) + extra
+    if x.is_open and not -rank <= at < 0:
         raise UnsureError
-    if not -max(rank, 1) <= dim < max(rank, 1):
+    if not -max(rank, 1) <= at < max(rank, 1):
         raise MisfitError(Flaw.SHAPE, f"uses dimension {dim}, but its input has shape {x.text}", x)
     if not rank:
         raise UnsureError
-    return dim % rank
+    return at % rank
 
 
 def axes(x: Tensor, dims: Any) -> list[int]:

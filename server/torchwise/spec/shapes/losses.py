@@ -17,7 +17,7 @@ from torchwise.spec.shapes.declaring import (
 )
 from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.promotion import VAGUE, floated, is_float, is_whole, promoted
-from torchwise.spec.shapes.sizes import usual
+from torchwise.spec.shapes.sizes import Role, role_of, usual
 
 #: Gives the loss of each element, before any reduction.
 _Unreduced = Callable[..., Tensor]
@@ -45,9 +45,15 @@ def need_pairs(x: Tensor, y: Tensor) -> None:
     """A column against a row of the same length broadcasts to a square."""
     for column, row in ((x, y), (y, x)):
         is_pair = (column.rank, row.rank) == (2, 1) and column.shape[1] == 1 and 1 not in (column.shape[0], *row.shape)
-        if is_pair and not usual(column.shape[0] - row.shape[0]):
+        if (is_pair and not usual(column.shape[0] - row.shape[0])) or _is_score_per_sample(column, row):
             text = f"compares {x.text} with {y.text}, so every prediction meets every target"
-            raise MisfitError(Flaw.LOSS_BROADCAST, text, column, row, conversion=".squeeze(1)")
+            raise MisfitError(Flaw.LOSS_BROADCAST, text, column, row, conversion=".squeeze(-1)")
+
+
+def _is_score_per_sample(x: Tensor, y: Tensor) -> bool:
+    """A layer gave one score for each sample of an unknown input, and `y` has one number for each."""
+    is_single = x.is_open and x.shape == (1,) and role_of(x.shape[0]) is Role.FEATURES
+    return is_single and y.rank == 1 and y.shape[0] != 1
 
 
 @_loss("mse_loss l1_loss smooth_l1_loss huber_loss", "MSELoss L1Loss SmoothL1Loss HuberLoss")
@@ -69,6 +75,9 @@ def _pointwise(input: Any, target: Any, **_: Any) -> Tensor:
 @_loss("binary_cross_entropy binary_cross_entropy_with_logits", "BCELoss BCEWithLogitsLoss")
 def _binary(input: Any, target: Any, **_: Any) -> Tensor:
     x, y = tensor(input), tensor(target)
+    if _is_score_per_sample(x, y):
+        text = f"needs a target of shape {x.text}, but gets {y.text}"
+        raise MisfitError(Flaw.SHAPE, text, y, x, not isinstance(y.shape[0], int), ".unsqueeze(-1)")
     if not x.is_open:
         try:
             need_shape(y, x.shape, "a target", x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import Any
 
 from torchwise.spec.shapes.abstract import Many, Some, Tensor, Unknown
@@ -14,6 +15,7 @@ from torchwise.spec.shapes.declaring import (
     need_below,
     need_indices,
     need_rank,
+    need_same,
     op,
     replaced,
     size,
@@ -22,7 +24,7 @@ from torchwise.spec.shapes.declaring import (
 from torchwise.spec.shapes.factories import from_data
 from torchwise.spec.shapes.faults import Flaw, MisfitError, UnsureError
 from torchwise.spec.shapes.promotion import is_float
-from torchwise.spec.shapes.sizes import Formula, Size, fresh, product
+from torchwise.spec.shapes.sizes import Formula, Size, fresh, product, usual
 
 _WHOLE = slice(None, None, None)
 
@@ -60,6 +62,18 @@ def subscript(x: Tensor, index: Any) -> Tensor:
         at = picked[0][0] if len({place for place, _ in picked}) == 1 else 0
         shape[at:at] = broadcast(*(each for _, each in picked)).shape
     return x.arranged(shape) if all(each is None or each == _WHOLE for each in indices) else x.shaped(shape)
+
+
+def assign(x: Tensor, index: Any, value: Any) -> None:
+    """`x[index] = value`."""
+    target = subscript(x, index)
+    if isinstance(value, str) or value is Some.TEXT:
+        raise MisfitError(Flaw.DTYPE, "is given text, which a tensor cannot hold", x)
+    if not isinstance(value, Tensor) or target.is_open:
+        return
+    sizes = zip_longest(reversed(value.shape), reversed(target.shape), fillvalue=1)
+    for given, room in ((given, room) for given, room in sizes if usual(given) not in (None, 1)):
+        need_same(given, room, lambda: f"has shape {target.text}, but is given {value.text}", value, x)
 
 
 def _index(given: Any, x: Tensor) -> Any:

@@ -22,6 +22,7 @@ from torchwise.spec.shapes.declaring import (
     replaced,
     size,
     tensor,
+    tensors,
     unshaped,
 )
 from torchwise.spec.shapes.elementwise import arithmetic, keeping, magnitude, need_alternatives
@@ -191,6 +192,15 @@ def item(input: Any) -> Any:
 def _backward(input: Any, gradient: Any = None, **_: Any) -> None:
     if gradient is None:
         need_one_element(tensor(input), Flaw.BACKWARD)
+
+
+@declare("grad", "torch.autograd")
+def _gradients(outputs: Any, inputs: Any, grad_outputs: Any = None, *_: Any, **options: Any) -> tuple[Tensor, ...]:
+    for each in (outputs if isinstance(outputs, tuple | list) else [outputs]) if grad_outputs is None else ():
+        need_one_element(tensor(each), Flaw.SHAPE)
+    if options.keys() & {"allow_unused", "is_grads_batched"} or len(_) > 2:
+        raise UnsureError
+    return tuple(map(keeping, [inputs] if isinstance(inputs, Tensor) else tensors(inputs)))
 
 
 def need_one_element(x: Tensor, flaw: Flaw) -> None:

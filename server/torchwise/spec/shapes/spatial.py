@@ -47,6 +47,8 @@ def with_maps(x: Tensor, count: int, channels: Size | None, positions: Iterator[
 
 def slid(x: Tensor, count: int, *settings: Any, rounds_up: bool = False) -> Iterator[Size]:
     """`settings` are the kernel, stride, padding and dilation."""
+    if isinstance(window := settings[0], tuple | list) and len(window) not in (1, count):
+        raise MisfitError(Flaw.SHAPE, f"slides along {count} of the dimensions, but its window has {len(window)}", x)
     for old, kernel, stride, padding, dilation in zip(
         x.shape[-count:], *(per_axis(each, count) for each in settings), strict=True
     ):

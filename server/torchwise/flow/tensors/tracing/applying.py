@@ -29,6 +29,7 @@ _TENSORS_ONLY = frozenset(
 #: A call with arguments that a declaration does not expect ends in one of these.
 UNFIT = (UnsureError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
 _SETTING_DEFAULTS = ("set_default_dtype", "set_default_tensor_type")
+_ALIKE_IN_NUMPY = frozenset({"reshape", "subscript", "transpose", "matmul", "add", "sub", "mul", "div"})
 _DEEPEST = 6
 
 
@@ -168,8 +169,8 @@ def _float_dtype(m: Machine, name: str, x: Tensor, inputs: Sequence[Tensor]) -> 
 
 
 def _matters(m: Machine, misfit: MisfitError, name: str, inputs: Sequence[Tensor]) -> bool:
-    if inputs and all(each.is_array for each in inputs) and name in ("reshape", "subscript"):
-        return misfit.flaw in (Flaw.SCRAMBLED, Flaw.SHAPE, Flaw.ZERO_DIM)
+    if inputs and all(each.is_array for each in inputs) and name in _ALIKE_IN_NUMPY:
+        return bool(m.home.mentioning("torch")) and misfit.flaw in (Flaw.SCRAMBLED, Flaw.SHAPE, Flaw.ZERO_DIM)
     if any(each.is_array for each in inputs):  # NumPy's own errors, and an array in a tensor's place
         return False
     is_about_width = misfit.flaw is Flaw.DTYPE and misfit.culprit and is_float(misfit.culprit.dtype)

@@ -26,7 +26,7 @@ from torchwise.flow.tensors.tracing.objects import (
     Table,
 )
 from torchwise.spec.shapes import arrays, indexing, reducing
-from torchwise.spec.shapes.abstract import Many, Ranked, Record, Tensor, Unknown
+from torchwise.spec.shapes.abstract import Many, Ranked, Record, Some, Tensor, Unknown
 from torchwise.spec.shapes.faults import MisfitError, UnsureError
 from torchwise.spec.shapes.promotion import dtype_named
 from torchwise.spec.shapes.sizes import Formula
@@ -81,7 +81,7 @@ def item(m: Machine, base: Any, index: Any, site: Value) -> Any:
     if isinstance(base, Instance) and not base.is_module:
         return data.sample(m, base, site, index)
     if not isinstance(base, tuple | Many | Listing | Instance | range):
-        return Unknown()
+        return Some.TEXT if isinstance(base, str) or base is Some.TEXT else Unknown()
     found = _selected(m, iterating.items_of(m, base, site), index)
     if not isinstance(index, slice) or isinstance(base, tuple | Many | range):
         return found
@@ -135,7 +135,7 @@ def _replace_data(m: Machine, scope: Scope, target: Attr, old: Tensor) -> None:
 
 def _store_item(m: Machine, base: Any, index: Any, value: Any, target: Item) -> None:
     if isinstance(base, Tensor):
-        item(m, base, index, target)
+        applying.declared(m, "subscript", indexing.assign, Arguments([base, index, value]), target)
         base.top = base.meaning = None
     elif isinstance(base, Table) or (isinstance(base, Instance) and base.base in modules.DICTS):
         if isinstance(index, str | int):

@@ -83,9 +83,18 @@ def signature_rows() -> Iterator[tuple[str, list[Signature]]]:
         natives = [rows[name] for name in names if name in rows and rows[name][0].is_native]
         # The stubs leave out deprecated forms, and misname a few parameters.
         missing = [each for each in parsed if not any(one.covers(each) for row in natives for one in row)]
+        untyped = {one.name for each in parsed for one in each.parameters if one.annotation == "PyObject*"}
         for row in natives:
-            row += [each._replace(result=row[0].result) for each in missing]
+            row[:] = [_untyped(each, untyped) for each in row] + [
+                each._replace(result=row[0].result) for each in missing
+            ]
     yield from rows.items()
+
+
+def _untyped(signature: Signature, names: set[str]) -> Signature:
+    """The parser takes any object for these, whatever the stub says."""
+    parameters = (each._replace(annotation="") if each.name in names else each for each in signature.parameters)
+    return signature._replace(parameters=tuple(parameters))
 
 
 def member_rows() -> Iterator[tuple[str, set[str]]]:

@@ -70,7 +70,7 @@ def parser_signatures(library: Path) -> dict[str, list[Signature]]:
     found: dict[str, list[Signature]] = {}
     for name, listed in re.findall(rb"\0(\w+)\(([^\0]+)\)(?:\|deprecated|\|hidden)?(?=\0)", library.read_bytes()):
         words = listed.decode(errors="replace").split(", ")
-        matches = [re.fullmatch(r"([\w:<>\[\]?]+) (\w+)(=.*)?", each) for each in words if each != "*"]
+        matches = [re.fullmatch(r"([\w:<>\[\]?*]+) (\w+)(=.*)?", each) for each in words if each != "*"]
         if all(matches):
             star = words.index("*") if "*" in words else len(words)
             parameters = (

@@ -137,8 +137,19 @@ NAMERS = frozenset(
 )
 #: Attributes that torch's own tools add to a layer or an optimizer, and those that a recurrent layer numbers.
 ADDED_MEMBERS = re.compile(r"(weight|bias)_\w+|parametrizations|qconfig|quantized|activation_post_process|_.*")
-#: Packages that add methods to torch's classes when they are imported.
-PATCHERS = ("syft", "fastai", "fastcore", "crypten", "torch_npu", "torch_mlu", "torch_musa", "lovely_tensors", "d2l")
+#: Packages that add methods to torch's classes when they are imported, and ways to make torch return other objects.
+PATCHERS: tuple[str, ...] = (
+    "syft",
+    "fastai",
+    "fastcore",
+    "crypten",
+    "torch_npu",
+    "torch_mlu",
+    "torch_musa",
+    "lovely_tensors",
+    "d2l",
+)
+PATCHERS += ("fx", "__torch_function__", "tensordict", "DTensor")
 #: A name of one of these is often looked for in another.
 SIBLINGS = ("torch", "torch.nn", "torch.nn.functional", "torch.optim", "torch.optim.lr_scheduler", "torch.utils.data")
 NAMESPACES = frozenset({*SIBLINGS, "torch.cuda", "torch.nn.init", "torch.utils", "torch.distributions"})

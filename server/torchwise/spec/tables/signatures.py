@@ -14,19 +14,12 @@ from typing import NamedTuple
 
 #: The first release that `former.tsv` was read from.
 OLDEST_TORCH = (1, 1)
-#: Native functions take NumPy's names too. The last four are from before torch 1.0.
-_ALIASES = {
-    "axis": ("dim",),
-    "keepdims": ("keepdim",),
-    "x": ("input",),
-    "a": ("input",),
-    "x1": ("input",),
-    "x2": ("other",),
-    "means": ("mean",),
-    "seq": ("tensors",),
-    "sizes": ("size",),
-    "tensor": ("input", "other"),
-}
+#: Keywords of releases before that one. Old tutorials still have them.
+ANCIENT_KEYWORDS = frozenset(
+    {"retain_variables", "device_id", "means", "seq", "sizes", "tensor", "dimension", "data_tensor", "target_tensor"}
+)
+#: Native functions take NumPy's names too.
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
 class Want(enum.Enum):
@@ -90,7 +83,7 @@ class Signature(NamedTuple):
             bound += [self.rest] * (count - len(bound))
         left = {each.name: each for each in (*self.positional[count:], *self.keyword_only)}
         for keyword in keywords:
-            spellings = (keyword, *_ALIASES.get(keyword, ())) if self.is_native else (keyword,)
+            spellings = (keyword, _ALIASES.get(keyword, "")) if self.is_native else (keyword,)
             if found := next((left.pop(each) for each in spellings if each in left), None):
                 bound.append(found)
             elif keyword in self.names:

@@ -44,7 +44,9 @@ def library_lacks(owner: str, name: str) -> bool:
 
 def instance_lacks(cls: Class, name: str) -> bool:
     """For a subclass of one of torch's classes, all of whose own code we see."""
-    return never_sets(cls, name) and not proof.is_supplied(name, near=[each.name for each in classes.lineage(cls)])
+    if not never_sets(cls, name) or proof.is_filled_from_outside(cls):
+        return False
+    return not proof.is_supplied(name, near=[each.name for each in classes.lineage(cls)])
 
 
 def never_sets(cls: Class, name: str) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from torchwise.flow.control.versions import is_version_guarded
-from torchwise.flow.ir.allowance import allows
+from torchwise.flow.ir.allowance import allows, first
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import (
     Attr,
+    Branch,
     Call,
     Const,
     Defined,
@@ -27,7 +28,7 @@ from torchwise.flow.ir.values import (
     Value,
 )
 from torchwise.flow.resolve import attributes, calls, classes, layers, objects, sources
-from torchwise.flow.resolve.names import outer_definitions, resolve
+from torchwise.flow.resolve.names import callee_name, outer_definitions, resolve
 from torchwise.flow.tensors import checks, purity
 from torchwise.flow.tensors.python_types import inference, targets
 from torchwise.spec.pytorch import python_types as table
@@ -60,7 +61,7 @@ def is_proven(ref: Ref) -> bool:
         _may_be_replaced(ref, value) or _is_tested(value) or checks.is_checked(value, _TESTS)
     ):
         return False
-    if isinstance(value, Call) and not _runs_as_seen(ref, value):
+    if isinstance(value, Call) and (not _runs_as_seen(ref, value) or _may_be_switched(ref, value)):
         return False
     earlier = (each for each in sources.upstream(ref) if each != ref)
     return all(map(is_proven, (*earlier, *map(ref.at, _inputs(ref)))))
@@ -216,6 +217,33 @@ def _is_resized(read: Name) -> bool:
     takers = (use.parent for each in read.definitions if each for use in each.reads)
     is_batch = found is not None and found.name == table.LIST and found.parts is not None
     return is_batch and any(isinstance(each, Attr) and each.name in ("append", "pop", "extend") for each in takers)
+
+
+def _may_be_switched(ref: Ref, call: Call) -> bool:
+    """What it gives hangs on an attribute that other code sets, as after `loader.dataset.with_index = True`."""
+    if callee_name(call) == table.LOADER:
+        return is_supplied("collate_fn", [call.function.module])
+    made = objects.class_of(ref)
+    getter = classes.method(classes.lineage(made), "__getitem__") if made else None
+    for function in [getter] if getter else (each.function for each in calls.callees(ref) if not made):
+        tests = (each.test for each in function.body.values if isinstance(each, Branch))
+        flags = {
+            each.name for test in tests for each in test.walk() if isinstance(each, Attr) and objects.is_self(each.base)
+        }
+        if any(is_supplied(each, near=[function.module.stem]) for each in sorted(flags)):
+            return True
+    return False
+
+
+def is_filled_from_outside(cls: Class) -> bool:
+    """A file that names the class gives some object attributes under names that we cannot read."""
+    program = current().program
+    paths = [each for each in program.files_mentioning("setattr") if each in program.files_mentioning(cls.name)]
+    modules = (current().home, *filter(None, map(program.module, first(Budget.FILES, paths))))
+    functions = (inner for module in modules for root in module.mentioning("setattr") for inner in root.with_nested())
+    setters = (read.parent for each in functions for read in each.body.reads_of("setattr"))
+    given = (each.args for each in setters if isinstance(each, Call) and len(each.args) > 1)
+    return any(not objects.is_self(args[0]) and not isinstance(args[1], Const) for args in given)
 
 
 def _runs_as_seen(ref: Ref, call: Call) -> bool:

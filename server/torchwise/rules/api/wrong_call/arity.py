@@ -22,7 +22,14 @@ from torchwise.rules.wording import nearest
 from torchwise.spec.pytorch import python_types as table
 from torchwise.spec.releases.api_change import NEWEST_TORCH
 from torchwise.spec.releases.deprecations import changes_to
-from torchwise.spec.tables.signatures import OLDEST_TORCH, Misfit, Problem, Signature, former_signatures
+from torchwise.spec.tables.signatures import (
+    ANCIENT_KEYWORDS,
+    OLDEST_TORCH,
+    Misfit,
+    Problem,
+    Signature,
+    former_signatures,
+)
 from torchwise.text.words import counted
 
 
@@ -52,6 +59,8 @@ def fault(ref: Ref, target: Target) -> Finding | None:
 
 
 def _misfit(target: Target, count: int, keywords: Sequence[str]) -> Misfit | None:
+    if not (target.function or ANCIENT_KEYWORDS.isdisjoint(keywords)):
+        return None
     misfits = []
     for signature in target.signatures:
         if not isinstance(found := signature.bind(count, keywords), Misfit):

@@ -39,7 +39,7 @@ def call_fault(ref: Ref, call: Call) -> Finding | None:
         return _builtin_fault(call) if func.name != "super" else _other_super(call)
     elif isinstance(func, Name) and func.carried:
         return _overwritten(call, func)
-    found = targets.called(ref)
+    found = targets.called(ref) if call.name != "forward" else None
     if not found or found[0].name not in table.NOT_CALLABLE or not proof.is_proven(func):
         return None
     return Finding(call, f"{quote(func)} is {described(found[0])}, which cannot be called", [origin_of(found[0])])

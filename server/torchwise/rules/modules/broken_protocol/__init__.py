@@ -56,7 +56,8 @@ def _without_forward(call: Call) -> Finding | None:
     if not found or found[0].name == table.CLASS:
         return None
     typed, cls = found[0], found[0].cls
-    if cls and members.forgets_module(cls) and targets.inherits(cls, "__call__") and proof.is_callee_proven(Ref(call)):
+    is_plain = cls and call.name != "forward" and members.forgets_module(cls)
+    if cls and is_plain and targets.inherits(cls, "__call__") and proof.is_callee_proven(Ref(call)):
         message = f"{quote(call.func)} cannot be called: `{cls.name}` does not inherit from `nn.Module`"
         is_patched = proof.is_supplied("__call__", [cls.module, call.function.module])
         return None if is_patched else Finding(call, message, [Related(cls, "It is defined here", False)])

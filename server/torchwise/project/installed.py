@@ -14,7 +14,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from torchwise.flow.ir.installed import Site
+from torchwise.flow.ir.program import Site
 from torchwise.project.discovery import is_installed
 from torchwise.project.disk import stamp
 from torchwise.project.environment import Environment

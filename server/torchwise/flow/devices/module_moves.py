@@ -12,7 +12,7 @@ from torchwise.flow.devices.device import UNKNOWN, Devices, Gpu, Where, all_cpu,
 from torchwise.flow.devices.module_history import history
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Item, Name, Read, Store, Value
+from torchwise.flow.ir.values import Attr, Call, Element, Item, Name, Part, Read, Store, Value
 from torchwise.flow.resolve import attributes, classes, constants, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind, kind_made_by
@@ -99,10 +99,18 @@ def is_registered(held: Ref) -> bool:
 def _placing(step: Ref) -> Iterator[Change[Devices]]:
     value = step.value
     if isinstance(value, Call) and value.receiver and targets.is_move(value):
+        if not value.is_discarded and _is_batch(step.at(value.receiver)):
+            return
         if (found := targets.destination(step)) is not None:
             yield Change(None if found == UNKNOWN else found, step.at(value.receiver))
     elif isinstance(value, Store) and _adds_layer(value):
         yield Change(_as_built(step.at(value.value)), step.at(_root(value.target)))
+
+
+def _is_batch(moved: Ref) -> bool:
+    """A loop has handed it out, and nothing shows a Module."""
+    is_item = all(isinstance(each.value, Element | Part) for each in sources.local_sources(moved))
+    return is_item and not kinds.is_module(moved)
 
 
 def _as_built(maker: Ref) -> Devices | None:

@@ -19,6 +19,8 @@ class Budget(enum.Enum):
     ALTERNATIVES = 8, "alternatives for one value"
     SEARCHES = 3, "searches for callers that rest on one another"
     NEARBY = 40, "top-level statements between two that are compared"
+    TRACED = 20_000, "steps in the trace of a program's shapes"
+    TRACED_ALONE = 1_600, "steps in the trace of a function that starts no program"
     CASES = 8, "conditions tried both ways for one finding"
 
     def __init__(self, limit: int, counted: str) -> None:

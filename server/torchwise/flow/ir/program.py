@@ -30,9 +30,22 @@ class Files(Protocol):
         """The project's files whose text holds `word`, sorted."""
 
 
+class Site(NamedTuple):
+    """Where a top-level class or function is written."""
+
+    path: str
+    name: str
+
+
 class Resolver(Protocol):
     def result_kind(self, callee: str) -> str | None:
         """What calling an installed class or function gives: "module", "tensor", "other", or None for unknown."""
+
+    def site_of(self, callee: str) -> Site | None:
+        """Of an installed class or function that gives a Module. None for any other, and until it is known."""
+
+    def package_of(self, path: str) -> str | None:
+        """The dotted name of the package that holds a file, if that lies on the environment's search path."""
 
 
 class Program:
@@ -41,7 +54,7 @@ class Program:
     def __init__(self, files: Files, resolver: Resolver, torch_versions: TorchVersions) -> None:
         self.torch_versions = torch_versions
         self._files = files
-        self._resolver = resolver
+        self.resolver = resolver
         self.modules: dict[str, Module | None] = {}
         self.loaded_characters = 0
         self.shared = SharedAnswers()
@@ -64,7 +77,7 @@ class Program:
 
     def result_kind(self, callee: str) -> str | None:
         note_read(("installed", callee))
-        return self._resolver.result_kind(callee)
+        return self.resolver.result_kind(callee)
 
     def reload(self, path: str) -> set[Hashable]:
         """Takes a file's current text, and returns the dependencies that changed."""

@@ -55,6 +55,7 @@ class Running(NamedTuple):
 class Machine:
     def __init__(self, home: Module) -> None:
         self.home = home
+        self.budget = Budget.TRACED
         self.steps = 0
         self.epoch = AFTER_ALL
         self.doubts: list[tuple[Moment, Doubt]] = []
@@ -90,7 +91,7 @@ class Machine:
     @property
     def has_time(self) -> bool:
         if self.steps <= 0:
-            note_read(Budget.STEPS)
+            note_read(self.budget)
         return self.steps > 0
 
     def spend(self) -> None:
@@ -98,8 +99,8 @@ class Machine:
         self.steps -= 1
         if not self.steps & 127:
             give_way()
-            if self.steps < -Budget.STEPS.limit:
-                note_read(Budget.STEPS)
+            if self.steps < -self.budget.limit:
+                note_read(self.budget)
                 raise TooComplexError
 
     def doubt(self, doubt: Doubt) -> None:

@@ -20,8 +20,7 @@ from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.shapes.abstract import Many, Unknown
 from torchwise.syntax.units import Unit
 
-#: The steps for code that trains or evaluates, and for any other function. Models repeat themselves past that.
-_PROGRAM, _FUNCTION = Budget.STEPS.limit, Budget.STEPS.limit // 12
+_PROGRAM = Budget.TRACED.limit
 _RUNS_A_MODEL = ("backward", "DataLoader", "eval", "no_grad", "main", "randn", "rand")
 _KEEPING_WHOLE = RETURN_THEIR_MODULE | {"parameters", "state_dict", "print"}
 #: A function that holds none of these makes no shape, and combines none that others make.
@@ -107,7 +106,8 @@ def _is_used_whole(read: Value) -> bool:
 
 def _trace_alone(m: Machine, function: Function) -> None:
     is_program = m.seen is not None or (function.name != "forward" and any(map(function.mentions, _RUNS_A_MODEL)))
-    m.steps, m.epoch, owner = _PROGRAM if is_program else _FUNCTION, AFTER_ALL, function.owner
+    m.budget = Budget.TRACED if is_program else Budget.TRACED_ALONE
+    m.steps, m.epoch, owner = m.budget.limit, AFTER_ALL, function.owner
     is_bound = owner and not (function.is_decorated("staticmethod") or function.is_decorated("classmethod"))
     receiver = []
     if owner and is_bound:

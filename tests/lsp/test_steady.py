@@ -44,6 +44,17 @@ def test_squiggles_stay_on_their_code_while_a_line_is_typed(editor, tmp_path):
         assert _shown(editor, uri) == before, editor.texts[uri]
 
 
+def test_an_attribute_is_judged_only_once_typing_pauses(tmp_path):
+    for seconds, typed, last in ((600, "su", []), (0, "s", ["unknown-attribute"])):
+        server = patched(f"import torchwise.lsp.session as it; it._TYPING_PAUSE_SECONDS = {seconds}")
+        with Editor(command=[*server, "server"]) as editor:
+            uri = editor.open(tmp_path / "a.py", "import torch\nx = torch.ones(2)\ny = x.")
+            for offset, key in enumerate(typed, len(editor.texts[uri])):
+                editor.change(uri, offset, offset, key)
+                assert editor.diagnostics(uri) == []
+            assert [each["code"] for each in editor.codes(uri, last)] == last
+
+
 def test_no_alarm_flashes_while_the_line_that_prevents_it_is_retyped(editor, tmp_path):
     uri = editor.open(tmp_path / "a.py", PLACED)
     assert _shown(editor, uri) == []

@@ -28,6 +28,12 @@ class Cell:
     is_python: bool = True
     #: What was last analysed of it.
     accepted: str | None = None
+    #: Where the cursor stands, if the last change was one keystroke.
+    typed_at: int | None = None
+
+    def is_being_typed(self, start: int, end: int) -> bool:
+        """This is an attribute's name, and its next letter may follow."""
+        return end == self.typed_at and self.text[start - 1 : start] == "." and self.text[start:end].isidentifier()
 
 
 @dataclass(eq=False)
@@ -108,10 +114,12 @@ class Buffers:
     def change_text(self, cell: Cell, version: int, changes: Iterable[types.TextDocumentContentChangeEvent]) -> None:
         cell.version = version
         for change in changes:
+            cell.typed_at = None
             if isinstance(change, types.TextDocumentContentChangePartial):
                 lines, ends = LineIndex(cell.text), (change.range.start, change.range.end)
                 start, end = sorted(lines.offset(each.line, each.character, self.encoding) for each in ends)
                 cell.text = cell.text[:start] + change.text + cell.text[end:]
+                cell.typed_at = start + len(change.text) if len(change.text) + end - start == 1 else None
             else:
                 cell.text = change.text
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -12,7 +13,7 @@ from pygls.lsp.server import LanguageServer
 
 from torchwise.engine.diagnostics import Diagnostic
 from torchwise.flow.ir.inquiry import Interruption, interruptible
-from torchwise.lsp.buffers import Buffer, Buffers
+from torchwise.lsp.buffers import Buffer, Buffers, Cell
 from torchwise.lsp.convert import Converter
 from torchwise.lsp.options import Options, parse_options
 from torchwise.lsp.settings_faults import SettingsFaults
@@ -24,6 +25,8 @@ from torchwise.project.settings import CONFIG_NAMES, SettingsError, SettingsFile
 from torchwise.project.workspace import Change, Workspace
 
 _MOST_READERS = 6
+#: After this, a name that was being typed counts as finished.
+_TYPING_PAUSE_SECONDS = 2.0
 
 log = logging.getLogger("torchwise")
 
@@ -199,7 +202,11 @@ class Session:
     def _publish(self, buffer: Buffer, found: Sequence[Diagnostic]) -> None:
         by_cell: dict[int, list[Diagnostic]] = {}
         for each in found:
-            by_cell.setdefault(each.location.span.cell, []).append(each)
+            index, start, end = each.location.span
+            if buffer.held_back is None and buffer.cells[index].is_being_typed(start, end):
+                self._await_pause(buffer.cells[index])
+            else:
+                by_cell.setdefault(index, []).append(each)
         for index, cell in enumerate(buffer.cells):
             listed = self.convert.diagnostics(by_cell.get(index, ()))
             if self._published.get(cell.uri) != (cell.version, listed):
@@ -207,6 +214,18 @@ class Session:
                 self.server.text_document_publish_diagnostics(
                     types.PublishDiagnosticsParams(cell.uri, listed, cell.version)
                 )
+
+    def _await_pause(self, cell: Cell) -> None:
+        version = cell.version
+
+        def paused() -> None:
+            if cell.version == version:
+                cell.typed_at = None
+                self.schedule()
+
+        timer = threading.Timer(_TYPING_PAUSE_SECONDS, self.post, [paused])
+        timer.daemon = True
+        timer.start()
 
     def _answered(self, callee: str) -> None:
         self.workspace.take_answer(callee)

@@ -19,7 +19,7 @@ from torchwise.spec.pytorch.dtypes import DEFAULT_SETTERS, NEEDS_OWN_DTYPE, Dtyp
 _CONVERTERS = ("from_numpy", "tensor", "as_tensor", "float64", "double", "DoubleTensor")
 
 
-@rule(Severity.ERROR, fixes=["float"])
+@rule(Severity.ERROR, fixes=["float"], yields_to=["wrong-call"])
 def float64_input(call: Call) -> Iterator[Finding]:
     """A float64 tensor, usually from NumPy, goes into a float32 layer.
 

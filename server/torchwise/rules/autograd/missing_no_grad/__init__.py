@@ -16,7 +16,18 @@ from torchwise.rules.autograd.missing_no_grad.regions import Region, can_decorat
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 
 
-@rule(Severity.WARNING, fixes=["with-block", "decorator"], yields_to=["graph-broken", "target-not-detached"])
+@rule(
+    Severity.WARNING,
+    fixes=["with-block", "decorator"],
+    yields_to=[
+        "graph-broken",
+        "target-not-detached",
+        "wrong-call",
+        "broken-protocol",
+        "shape-mismatch",
+        "dtype-mismatch",
+    ],
+)
 def missing_no_grad(call: Call) -> Iterator[Finding]:
     """A forward pass that is never differentiated runs with autograd on.
 

@@ -20,7 +20,7 @@ _WORDS |= {"data", "detach", "tolist", "argmax", "max", "topk", "softmax", "sigm
 _WORDS |= {"cross_entropy", "nll_loss", "mse_loss", "train"}
 
 
-@rule(Severity.WARNING, needs={*_WORDS, "return"}, fixes=["eval", "eval-and-restore"])
+@rule(Severity.WARNING, needs={*_WORDS, "return"}, fixes=["eval", "eval-and-restore"], yields_to=["wrong-call"])
 def missing_eval(call: Call) -> Iterator[Finding]:
     """A model with dropout or batch norm is evaluated in train mode.
 

@@ -32,12 +32,12 @@ def read_cells(text: str) -> tuple[str, ...]:
 
 
 def write_cells(text: str, cells: Sequence[str]) -> str:
-    start = _member(text, text.index("{"), "cells")[0]
+    start = member_of(text, text.index("{"), "cells")[0]
     pieces: list[str] = []
     copied = 0
-    for (cell_start, _), old, new in zip(_children(text, start), read_cells(text), cells, strict=True):
+    for (cell_start, _), old, new in zip(children(text, start), read_cells(text), cells, strict=True):
         if old != new:
-            source_start, source_end = _member(text, cell_start, "source")
+            source_start, source_end = member_of(text, cell_start, "source")
             pieces += (text[copied:source_start], _respell(text[source_start:source_end], new, text.isascii()))
             copied = source_end
     return "".join(pieces) + text[copied:]
@@ -64,7 +64,7 @@ def _source(cell: object, number: int) -> str:
         raise InputError("unreadable-file", f"The source of cell {number} is not text") from error
 
 
-def _children(text: str, start: int) -> Iterator[tuple[int, int]]:
+def children(text: str, start: int) -> Iterator[tuple[int, int]]:
     """The spans of an array's items, or of an object's keys and values in turn."""
     end = start + 1
     while True:
@@ -76,8 +76,8 @@ def _children(text: str, start: int) -> Iterator[tuple[int, int]]:
         yield position, end
 
 
-def _member(text: str, start: int, name: str) -> tuple[int, int]:
-    spans = list(_children(text, start))
+def member_of(text: str, start: int, name: str) -> tuple[int, int]:
+    spans = list(children(text, start))
     members = {json.loads(text[slice(*key)]): value for key, value in zip(spans[::2], spans[1::2], strict=True)}
     return members[name]
 
@@ -88,7 +88,7 @@ def _respell(raw: str, source: str, ascii_only: bool) -> str:
         known = {json.loads(f'"{line}"'): line for line in _ESCAPED_LINE.findall(raw[1:-1])}
         lines = (known.get(line) or json.dumps(line, ensure_ascii=ascii_only)[1:-1] for line in split_lines(source))
         return '"' + "".join(lines) + '"'
-    spans = list(_children(raw, 0))
+    spans = list(children(raw, 0))
     if not spans:
         return json.dumps(split_lines(source), ensure_ascii=ascii_only)
     known = {json.loads(raw[start:end]): raw[start:end] for start, end in spans}

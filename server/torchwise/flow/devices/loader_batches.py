@@ -128,6 +128,8 @@ def _loads_on_host(maker: Ref) -> bool:
 
 @fact(on_cycle=True)
 def _is_host_data(dataset: Ref) -> bool:
+    if any(each.where is Where.NAMED for each in placement.devices(dataset)):  # a tensor that has been moved
+        return False
     found = objects.objects(dataset)
     return bool(found) and all(_is_host_source(each) and not _is_changed(each) for each in found)
 

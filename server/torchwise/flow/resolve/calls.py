@@ -11,7 +11,7 @@ from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.derived import Proxy
 from torchwise.flow.ir.inquiry import Frame, Ref, fact
 from torchwise.flow.ir.installed import is_installed
-from torchwise.flow.ir.values import Attr, Call, Defined, Element, Item, Name, Param, Value
+from torchwise.flow.ir.values import Attr, Call, Defined, Element, Imported, Item, Name, Param, Value
 from torchwise.flow.resolve import classes, containers, installed, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
@@ -83,12 +83,13 @@ def _is_seen_module(result: Ref) -> bool:
 
 
 def _may_be_other_callback(ref: Ref) -> bool:
-    """It calls a variable that holds one of the project's closures for some callers, and is unknown for others."""
+    """It calls a variable that may hold one of the project's functions, or something that we cannot enter."""
     func = getattr(ref.value, "func", None)
-    if not isinstance(func, Name) or resolve(func) is not None:
+    if not isinstance(func, Name | Item | Call) or resolve(func) is not None:
         return False
     held = [each.value for each in objects.prototypes(ref.at(func))]
-    return any(isinstance(each, Defined) for each in held) and sum(isinstance(each, Param) for each in held) > 1
+    is_open = sum(isinstance(each, Param) for each in held) > 1 or any(isinstance(each, Imported) for each in held)
+    return is_open and any(isinstance(each, Defined) for each in held)
 
 
 def returned(frame: Frame) -> Sequence[Ref]:

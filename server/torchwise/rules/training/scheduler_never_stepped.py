@@ -71,6 +71,8 @@ def scheduler_never_stepped(call: Call) -> Iterator[Finding]:
     makers = objects.objects(optimizer)
     if makers and all(callee_name(each) and handling.is_never_stepped(each) for each in makers):
         return
+    if _is_set_by_hand(call):
+        return
     holder = call.parent if isinstance(call.parent, Definition) else None
     steps = Gradients(optimizer).next(made, Action.STEP).of(Action.STEP)
     is_stuck = _starts_at_zero(made, call)
@@ -83,6 +85,13 @@ def scheduler_never_stepped(call: Call) -> Iterator[Finding]:
         fixes=[unsafe("insert", "Step the scheduler", _insert(made, holder, steps[0]) if len(steps) == 1 else None)],
         severity=Severity.HINT if is_switched_off else None,
     )
+
+
+def _is_set_by_hand(call: Call) -> bool:
+    """Its file assigns `group["lr"]`, so the rate follows a schedule of its own."""
+    functions = (inner for root in call.function.module.mentioning("param_groups") for inner in root.with_nested())
+    keys = (getattr(store.target, "index", None) for each in functions for store in each.body.stores)
+    return any(getattr(key, "value", None) == "lr" for key in keys)
 
 
 def _starts_at_zero(made: Ref, call: Call) -> bool:

@@ -46,7 +46,7 @@ def _filled(shape: Any, dtype: Any = None, **_: Any) -> Tensor:
 declare("full", "numpy")(lambda shape, fill_value, dtype=None: made((shape,), chosen(dtype, array(fill_value).dtype)))
 declare("zeros_like ones_like empty_like", "numpy")(lambda a, dtype=None: array(a, dtype).typed(array(a, dtype).dtype))
 declare("eye identity", "numpy")(lambda n, dtype=None: made((n, n), chosen(dtype, "float64")))
-declare("linspace", "numpy")(lambda a, b, num=50, *, dtype=None, **_: made(((num,),), chosen(dtype, "float64")))
+declare("linspace", "numpy")(lambda a, b, num=50, *, dtype=None, endpoint=True: _filled((num,), dtype))
 
 
 @declare("arange", "numpy")

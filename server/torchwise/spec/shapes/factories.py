@@ -134,8 +134,9 @@ def _new_tensor(input: Any, data: Any, dtype: Any = None, **_: Any) -> Tensor:
 def _legacy(dtype: str) -> Any:
     def make(*given: Any, **_: Any) -> Tensor:
         """Integers are sizes, and anything else is data. A tuple may be either."""
-        if len(given) == 1 and not isinstance(given[0], int | Formula):
-            return anything(dtype) if isinstance(given[0], tuple) else _tensor(given[0]).cast(dtype)
+        if len(given) == 1 and not (isinstance(given[0], int | Formula) or given[0] is Some.NUMBER):
+            is_unclear = isinstance(given[0], tuple) or (isinstance(given[0], Tensor) and not given[0].shape)
+            return anything(dtype) if is_unclear else _tensor(given[0]).cast(dtype)
         return made(given or (0,), dtype)
 
     return make

@@ -104,7 +104,8 @@ class Machine:
                 raise TooComplexError
 
     def doubt(self, doubt: Doubt) -> None:
-        self.doubts.append((self.now, doubt))
+        """In a called method, a flag may be what keeps this caller's data away. Its own trace finds its faults."""
+        self.doubts.append((self.now, Doubt.DATA if doubt is Doubt.FLAG and self._is_in_method() else doubt))
 
     @contextmanager
     def apart(self, epoch: int) -> Iterator[list[Fault]]:
@@ -191,6 +192,9 @@ class Machine:
         if Key.OPEN in state or table.optional:
             return None
         return {key: self.get(table, key) for key in state if not isinstance(key, Key)}
+
+    def _is_in_method(self) -> bool:
+        return bool(self.sites and self.functions and self.functions[-1].owner)
 
     def _writable(self, holder: Mutable) -> dict[Any, Any]:
         versions = holder.versions

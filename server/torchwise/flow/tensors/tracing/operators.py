@@ -190,6 +190,8 @@ def _on_sequences(m: Machine, op: Op, first: Any, second: Any) -> Any:
 def _comparison(m: Machine, op: Op, first: Any, second: Any) -> Any:
     symbol = op.operator
     meaning = _mask_meaning(op, first, second)
+    if symbol in ("==", "!=") and second is None and isinstance(first, Tensor) and not first.is_array:
+        return symbol == "!="
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         if not all(isinstance(each, Tensor | Unknown | bool) or is_number(each) for each in (first, second)):
             return Unknown()

@@ -121,6 +121,8 @@ def _added_generators(call: Call) -> Finding | None:
     total = call.parent
     if not (call.name == "parameters" and isinstance(total, Op) and total.operator == "+" and call.receiver):
         return None
+    if total.in_place and call is total.operands[1]:  # a list is extended by anything iterable
+        return None
     is_first = call is next(each for each in total.operands if getattr(each, "name", "") == call.name)
     if not is_first or is_defined_in_project("parameters") or not kinds.is_module(call.receiver):
         return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from torchwise.syntax.limits import check_nesting, check_size
 from torchwise.syntax.units import Unit, UnitKind
 from torchwise.text.document import Document
+from torchwise.text.magics import mask_magics
 from torchwise.text.scanner import logical_line_end, logical_lines, next_code
 
 _DEFINITION = re.compile(r"(?:(?:async[ \t]+)?(def)|class)[ \t]+(\w+)")
@@ -43,17 +45,25 @@ def outline(document: Document, valid: Iterable[Unit] = ()) -> list[Piece]:
         if unit.kind is UnitKind.FUNCTION and unit.text.endswith("\n") and "\f" not in unit.text:
             known.setdefault(unit.text[:_KEY_LENGTH], []).append(unit)
     check_size(document)
-    pieces: list[Piece] = []
-    for cell in range(len(document.cells)):
-        text = document.code(cell)
-        lines = list(_lines(text, known) if known else logical_lines(text))
-        check_nesting(text, lines)
-        # IPython strips an indentation that a whole cell shares.
-        indent = _indent(text, lines[0]) if lines and document.is_notebook else ""
-        pieces += _pieces(text, lines, cell, indent, split_classes=True)
+    if document.is_notebook:
+        return [piece for cell, text in enumerate(document.cells) for piece in _cell_pieces(text, cell)]
+    text = document.code(0)
+    lines = list(_lines(text, known) if known else logical_lines(text))
+    check_nesting(text, lines)
+    pieces = list(_pieces(text, lines, 0, "", split_classes=True))
     # Where a class's first line is indented too far, lines inside its methods start pieces, and we skipped those.
     is_askew = known and any(not each.text.startswith(each.indent) for piece in pieces for each in piece.members)
     return outline(document) if is_askew else pieces
+
+
+@lru_cache(maxsize=1024)
+def _cell_pieces(written: str, cell: int) -> Sequence[Piece]:
+    """An edit leaves a notebook's other cells as they were."""
+    text = mask_magics(written)
+    lines = list(logical_lines(text))
+    check_nesting(text, lines)
+    # IPython strips an indentation that a whole cell shares.
+    return tuple(_pieces(text, lines, cell, _indent(text, lines[0]) if lines else "", split_classes=True))
 
 
 def _lines(text: str, known: Mapping[str, list[Unit]]) -> Iterator[_Line]:

@@ -110,7 +110,7 @@ def _is_twin(first: Value, second: Value) -> bool:
 def _checked_before(site: Ref) -> Iterator[Ref]:
     """The branches that a helper must take to return at all."""
     guards = set(site.value.guards())
-    for call in site.value.function.body.calls:
+    for call in site.value.function.body.calls_near(site.value):
         if call.order < site.value.order and _may_check(call) and guards.issuperset(call.guards()):
             for frame in entered if len(entered := calls.callees(site.at(call))) == 1 else ():
                 ends = [_holding_after(each) for each in frame.function.body.exit.before]

@@ -15,6 +15,7 @@ from torchwise.flow.ir.values import Attr, Call, Defined, Element, Imported, Ite
 from torchwise.flow.resolve import classes, containers, installed, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
+from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch.modules import is_declared
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
@@ -73,13 +74,22 @@ def results(ref: Ref) -> Sequence[Ref]:
         found += (ref,) if is_made_here or function.returns_int else returned(frame) or (ref,)
     if found and callee_name(ref) and not all(map(_is_seen_module, found)):
         return (ref,)  # an installed function's name says more than the place where we lose sight of its result
-    if found and _may_be_other_callback(ref):
+    if found and (_may_be_other_callback(ref) or _may_be_inherited(ref)):
         found.append(ref)
     return list(dict.fromkeys(found)) or (ref,)
 
 
 def _is_seen_module(result: Ref) -> bool:
     return all(isinstance(each.value, Call) and kinds.is_module(each) for each in sources.local_sources(result))
+
+
+def _may_be_inherited(ref: Ref) -> bool:
+    """One of the receiver's classes overrides a method of `nn.Module`, and another does not."""
+    call = ref.value
+    if not (isinstance(call, Call) and call.receiver and call.name in RETURN_THEIR_MODULE) or is_super_call(call):
+        return False
+    entered = {frame.receiver for frame in callees(ref)}
+    return any(each not in entered for each in objects.prototypes(ref.at(call.receiver)))
 
 
 def _may_be_other_callback(ref: Ref) -> bool:

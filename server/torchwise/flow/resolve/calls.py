@@ -74,7 +74,7 @@ def results(ref: Ref) -> Sequence[Ref]:
         found += (ref,) if is_made_here or function.returns_int else returned(frame) or (ref,)
     if found and callee_name(ref) and not all(map(_is_seen_module, found)):
         return (ref,)  # an installed function's name says more than the place where we lose sight of its result
-    if found and (_may_be_other_callback(ref) or _may_be_inherited(ref)):
+    if found and (_may_be_other_callback(ref) or _is_overridden_by_some(ref)):
         found.append(ref)
     return list(dict.fromkeys(found)) or (ref,)
 
@@ -83,7 +83,7 @@ def _is_seen_module(result: Ref) -> bool:
     return all(isinstance(each.value, Call) and kinds.is_module(each) for each in sources.local_sources(result))
 
 
-def _may_be_inherited(ref: Ref) -> bool:
+def _is_overridden_by_some(ref: Ref) -> bool:
     """One of the receiver's classes overrides a method of `nn.Module`, and another does not."""
     call = ref.value
     if not (isinstance(call, Call) and call.receiver and call.name in RETURN_THEIR_MODULE) or is_super_call(call):

@@ -105,6 +105,8 @@ def _is_image(shape: Sequence[Size]) -> bool:
 def _has_moved(old: Sequence[Size], new: Sequence[Size], at: int, size: Size) -> bool:
     if not any(each is size if isinstance(size, Dim) else isinstance(size, Formula) and each == size for each in old):
         return False
+    if new.count(size) > 1 or str(size) == "?":
+        return False
     before, after = product(new[:at]), product(new[at + 1 :])
     for place in (index for index, each in enumerate(old) if each == size):
         earlier = product(old[:place])

@@ -227,6 +227,21 @@ def test_a_new_users_first_steps_beside_the_python_extension(install, python_ext
         window.screenshot("walkthrough")
 
 
+def test_shape_hints_and_a_mismatch(vscode, bare_path, tmp_path):
+    project = write_files(
+        tmp_path / "project", {"shapes.py": (REPOSITORY / "tests/editors/misfit_model.py").read_text()}
+    )
+    with vscode.window(project, bare_path) as window:
+        window.open("shapes.py")
+        window.see(".view-line", "(batch, 16, 6, 6)")
+        window.see(".squiggly-error")
+        window.command("View: Toggle Primary Side Bar Visibility")
+        assert "takes 400 features, but gets 576" in window.hover("fc = nn.|Linear", "shape-mismatch")
+        window.screenshot("shapes")
+        assert "parameters" in window.hover("scores = |net(", "Module")
+        window.screenshot("module-hover")
+
+
 def test_restricted_mode_works_and_never_runs_the_workspaces_interpreter(vscode, bare_path, tmp_path):
     project = tmp_path / "project"
     settings = json.dumps({"torchwise.interpreter": str(project / "bin/python3")})

@@ -110,7 +110,7 @@ def test_a_code_action_gives_way_to_a_hover_a_cancellation_and_an_edit(tmp_path)
 
 
 def test_imports_resolve_in_an_ignored_folder(tmp_path):
-    write_files(tmp_path, {".gitignore": "runs/\n", "main.py": "", **{f"runs/a/{name}": PAIR[name] for name in PAIR}})
+    write_files(tmp_path, {".gitignore": "runs/\n", **{f"runs/a/{name}": PAIR[name] for name in PAIR}})
     with Editor(tmp_path) as editor:
         assert editor.codes(editor.open(tmp_path / "runs/a/use.py"), ["discarded-result"])
 

@@ -69,8 +69,9 @@ class Workspace:
             inside = (each for each in self._folders if Path(path).is_relative_to(each))
             files = self.files_in(next(inside, None) or find_root(path))
             # A folder that is ignored, or lies past the limit of files, joins the project for its own files' sake.
-            unlisted = list(takewhile(lambda each: not files.has_scripts_under(str(each)), Path(path).parents))
-            is_apart = unlisted and str(unlisted[-1]).startswith(files.root + os.sep) and not is_installed(path)
+            below_root = (each for each in Path(path).parents if str(each).startswith(files.root + os.sep))
+            unlisted = list(takewhile(lambda each: not files.has_scripts_under(str(each)), below_root))
+            is_apart = unlisted and not is_installed(path)
             self._homes[folder] = self.files_in(files.root, str(unlisted[-1])) if is_apart else files
         return self._homes[folder]
 

@@ -24,7 +24,9 @@ _ABOUT_DTYPES = (Flaw.DTYPE, Flaw.TARGET_DTYPE, Flaw.OVERFLOW)
 
 def faults(code: Code, flaw: Flaw) -> Iterator[Fault]:
     for fault in faults_in(code):
-        if fault.misfit.flaw is flaw and not any(map(roles.expects_failure, fault.sites)):
+        # Outside a loop, a batch is a loader's first.
+        is_full = flaw is Flaw.FIXED_BATCH and not any(each.loops() for each in fault.sites)
+        if fault.misfit.flaw is flaw and not is_full and not any(map(roles.expects_failure, fault.sites)):
             yield fault
 
 

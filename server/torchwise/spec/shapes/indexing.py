@@ -38,6 +38,8 @@ def subscript(x: Tensor, index: Any) -> Tensor:
             return result.shaped(result.shape, is_open=True)
         return x.arranged(()) if all(each is None or each == _WHOLE for each in indices) else x.shaped(())
     if used > len(x.shape):
+        if x.is_array and x.dtype is None:  # its items may be strings or lists
+            raise UnsureError
         flaw = Flaw.SHAPE if x.shape else Flaw.ZERO_DIM
         raise MisfitError(flaw, f"uses {used} {'index' if used == 1 else 'indices'} on shape {x.text}", x)
     gap = indices.index(...) if ... in indices else len(indices)

@@ -160,7 +160,9 @@ def _map(call: Invocation) -> Any:
 @_function("next")
 def _next(call: Invocation) -> Any:
     items = call.items()
-    return joining.another(iterating.as_many(call.m, items).item) if items and len(call.given.args) == 1 else Unknown()
+    if not items or len(call.given.args) != 1:
+        return Unknown()
+    return joining.another(iterating.as_many(call.m, items).item)
 
 
 @_function("sum")

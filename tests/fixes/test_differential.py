@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 from random import Random
 
 import pytest
@@ -34,6 +35,8 @@ def test_fixes_in_other_surroundings(section, runner):
     assert rows
     for draw in range(DRAWS):
         program = surrounded(program_of(section), rows, Random(f"{section.title} {draw}"))
+        if re.search(r"lambda:.*:=", program):  # the name would be the lambda's own
+            continue
         safe, unsafe = (_fixed(section, program, allow_unsafe=each) for each in (False, True))
         if unsafe == program:
             continue
@@ -52,7 +55,12 @@ def _check_unsafe(before, after, program, fixed):
     assert not after.get("error", "").startswith(_BROKEN_EDIT), _report("a name is lost", program, fixed, after)
     if "same" in before and "failed" not in before["same"][-1]:
         assert "same" in after, _report("the program no longer runs", program, fixed, after)
-        assert after["same"][-1] == before["same"][-1], _report("an effect is lost", program, fixed, after)
+        assert _effects(after) == _effects(before), _report("an effect is lost", program, fixed, after)
+
+
+def _effects(outcome):
+    """Without the values that were noted, which it may change on purpose."""
+    return [each if isinstance(each, str) else None for each in outcome["same"][-1]]
 
 
 def _workspace(section, program):

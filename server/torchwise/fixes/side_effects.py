@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
-from torchwise.flow.ir.values import Call, Value
+from torchwise.flow.ir.values import Call, Collection, Value
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
@@ -14,7 +15,16 @@ _PLAIN_BUILTINS = frozenset(
 
 
 def effects_of(values: Iterable[Value]) -> tuple[str, ...]:
-    return tuple(each.text for each in values if isinstance(each, Call) and not _only_gives_a_value(each))
+    whole = (each for value in values for each in (value, *_clauses(value)))
+    return tuple(each.text for each in whole if isinstance(each, Call) and not _only_gives_a_value(each))
+
+
+def _clauses(value: Value) -> Iterator[Value]:
+    """What a comprehension loops over and tests, which is not among its children."""
+    blocks = value.items[0].blocks() if isinstance(value, Collection) and value.items else iter(())
+    for block in takewhile(lambda each: each is not value.block, blocks):
+        if clause := getattr(block, "iterable", None) or getattr(block, "test", None):
+            yield from (each for inner in clause.walk() for each in (inner, *_clauses(inner)))
 
 
 def _only_gives_a_value(call: Call) -> bool:

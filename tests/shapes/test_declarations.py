@@ -78,11 +78,10 @@ def test_layers_agree_with_their_samples():
         for sample in islice(given, SAMPLES):
             made, called = sample.constructor_input, sample.forward_input
             layer = declared(LAYERS[name], made.args, made.kwargs)
-            if (
-                not (isinstance(layer, Layer) and called and _is_ordinary(called.args))
-                or "_random_samples" in made.kwargs
-            ):
+            if not (isinstance(layer, Layer) and called and _is_ordinary(called.args)):
                 continue
+            if "_random_samples" in made.kwargs:
+                continue  # torch itself refuses them in float32
             module = info.module_cls(*made.args, **made.kwargs).eval()
             claim, real = declared(layer.run, called.args, called.kwargs), module(*called.args, **called.kwargs)
             counts.update(samples=1, known=is_complete(claim))

@@ -5,6 +5,7 @@ Nothing is run or written. Not every mutant is a fault (`model = model.to(d)` ne
 
 import argparse
 import ast
+import gc
 import random
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -55,24 +56,41 @@ def main():
     sample = {
         kind: sorted(choose.sample(found, min(len(found), options.sample))) for kind, found in sorted(drawn.items())
     }
-    totals = Counter()
-    for kind in options.kinds.split(","):
-        for mutant in sample.get(kind, ()):
-            is_caught = _is_caught(kind, mutant, environment)
-            totals[kind] += is_caught
+    chosen = [(kind, mutant) for kind in options.kinds.split(",") for mutant in sample.get(kind, ())]
+    gc.set_threshold(50_000, 3, 3)
+    totals, caught = Counter(kind for kind, _ in chosen), Counter()
+    for project in sorted(options.projects):
+        own = [(kind, mutant) for kind, mutant in chosen if Path(mutant.path).is_relative_to(project.absolute())]
+        for kind, mutant, is_caught in _verdicts(own, environment):
+            caught[kind] += is_caught
             print(f"{'caught' if is_caught else 'missed'}\t{kind}\t{mutant.path}:{mutant.row}", flush=True)
-    for kind, caught in totals.items():
-        print(f"{kind}: {caught} of {len(sample[kind])}")
+    for kind, total in totals.items():
+        print(f"{kind}: {caught[kind]} of {total}")
+    print(f"all: {caught.total()} of {totals.total()}")
 
 
-def _is_caught(kind, mutant, environment):
-    workspace = Setup(environment, Choice(CAUGHT_BY[kind])).workspace()
-    paths = [mutant.path, *(_files_around(workspace, mutant.path) if kind == "eval" else ())]
-    before = sum(len(workspace.check(path)) for path in paths)
-    workspace.set_text(mutant.path, workspace.module(mutant.path).document.edited([mutant.edit]))
-    after = sum(len(workspace.check(path)) for path in paths)
+def _verdicts(mutants, environment):
+    """One project's mutants share a workspace, so that each file is parsed once."""
+    workspace = Setup(environment).workspace()
+    for kind, mutant in mutants:
+        yield kind, mutant, _is_caught(kind, mutant, workspace)
+        gc.freeze()  # scanning the trees again and again would double the time
     workspace.installed.close()
+    gc.unfreeze()
+
+
+def _is_caught(kind, mutant, workspace):
+    paths = [mutant.path, *(_files_around(workspace, mutant.path) if kind == "eval" else ())]
+    before = sum(_count(kind, path, workspace) for path in paths)
+    workspace.set_text(mutant.path, workspace.module(mutant.path).document.edited([mutant.edit]))
+    after = sum(_count(kind, path, workspace) for path in paths)
+    workspace.set_text(mutant.path, None)
     return after > before
+
+
+def _count(kind, path, workspace):
+    selection = workspace.settings.for_file(path).selection(path, Choice(CAUGHT_BY[kind]))
+    return len(workspace.checker(path).check(workspace.module(path), selection))
 
 
 def _files_around(workspace, path):

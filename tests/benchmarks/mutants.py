@@ -1,6 +1,8 @@
 """Plants pitfalls in correct programs, and counts those caught: `python -m tests.benchmarks.mutants PROJECT ...`.
 
-Nothing is run or written. Not every mutant is a fault (`model = model.to(d)` needs no assignment), so read the misses.
+Nothing is run or written. A mutant is caught if the project gains a finding. Those whose text alone shows them to be
+harmless are left out. Many others are harmless too, such as a model without dropout that loses its `eval()`, so read
+the misses.
 """
 
 import argparse
@@ -11,6 +13,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.benchmarks.harmless_mutants import is_harmless, method
 from tests.text.properties import parse
 from torchwise.engine.selection import Choice
 from torchwise.flow.ir.source_files import is_test_file
@@ -31,7 +34,8 @@ CAUGHT_BY = {
 }
 FACTORIES = {"zeros", "ones", "empty", "full", "arange", "rand", "randn", "randint", "eye", "linspace", "tensor"}
 PER_PROJECT = 3
-FILES_AROUND = 3
+#: These change a mode, which is reported where the model runs. That may be in any file.
+REACH_OTHER_FILES = {"eval", "no_grad"}
 
 
 class Mutant(NamedTuple):
@@ -80,7 +84,13 @@ def _verdicts(mutants, environment):
 
 
 def _is_caught(kind, mutant, workspace):
-    paths = [mutant.path, *(_files_around(workspace, mutant.path) if kind == "eval" else ())]
+    if _adds_finding(kind, mutant, [mutant.path], workspace):
+        return True
+    everywhere = _sources(workspace.files(mutant.path))
+    return kind in REACH_OTHER_FILES and _adds_finding(kind, mutant, everywhere, workspace)
+
+
+def _adds_finding(kind, mutant, paths, workspace):
     before = sum(_count(kind, path, workspace) for path in paths)
     workspace.set_text(mutant.path, workspace.module(mutant.path).document.edited([mutant.edit]))
     after = sum(_count(kind, path, workspace) for path in paths)
@@ -93,48 +103,52 @@ def _count(kind, path, workspace):
     return len(workspace.checker(path).check(workspace.module(path), selection))
 
 
-def _files_around(workspace, path):
-    """A mode is reported where the model runs, which may be in a file that imports this one."""
-    return [each for each in workspace.files(path).mentioning(Path(path).stem) if each != path][:FILES_AROUND]
+def _sources(files):
+    return [path for path in files.scripts if not is_test_file(path) and files.document(path)]
 
 
 def _mutants_in(project):
     files, found = Setup(Environment([])).workspace().files(str(project / "any.py")), defaultdict(list)
-    for path in (path for path in files.scripts if not is_test_file(path)):
+    for path in _sources(files):
         document = files.document(path)
-        tree = parse(document.cells[0]) if document and "torch" in document.cells[0] else None
-        for kind, start, end, content in (each for node in (ast.walk(tree) if tree else ()) for each in _changes(node)):
-            offsets = (document.lines(0).offset(row - 1, column, "utf-8") for row, column in (start, end))
-            found[kind].append(Mutant(path, start[0], Edit(Span(0, *offsets), content)))
+        tree = parse(document.cells[0]) if "torch" in document.cells[0] else None
+        for node, around in _walk(tree, []) if tree else ():
+            for kind, start, end, content in _changes(node):
+                offsets = (document.lines(0).offset(row - 1, column, "utf-8") for row, column in (start, end))
+                if not is_harmless(kind, node, around):
+                    found[kind].append(Mutant(path, start[0], Edit(Span(0, *offsets), content)))
     return found
+
+
+def _walk(node, around):
+    """Each node, with those around it, innermost first."""
+    yield node, around
+    for child in ast.iter_child_nodes(node):
+        yield from _walk(child, [node, *around])
 
 
 def _changes(node):
     value = getattr(node, "value", None)
-    if isinstance(node, ast.Assign) and _method(value) in ("to", "cuda"):
+    if isinstance(node, ast.Assign) and method(value) in ("to", "cuda"):
         if ast.unparse(node.targets[0]) == ast.unparse(value.func.value):
             yield "assignment", _start(node), _start(value), ""
-    elif isinstance(node, ast.Assign) and _method(value) == "ModuleList" and ast.unparse(node).startswith("self."):
+    elif isinstance(node, ast.Assign) and method(value) == "ModuleList" and ast.unparse(node).startswith("self."):
         is_literal = value.args and isinstance(value.args[0], ast.List | ast.ListComp)
         yield "ModuleList", _start(value.func), _end(value.func), "" if is_literal else "list"
-    elif isinstance(node, ast.With) and [_method(item.context_expr) for item in node.items] == ["no_grad"]:
+    elif isinstance(node, ast.With) and [method(item.context_expr) for item in node.items] == ["no_grad"]:
         yield "no_grad", _start(node), _end(node.items[0].context_expr), "if True"
     elif isinstance(node, ast.FunctionDef):
-        for decorator in (each for each in node.decorator_list if _method(each) == "no_grad"):
+        for decorator in (each for each in node.decorator_list if method(each) == "no_grad"):
             yield "no_grad", (decorator.lineno, decorator.col_offset - 1), _end(decorator), ""
-    elif isinstance(node, ast.Expr) and _method(value) in ("eval", "zero_grad"):
-        yield _method(value), _start(node), _end(node), "pass"
-    elif isinstance(node, ast.AugAssign) or (isinstance(node, ast.Expr) and _method(value) in ("append", "update")):
-        for call in (each for each in ast.walk(value) if _method(each) == "item"):
+    elif isinstance(node, ast.Expr) and method(value) in ("eval", "zero_grad"):
+        yield method(value), _start(node), _end(node), "pass"
+    elif isinstance(node, ast.AugAssign) or (isinstance(node, ast.Expr) and method(value) in ("append", "update")):
+        for call in (each for each in ast.walk(value) if method(each) == "item"):
             yield "item", (call.end_lineno, call.end_col_offset - len(".item()")), _end(call), ""
-    elif _method(node) in FACTORIES and node.args:
+    elif method(node) in FACTORIES and node.args:
         kept = [each for each in node.keywords if each.arg != "device"]
         if kept != node.keywords:
             yield "device", _start(node), _end(node), ast.unparse(ast.Call(node.func, node.args, kept))
-
-
-def _method(node):
-    return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
 
 
 def _start(node):

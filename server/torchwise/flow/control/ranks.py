@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from typing import Any
 
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
@@ -37,6 +38,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda item, options: item in options,
     "not in": lambda item, options: item not in options,
 }
+_RANK_LITERALS = frozenset({"-1", "0", "1", "2", "True", "False"})
 #: What a test comes to if neither constants nor the rank decide it.
 _OPEN: Any = object()
 
@@ -60,8 +62,23 @@ def takes(guard: Ref, side: Side) -> bool | None:
 
 def only_side(guard: Ref) -> Side | None:
     """The side that may take a branch, if the other never does."""
+    assert isinstance(guard.value, Branch)
+    if not _may_part_ranks(guard.value.test):
+        return None
     able = [side for side in Side if takes(guard, side) is not False]
     return able[0] if len(able) == 1 else None
+
+
+def _may_part_ranks(test: Value) -> bool:
+    """By its form alone, which spares most tests a search for their values."""
+    if isinstance(test, Choice):
+        return any(map(_may_part_ranks, test.options))
+    if isinstance(test, Op):
+        if test.operator == "not":
+            return _may_part_ranks(test.operands[0])
+        literals = (each.value for each in test.operands if isinstance(each, Const))
+        return test.operator == "%" or (test.operator in _OPERATORS and _RANK_LITERALS.issuperset(map(str, literals)))
+    return not (isinstance(test, Call) and callee_name(test) in ("isinstance", "hasattr", "len", "any", "all"))
 
 
 def is_rank(ref: Ref) -> bool:
@@ -110,10 +127,12 @@ def _agreed(values: list[Any]) -> Any:
 
 
 def _operated(ref: Ref, op: Op, side: Side) -> Any:
-    operands = [_value((ref.at(each), side)) for each in op.operands]
     if op.operator == "%" and is_rank(ref.at(op.operands[0])):
-        return operands[0]  # by the number of GPUs in a machine
-    if _OPEN in operands or op.in_place:
+        return side.value  # by the number of GPUs in a machine
+    if op.in_place or (op.operator != "not" and op.operator not in _OPERATORS):
+        return _OPEN
+    known = takewhile(lambda each: each is not _OPEN, (_value((ref.at(each), side)) for each in op.operands))
+    if len(operands := list(known)) < len(op.operands):
         return _OPEN
     if op.operator == "not":
         return not operands[0]
@@ -121,7 +140,7 @@ def _operated(ref: Ref, op: Op, side: Side) -> Any:
         operands.insert(0, 0)
     try:
         return _OPERATORS[op.operator](*operands)
-    except (KeyError, TypeError):
+    except TypeError:
         return _OPEN
 
 

@@ -75,6 +75,8 @@ def makes_unit_size(source: Ref) -> bool:
         return any((isinstance(each, Const) and each.value is None) or selects_one(source.at(each)) for each in indices)
     if not isinstance(value, Call):
         return False
+    if value.name == "topk" and (step := applied(source)):
+        return step.integer(0, "k") == 1
     if value.name in ("view", "reshape", "narrow", "split"):
         sizes = (
             value.args

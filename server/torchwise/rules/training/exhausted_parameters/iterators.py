@@ -8,7 +8,7 @@ import libcst as cst
 
 from torchwise.flow.control import nesting, paths
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Collection, Definition, Element, Loop, Read, Return, Value
+from torchwise.flow.ir.values import Call, Collection, Definition, Element, Item, Loop, Read, Return, Value
 from torchwise.flow.resolve import kinds, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
@@ -104,10 +104,13 @@ def _step(use: uses.Use) -> Ref:
 
 
 def _starts_again(loop: Ref, read: Ref, iterator: Value) -> bool:
-    """A loop around it repeats it, and makes no new iterator."""
-    makers = [iterator, *(each.value for each in sources.trail(read) if isinstance(each.value, Call | Collection))]
+    """A loop around it repeats it, and neither makes nor picks another iterator."""
+    trail = list(sources.trail(read))
+    makers = [iterator, *(each.value for each in trail if isinstance(each.value, Call | Collection))]
+    indices = (each.at(each.value.index) for each in trail if isinstance(each.value, Item))
+    picks = {each.value for each in (*trail, *(part for index in indices for part in nesting.ingredients(index)))}
     around = (outer for site in nesting.sites(loop) for outer in site.value.loops())
-    return any(not any(map(outer.holds, makers)) for outer in around)
+    return any(not any(map(outer.holds, makers)) and outer.element not in picks for outer in around)
 
 
 def _replaces(step: Ref, read: Value, iterator: Value) -> bool:

@@ -62,6 +62,8 @@ class Runner(NamedTuple):
     refusing: Sequence[str] = ()
     #: Its `backward` divides the loss by this keyword, which is also its attribute.
     accumulation_keyword: str = ""
+    #: The keyword for an object that holds that number instead, and the object's own keyword.
+    accumulation_plugin: tuple[str, str] | None = None
     #: The method that unscales the gradients.
     unscaling: str = ""
     #: Its methods that take the arguments of torch's functions of the same name.

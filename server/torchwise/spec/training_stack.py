@@ -34,7 +34,7 @@ IDLE_MEMBERS = _names("""
 #: Functions and methods that only show, store or unscale what they are given.
 ONLOOKERS = _names("""
     print pprint repr str type isinstance hasattr id format debug info warning write save unscale_ unscale_gradients
-    register_for_checkpointing summary watch add_graph
+    register_for_checkpointing summary watch add_graph toggle_optimizer untoggle_optimizer clip_gradients
 """)
 #: Through these, gradients are read or applied during the backward pass.
 GRADIENT_HOOKS = sorted(
@@ -98,6 +98,9 @@ RANDOM_WORDS = sorted(_names("random rand randn randint randperm choice choices 
 #: Where each takes the object, and where the path.
 SAVERS = {"torch.save": ((0, "obj"), (1, "f")), "safetensors.torch.save_file": ((0, "tensors"), (1, "filename"))}
 LOADERS = {"torch.load": (0, "f"), "safetensors.torch.load_file": (0, "filename")}
+#: Lightning's trainer writes a dict, with the Module's state under this key. Its callback keeps the files' paths.
+TRAINER_SAVER, TRAINER_STATE_KEY = "lightning.Trainer.save_checkpoint", "state_dict"
+TRAINER_PATHS = ("best_model_path", "last_model_path")
 #: The attribute under which each wrapper holds its Module, which leads every key of its state.
 WRAPPER_PREFIXES = {
     "torch.nn.DataParallel": "module",
@@ -108,12 +111,30 @@ WRAPPER_PREFIXES = {
 # Frameworks that run the loop.
 
 TRAINING_HOOK, OPTIMIZER_HOOK = "training_step", "configure_optimizers"
-#: A class that holds one of these words may run the backward pass, the step or the schedule itself.
-MANUAL_WORDS = _names("automatic_optimization manual_backward backward lr_schedulers lr_scheduler_step")
+#: With this attribute off, the class runs the backward pass, the steps and the schedules itself.
+AUTOMATIC_FLAG = "automatic_optimization"
+#: A class that holds one of these words may do some of that, whatever the attribute says.
+MANUAL_WORDS = _names("manual_backward backward lr_schedulers lr_scheduler_step")
+#: The methods that give back what the optimizer hook has returned, each with its key in a dict.
+GETTERS = {"optimizers": "optimizer", "lr_schedulers": "lr_scheduler"}
+#: The trainer's own list of the schedulers.
+SCHEDULER_LIST = "lr_scheduler_configs"
+#: Hooks that run after the optimizers are built, and before the first batch.
+STARTING_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
+#: Through these, an optimizer that a framework holds gets other weights.
+RENEWING_WORDS = ("setup_optimizers", "add_param_group", "BaseFinetuning", "BackboneFinetuning")
+#: Hooks that run between training batches, in train mode.
+BETWEEN_BATCHES_HOOKS = ("on_train_batch_end", "on_train_epoch_end")
 #: Attributes of the trainer that count steps, and those that count epochs.
 STEP_COUNTS = _names("estimated_stepping_batches max_steps num_training_batches")
 EPOCH_COUNT = "max_epochs"
 _LOOP_MODULE = re.compile(r"lightning\.(?:\w+\.)*LightningModule")
+#: The method that runs the loop, of each trainer.
+FITTING_METHODS = {"transformers.Trainer": "train", "lightning.Trainer": "fit"}
+#: The values of Lightning's `precision` under which it scales the loss.
+SCALING_PRECISIONS = ("16-mixed", "16")
+#: Engines that train float16 weights through float32 copies of their own.
+MASTER_WEIGHT_WORDS = ("deepspeed", "DeepSpeedPlugin", "DeepSpeedStrategy", "fsdp", "FSDPStrategy", "unsloth")
 #: The context in which a framework accumulates, the keyword that turns that on, and the flag of the turns that step.
 ACCUMULATING_CONTEXT, ACCUMULATION_KEYWORD, STEPPING_FLAG = (
     "accumulate",

@@ -207,8 +207,9 @@ def _passed(use: Use, call: Call, found: Fate) -> Sequence[Ref]:
         return (result,) if row.keeps_graph else _cut(result, found)
     if call.name in spec.REPORTING_METHODS and call.receiver and not calls.callees(result):
         return (*_cut(result, found), result) if call.name == "scatter" else _cut(result, found)
-    if not _runs_only_torch(result, call):
-        found.unseen.append(result)
+    if _runs_only_torch(result, call):
+        return (result,)
+    found.unseen.append(result)
     if call.receiver and call.is_discarded and not objects.is_self(call.receiver):
         # `memory.push(x)` may keep it for `memory.sample()`.
         return uses.held_in(use.ref.at(call.receiver))

@@ -31,7 +31,7 @@ from torchwise.flow.ir.values import (
 from torchwise.flow.models import freezing, trainable
 from torchwise.flow.models.model_calls import called_module
 from torchwise.flow.models.trainable import Weights
-from torchwise.flow.resolve import callers, calls, constants, containers, kinds, layers, objects, sources
+from torchwise.flow.resolve import callers, calls, constants, containers, kinds, layers, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import makes_module
@@ -200,7 +200,7 @@ def _made(ref: Ref) -> Graph:
         return _selection(ref, value)
     if isinstance(value, Param) and value.star == "*":
         return _highest([_UNKNOWN, *map(graph, _extra_arguments(ref, value))])
-    return _NONE if isinstance(value, Const) else _UNKNOWN
+    return _NONE if isinstance(value, Const) or roles.is_hooks_batch(value) else _UNKNOWN
 
 
 def _extra_arguments(ref: Ref, param: Param) -> Iterator[Ref]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 from torchwise.flow.ir.inquiry import Ref, remembered
@@ -47,6 +48,11 @@ def list_of(item: Ref) -> Ref:
     return item.at(_list(item.value))
 
 
+def tuple_of(items: Sequence[Ref]) -> Ref:
+    """These items, as if a tuple of them stood where the first does."""
+    return items[0].at(_tuple(tuple(items)))
+
+
 def is_derived(value: Value) -> bool:
     return written(value) is not value
 
@@ -69,6 +75,12 @@ def _call(subject: tuple[Ref, Ref, Value]) -> Value:
 @remembered(on_cycle=Value(), in_any_run=True)
 def _list(item: Value) -> Value:
     return _placed(Collection("list", [item], is_exact=False), item)
+
+
+@remembered(on_cycle=Value(), in_any_run=True)
+def _tuple(items: tuple[Ref, ...]) -> Value:
+    anchor = items[0].value
+    return _placed(Collection("tuple", [_placed(Proxy(each), anchor) for each in items]), anchor)
 
 
 @remembered(on_cycle=Value(), in_any_run=True)

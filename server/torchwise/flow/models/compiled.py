@@ -30,19 +30,34 @@ def compilation(value: Value) -> Compilation | None:
     """For `torch.compile(f)`, `model.compile()`, or `torch.compile` as a decorator."""
     call = value if isinstance(value, Call) else None
     is_function = (callee_name(value) if call else qualified_name(value)) == COMPILE
+    if not call and is_function and _is_partial_decorator(value):
+        assert isinstance(value.parent, Call)
+        return _decorating(value.parent, value.parent)
     if call and (call.is_discarded if is_function else not (call.receiver and kinds.is_module(call.receiver))):
         return None
     if call and library_objects.is_on(Ref(call), "disable") is not False:
         return None
-    function = value.function
-    if is_function and value in function.body.decorators:
-        forward = classes.method(classes.lineage(function.body_of), "forward") if function.body_of else function
-        entries = [calls.enter(forward, None, None, None)] if forward else []
-    else:
-        target = call and (call.argument(0, "model") if is_function else call.receiver)
-        entries = list(_entries(Ref(target))) if target else []
-    is_whole = call is not None and library_objects.is_on(Ref(call), WHOLE_GRAPH_KEYWORD) is True
-    return Compilation(value, is_whole, entries) if entries else None
+    if is_function and value in value.function.body.decorators:
+        return _decorating(value, call)
+    target = call and (call.argument(0, "model") if is_function else call.receiver)
+    entries = list(_entries(Ref(target))) if target else []
+    return Compilation(value, _is_whole(call), entries) if entries else None
+
+
+def _is_partial_decorator(read: Value) -> bool:
+    call = read.parent
+    is_decorator = isinstance(call, Call) and call in read.function.body.decorators and "disable" not in call.keywords
+    return is_decorator and call is not None and callee_name(call) == "functools.partial"
+
+
+def _decorating(decorator: Value, options: Call | None) -> Compilation | None:
+    function = decorator.function
+    forward = classes.method(classes.lineage(function.body_of), "forward") if function.body_of else function
+    return Compilation(decorator, _is_whole(options), [calls.enter(forward, None, None, None)]) if forward else None
+
+
+def _is_whole(options: Call | None) -> bool:
+    return options is not None and library_objects.is_on(Ref(options), WHOLE_GRAPH_KEYWORD) is True
 
 
 def traced_frames(found: Compilation) -> Iterator[Frame]:

@@ -135,6 +135,13 @@ def parameter_for(argument: Value, frame: Frame) -> Param | None:
     )
 
 
+def option(ref: Ref, position: int | None, keyword: str) -> Ref | None:
+    """An argument of a call, also from a `**options` that is written out."""
+    assert isinstance(ref.value, Call)
+    given = ref.value.argument(position, keyword)
+    return ref.at(given) if given else _unpacked(ref, keyword)
+
+
 def _written_argument(param: Param, frame: Frame, call: Call) -> Ref | None:
     position = None if param.index is None else param.index - (frame.receiver is not None)
     if position == -1:

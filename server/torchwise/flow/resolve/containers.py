@@ -12,6 +12,7 @@ from torchwise.flow.ir.inquiry import Ref, fact, remembered
 from torchwise.flow.ir.values import (
     Attr,
     Call,
+    Choice,
     Collection,
     Const,
     Definition,
@@ -243,6 +244,9 @@ def _holders(source: Ref) -> Iterator[Ref]:
 
 def _additions(ref: Ref) -> Iterator[Entry]:
     use = ref.value.parent
+    if isinstance(use, Choice) and ref.value is not use.test:
+        yield from _additions(ref.at(use))
+        return
     step = use.parent if isinstance(use, Read) else None
     if isinstance(use, Item) and use.base is ref.value and isinstance(step, Store) and step.target is use:
         yield Entry(use.index.value if isinstance(use.index, Const) else ANY_KEY, ref.at(step.value), step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, as_ref, fact
 from torchwise.flow.ir.values import Attr, Call, Const, Name, Param, Value
-from torchwise.flow.resolve import classes, constants, objects, sources
+from torchwise.flow.resolve import calls, classes, constants, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
 from torchwise.spec.frameworks import MEMBERS, USUAL_NAMES, class_made_by
 
@@ -44,10 +44,8 @@ def declared_base(cls: Class) -> str:
 
 def settings(instance: Ref, keyword: str) -> list[Ref]:
     """What the calls that may have made an object pass for a keyword."""
-    makers = ((each, each.value) for each in objects.objects(instance))
-    return [
-        made.at(call.keywords[keyword]) for made, call in makers if isinstance(call, Call) and keyword in call.keywords
-    ]
+    makers = (each for each in objects.objects(instance) if isinstance(each.value, Call))
+    return [given for made in makers if (given := calls.option(made, None, keyword))]
 
 
 def is_on(call: Ref, keyword: str, *, by_default: bool = False) -> bool | None:

@@ -7,11 +7,11 @@ from pathlib import PurePath
 
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.sharing import shared
-from torchwise.flow.ir.values import Attr, Collection, Handler, Try, Value, With
-from torchwise.flow.resolve import attributes, classes, objects
+from torchwise.flow.ir.values import Attr, Collection, Handler, Param, Try, Value, With
+from torchwise.flow.resolve import attributes, classes, configured, objects
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.names import FRAMEWORKS, is_framework_class
-from torchwise.spec.pytorch.modules import FRAMEWORK_HANDLES, FRAMEWORK_HOOKS, forward_methods
+from torchwise.spec.pytorch.modules import FRAMEWORK_HANDLES, FRAMEWORK_HOOKS, STEP_HOOKS, forward_methods
 
 
 def module_class(function: Function) -> Class | None:
@@ -68,6 +68,13 @@ def is_framework_method(function: Function) -> bool:
         return True
     has_hooks = any(classes.method(classes.lineage(cls), hook) for hook in FRAMEWORK_HOOKS)
     return has_hooks and any(not base.startswith("torch.") and base != "object" for base in bases)
+
+
+def is_hooks_batch(value: Value) -> bool:
+    """It is the parameter through which a framework gives a step its batch."""
+    function = value.function
+    is_step = isinstance(value, Param) and value.index == 1 and function.name in STEP_HOOKS
+    return is_step and function.owner is not None and configured.is_driven(function.owner)
 
 
 def uses_framework(function: Function) -> bool:

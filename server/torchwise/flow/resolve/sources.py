@@ -30,6 +30,7 @@ from torchwise.flow.resolve import (
     attributes,
     callers,
     calls,
+    configured,
     constants,
     containers,
     kinds,
@@ -53,7 +54,7 @@ def upstream(ref: Ref) -> Sequence[Ref]:
         return _without_modules(ref, found) if value.statement.guards and kinds.is_shown_no_module(value) else found
     if isinstance(value, Call):
         found = containers.next_result(ref) or layers.sequential_result(ref) or registries.constructions(ref)
-        return found or calls.results(ref)
+        return found or configured.asked_for(ref) or calls.results(ref)
     if isinstance(value, Param):
         return _parameter(ref, value)
     if isinstance(value, Part | Element):

@@ -76,10 +76,14 @@ def follow(
     through: Callable[[Use], Iterable[Ref]] = lambda _: (),
     *,
     until: Callable[[], bool] = lambda: False,
+    under: Wrapping = (),
 ) -> Uses:
-    """Every use of a value, nearest first. `through` names the results of a use that are to be followed too."""
+    """Every use of a value, nearest first. `through` names the results of a use that are to be followed too.
+
+    With `under`, the value is what `start` holds under those keys.
+    """
     found = Uses()
-    pending: list[tuple[Ref, Wrapping]] = [(as_ref(start), ())]
+    pending: list[tuple[Ref, Wrapping]] = [(as_ref(start), under)]
     seen = set(pending)
     for ref, wrapping in pending:
         if until():

@@ -9,12 +9,21 @@ from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, current
-from torchwise.flow.ir.values import Attr, Binding, Call, Name, Part, Store, Value
-from torchwise.flow.resolve import attributes, callers, classes, objects, uses
-from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.resolve.uses import Use
+from torchwise.flow.ir.values import Attr, Binding, Call, Name, Part, Return, Store, Value
+from torchwise.flow.resolve import attributes, callers, classes, configured, objects, uses
+from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.resolve.uses import Use, Wrapping
+from torchwise.flow.training import hooks
 from torchwise.spec.kinds import Kind, kind_made_by
-from torchwise.spec.training_stack import IDLE_MEMBERS, ONLOOKERS, SCHEDULER_CHAINS
+from torchwise.spec.training_stack import (
+    GETTERS,
+    IDLE_MEMBERS,
+    ONLOOKERS,
+    OPTIMIZER_HOOK,
+    SCHEDULER_CHAINS,
+    SCHEDULER_LIST,
+    is_run_by_trainer,
+)
 
 _LOOKS_UP_BY_NAME = ("getattr", "vars", "__dict__")
 
@@ -24,12 +33,16 @@ def every_use(made: Ref) -> Iterator[Use | None]:
 
     Wrappers that hand the same object on are followed, and are not among the uses.
     """
-    starts, followed = [made], set[Value]()
-    for start in starts:
-        found = uses.follow(start, _same_object)
+    starts: list[tuple[Ref, Wrapping]] = [(made, ())]
+    followed = set[Value]()
+    for start, under in starts:
+        found = uses.follow(start, _same_object, under=under)
         followed.update(use.ref.value for use in (*found.uses, *found.passages))
         yield from (use for use in found.uses if not any(_same_object(use)))
-        yield from (None for each in found.escapes if holder_class(each.value) is None)
+        for escape in (each.value for each in found.escapes if holder_class(each.value) is None):
+            for getter in _getters(made, escape):
+                yield from [None] if getter is None else ()
+                starts += [getter] if getter and getter not in starts else []
         for passage in found.passages:
             yield from [passage] if holder_class(passage.consumer) else ()
             for read in _further_reads(passage.consumer):
@@ -37,7 +50,7 @@ def every_use(made: Ref) -> Iterator[Use | None]:
                     yield None
                 elif read not in followed:
                     followed.add(read)
-                    starts.append(Ref(read))
+                    starts.append((Ref(read), ()))
 
 
 def holder_class(step: Value) -> Class | None:
@@ -48,8 +61,16 @@ def holder_class(step: Value) -> Class | None:
 
 def has_foreign_base(cls: Class) -> bool:
     """Code that we cannot see inherits to it, and may read its attributes."""
-    packages = {base.partition(".")[0] for base in classes.library_bases(cls)}
-    return not packages <= {"torch", "object", *sys.stdlib_module_names}
+    return any(map(_is_foreign, classes.library_bases(cls)))
+
+
+def _is_foreign(base: str) -> bool:
+    return base.partition(".")[0] not in {"torch", "object", *sys.stdlib_module_names}
+
+
+def _may_step_for(cls: Class) -> bool:
+    """A base class may step what it holds. A framework's own Module steps only what a hook returns."""
+    return any(_is_foreign(base) and not is_run_by_trainer(base) for base in classes.library_bases(cls))
 
 
 def is_onlooker(use: Use) -> bool:
@@ -74,7 +95,7 @@ def _is_idle(use: Use) -> bool:
     if isinstance(use.consumer, Attr):
         return use.consumer.name in IDLE_MEMBERS
     if owner := holder_class(use.consumer):
-        return not has_foreign_base(owner)
+        return not _may_step_for(owner)
     name = callee_name(use.consumer)
     return is_onlooker(use) or (
         kind_made_by(name) is Kind.SCHEDULER and not (use.wrapping and name in SCHEDULER_CHAINS)
@@ -86,6 +107,29 @@ def _same_object(use: Use) -> Iterator[Ref]:
     parts = [each for each in uses.consumers(call) if isinstance(each, Part)] if call else []
     results = map(use.ref.at, [call, *parts] if call else [use.consumer] if _is_inner(use.consumer) else [])
     yield from (each for each in results if objects.unwrapped(each) == use.ref)
+
+
+def _getters(made: Ref, escape: Value) -> Iterator[tuple[Ref, Wrapping] | None]:
+    """Where the program gets back what a hook has returned to a framework that steps nothing itself."""
+    owner = escape.function.owner
+    is_handed = isinstance(escape, Return) and hooks.is_manual(escape.function, OPTIMIZER_HOOK)
+    if not (is_handed and owner) or _may_step_for(owner) or is_mentioned(SCHEDULER_LIST):
+        yield None
+        return
+    lists = {getter: configured.configured(owner, getter) or [] for getter in GETTERS}
+    places = [(getter, at) for getter, held in lists.items() for at, each in enumerate(held) if _is(each, made)]
+    yield from () if places else [None]
+    for getter, at in places:
+        for read in _outside_reads(owner, getter):
+            call = read.parent if read else None
+            if isinstance(call, Call) and call.func is read:
+                yield Ref(call), (at,) if len(lists[getter]) > 1 else ()
+            else:  # the trainer has a list of the same name
+                yield (Ref(read), (at,)) if read else None
+
+
+def _is(held: Ref, made: Ref) -> bool:
+    return any(each.value is made.value for each in objects.objects(held))
 
 
 def _is_inner(read: Value) -> bool:

@@ -10,7 +10,7 @@ from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Binding, Call, Definition, Op, Param, Return, Value
+from torchwise.flow.ir.values import Attr, Binding, Call, Definition, Op, Param, Return, Value
 from torchwise.flow.resolve import calls
 from torchwise.flow.training import hooks, loss_paths, ownership, repetition
 from torchwise.flow.training.events import Action, Event, closure_of
@@ -38,7 +38,14 @@ def idle_steps(call: Ref) -> Iterator[IdleStep]:
 def last_loss(steps: Iterable[Ref]) -> Ref | None:
     """The first of these that assigns a loss, and is no running total."""
     assignments = (each for each in steps if isinstance(each.value, Definition) and not _is_total(each.value))
-    return next((each for each in assignments if loss_paths.is_loss(each)), None)
+    return next((each for each in assignments if loss_paths.is_loss(each) or _holds_loss(each)), None)
+
+
+def _holds_loss(assignment: Ref) -> bool:
+    """It is a model's output, whose `loss` is read."""
+    assert isinstance(assignment.value, Definition)
+    fields = (read.parent for read in assignment.value.reads if isinstance(read.parent, Attr))
+    return any(loss_paths.is_loss(assignment.at(each)) for each in fields if each.name == "loss")
 
 
 def lacks_backward(forward: Ref) -> bool:

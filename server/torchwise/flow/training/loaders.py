@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from torchwise.flow.control import nesting
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Call, Element, Loop, Value
-from torchwise.flow.resolve import objects, sources
+from torchwise.flow.resolve import calls, objects, sources
 from torchwise.flow.resolve.containers import ITERATION_WRAPPERS
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.pytorch.training import COUNTERS
@@ -80,8 +80,8 @@ def samplers(maker: Ref) -> Sequence[Ref]:
     call = maker.value
     if not isinstance(call, Call):
         return ()
-    given = call.argument(3 if callee_name(call) == DATA_LOADER else None, "sampler")
-    found = list(objects.objects(maker.at(given))) if given else []
+    given = calls.option(maker, 3 if callee_name(call) == DATA_LOADER else None, "sampler")
+    found = list(objects.objects(given)) if given else []
     for batcher in (
         objects.objects(maker.at(call.keywords["batch_sampler"])) if "batch_sampler" in call.keywords else ()
     ):

@@ -12,7 +12,7 @@ from torchwise.flow.models import members
 from torchwise.flow.resolve import activations, calls, classes, kinds, layers, objects, roles
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.flow.resolve.uses import Use
-from torchwise.flow.training import handling
+from torchwise.flow.training import handling, trainers
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.autograd import WEIGHT_LOADERS
 from torchwise.spec.pytorch.training import CLIPPING_NAMES
@@ -57,6 +57,8 @@ def _is_harmless(use: Use, listings: Collection[Value | None], path: Path) -> bo
         return step in listings or _is_harmless_member(use, step, listings, path)
     if use.passed_to and callee_name(step) in _CONTAINERS:
         return is_out_of_reach(use.ref.at(step), listings)
+    if use.passed_to and not listings and trainers.builds_no_optimizer(use.ref.at(step)):
+        return True
     return handling.is_onlooker(use) or (isinstance(step, Call) and not use.passed_to)
 
 

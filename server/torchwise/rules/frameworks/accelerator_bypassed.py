@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import Fix, unsafe
@@ -9,27 +8,19 @@ from torchwise.fixes.training import is_available
 from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Const, Name, Op, Value, With
-from torchwise.flow.models import wrappings
 from torchwise.flow.resolve import constants, library_objects, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name, is_mentioned, outer_definitions
-from torchwise.flow.training import clipping, events
+from torchwise.flow.training import clipping, events, hooks, managers, trainers
 from torchwise.flow.training.events import Action, Event
+from torchwise.flow.training.managers import Manager
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.frameworks import RUNNERS
-from torchwise.spec.library import Runner
 from torchwise.spec.pytorch.training import CLIPPING_NAMES
-
-
-class _Manager(NamedTuple):
-    """The object that has prepared an optimizer."""
-
-    at: Ref
-    runner: Runner
+from torchwise.spec.training_stack import AUTOMATIC_FLAG, TRAINING_HOOK
 
 
 @rule(Severity.WARNING, on={"backward", *CLIPPING_NAMES}, fixes=["backward", "clip"])
 def accelerator_bypassed(call: Call) -> Iterator[Finding]:
-    """A loop that Accelerate or Fabric manages calls torch's own `backward()` or clipping.
+    """A loop that Accelerate, Fabric or Lightning manages calls torch's own `backward()` or clipping.
 
     ## Why it matters
     Under fp16 the framework scales the loss in its `backward`, and unscales the gradients in its clipping and in
@@ -64,13 +55,16 @@ def accelerator_bypassed(call: Call) -> Iterator[Finding]:
     ## When to ignore
     When the precision comes from an option that you never set to fp16.
     """
-    if not any(is_mentioned(name.rpartition(".")[2]) for name in RUNNERS) or roles.is_test(call.function):
+    if not (managers.is_possible() or is_mentioned(AUTOMATIC_FLAG)) or roles.is_test(call.function):
         return
     for event in events.occurrences(call, Action.STEP):
         if event.agent or event.scaler or event.action not in (Action.BACKWARD, Action.CLIP):
             continue
         if _is_fallback(event):
             continue
+        if finding := _in_manual_hook(call, event):
+            yield finding
+            return
         for manager in _managers(event):
             check = _plain_backward if event.action is Action.BACKWARD else _plain_clipping
             if finding := check(call, event, manager):
@@ -84,20 +78,32 @@ def _is_fallback(event: Event) -> bool:
     return any(each.agent and conditions.exclude_each_other(each.at, event.at) for each in others)
 
 
-def _managers(event: Event) -> Iterator[_Manager]:
+def _managers(event: Event) -> Iterator[Manager]:
     """Those of the optimizer that steps next."""
     site = next((each for each in nesting.sites(event.at) if events.events_beside(each, Action.STEP)), None)
     if site is None:
         return
     steps = events.events_beside(site, Action.STEP)
     step = next((each for each in steps if each.at.value.order > site.value.order), None)
-    for preparation in wrappings.preparations(step.subject) if step and step.subject else ():
-        receiver = getattr(preparation.value, "receiver", None)
-        if receiver and (runner := RUNNERS.get(library_objects.library_class(preparation.at(receiver)))):
-            yield _Manager(preparation.at(receiver), runner)
+    yield from managers.managers_of(step.subject) if step and step.subject else ()
 
 
-def _plain_backward(call: Call, event: Event, manager: _Manager) -> Finding | None:
+def _in_manual_hook(call: Call, event: Event) -> Finding | None:
+    """Under manual optimization, the trainer still scales the loss and unscales at the step."""
+    hook = nesting.sites(event.at)[-1].value.function
+    if event.action is not Action.BACKWARD or hook.owner is None or not hooks.is_manual(hook, TRAINING_HOOK):
+        return None
+    setting = next((each.scaling for each in trainers.fits_of(hook.owner) if each.scaling), None)
+    if setting is None or hooks.mentions(hook.owner, "manual_backward"):
+        return None
+    return Finding(
+        call,
+        f"{quote(call)} bypasses the trainer's scaler, so under fp16 the step raises; call `self.manual_backward`",
+        related=[Related(setting, "It is set up here")],
+    )
+
+
+def _plain_backward(call: Call, event: Event, manager: Manager) -> Finding | None:
     runner = manager.runner
     if setting := _precision(manager, *runner.scaling, *runner.refusing):
         effect = "which raises under mixed precision" if runner.refusing else "so under fp16 the step raises"
@@ -114,7 +120,7 @@ def _plain_backward(call: Call, event: Event, manager: _Manager) -> Finding | No
     )
 
 
-def _plain_clipping(call: Call, event: Event, manager: _Manager) -> Finding | None:
+def _plain_clipping(call: Call, event: Event, manager: Manager) -> Finding | None:
     runner = manager.runner
     setting = _precision(manager, *runner.scaling)
     functions = [site.value.function for site in nesting.sites(event.at)]
@@ -131,7 +137,7 @@ def _plain_clipping(call: Call, event: Event, manager: _Manager) -> Finding | No
     )
 
 
-def _precision(manager: _Manager, *wanted: str) -> Ref | None:
+def _precision(manager: Manager, *wanted: str) -> Ref | None:
     """The setting, if it may be one of these. One that the user gives as an option may be any that is offered."""
     for setting in library_objects.settings(manager.at, manager.runner.precision_keyword):
         offered = (each.keywords.get("choices") for each in constants.option_declarations(setting))
@@ -142,7 +148,7 @@ def _precision(manager: _Manager, *wanted: str) -> Ref | None:
     return None
 
 
-def _accumulation(event: Event, manager: _Manager) -> Ref | None:
+def _accumulation(event: Event, manager: Manager) -> Ref | None:
     keyword = manager.runner.accumulation_keyword
     contexts = (
         each.context for site in nesting.sites(event.at) for each in site.value.blocks() if isinstance(each, With)
@@ -158,7 +164,7 @@ def _is_divided(event: Event) -> bool:
     return any(isinstance(each.value, Op) and each.value.operator in ("/", "*") for each in made)
 
 
-def _name_at(call: Call, manager: _Manager) -> str | None:
+def _name_at(call: Call, manager: Manager) -> str | None:
     """How the manager is written where the call stands."""
     written, function = manager.at.value, call.function
     if not isinstance(written, Name | Attr) or written.path is None:

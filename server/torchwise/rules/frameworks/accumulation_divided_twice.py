@@ -13,7 +13,10 @@ from torchwise.spec.frameworks import RUNNERS
 from torchwise.spec.libraries import lightning
 from torchwise.spec.pytorch.autograd import LOSS_HOOKS
 
-_KEYWORDS = [each.accumulation_keyword for each in RUNNERS.values() if each.accumulation_keyword]
+_KEYWORDS = [
+    *(each.accumulation_keyword for each in RUNNERS.values() if each.accumulation_keyword),
+    *(each.accumulation_plugin[0] for each in RUNNERS.values() if each.accumulation_plugin),
+]
 
 
 @rule(Severity.WARNING, on={"backward"}, needs={"backward", *LOSS_HOOKS}, fixes=["remove"])
@@ -74,6 +77,9 @@ def _given_to_runner(call: Call) -> tuple[Value, str, Sequence[Ref]] | None:
     if runner is None or not runner.accumulation_keyword:
         return None
     settings = library_objects.settings(Ref(call.receiver), runner.accumulation_keyword)
+    if plugin := runner.accumulation_plugin:
+        plugins = library_objects.settings(Ref(call.receiver), plugin[0])
+        settings += [each for given in plugins for each in library_objects.settings(given, plugin[1])]
     return call.args[0], runner.accumulation_keyword, _above_one(settings)
 
 

@@ -53,9 +53,8 @@ def adapter_misuse(call: Call) -> Iterator[Finding]:
         return
     for wrapping in wrappings.wrappings(Ref(call)):
         ways = Ways(wrapping, is_parallel=False)
-        removals = [
-            use.ref.at(each) for use in ways.through if (each := use.method_call) and each.name in spec.REMOVER_NAMES
-        ]
+        methods = ((use, use.method_call) for use in (*ways.through, *ways.past))
+        removals = [use.ref.at(each) for use, each in methods if each and each.name in spec.REMOVER_NAMES]
         found = _wrapped_again(wrapping, ways, removals) or _base_used(wrapping, ways, removals)
         if found:
             place, message = found
@@ -87,7 +86,8 @@ def _wrapped_again(wrapping: Wrapping, ways: Ways, removals: Sequence[Ref]) -> t
 
 
 def _is_only(use: Use, wrapping: Wrapping) -> bool:
-    return [each.value for each in objects.objects(use.ref)] == [wrapping.call.value]
+    """Apart from the result of this very use, which may be stored back."""
+    return {each.value for each in objects.objects(use.ref)} - {use.consumer} == {wrapping.call.value}
 
 
 def _repeats_on_one_model(wrapping: Wrapping) -> bool:

@@ -7,7 +7,7 @@ import libcst as cst
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Attr, Call, Collection, Const, Element, Item, Op, Read, Value
+from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Element, Item, Op, Read, Store, Value
 from torchwise.flow.resolve import classes, constants, containers, objects, roles, sources, uses
 from torchwise.flow.resolve.library_objects import library_class
 from torchwise.flow.resolve.names import callee_name, is_mentioned, resolve
@@ -170,7 +170,18 @@ def _shifted(inputs: Ref, labels: Ref) -> Ref | None:
     """The expression that starts the labels one token later than the inputs."""
     ours, theirs = _sequences(labels), _sequences(inputs)
     is_shifted = bool(ours) and all(any(_is_one_later(each, other) for other in theirs) for each in ours)
-    return ours[0] if is_shifted else None
+    return ours[0] if is_shifted else next(_moved_up(labels, theirs), None)
+
+
+def _moved_up(labels: Ref, inputs: Sequence[Ref]) -> Iterator[Ref]:
+    """The right side of `labels[:, :-1] = ids[:, 1:]`."""
+    holders = [each for each in sources.trail(labels) if isinstance(each.value, Definition)]
+    for holder in holders:
+        for target in (read.parent for read in getattr(holder.value, "reads", ())):
+            store = target.parent if isinstance(target, Item) and _slice_of(target) else None
+            if isinstance(store, Store) and store.target is target and not (store.guards() or _start_of(target)):
+                written = _sequences(holder.at(store.value))
+                yield from (each for each in written if any(_is_one_later(each, other) for other in inputs))
 
 
 @fact(on_cycle=())

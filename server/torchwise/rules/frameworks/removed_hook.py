@@ -53,7 +53,7 @@ def removed_hook(method: Function) -> Iterator[Finding]:
     reported only if Lightning refuses it.
     """
     owner = method.owner
-    base = declared_base(owner) if owner and method.name in _NAMES else ""
+    base = _base(method, owner) if owner and method.name in _NAMES else ""
     if owner is None or not base or _is_guarded(method, owner):
         return
     library = base.partition(".")[0]
@@ -72,6 +72,13 @@ def removed_hook(method: Function) -> Iterator[Finding]:
     yield Finding(
         method, message, severity=Severity.ERROR if raises and is_known else None, certainty=proven_if(is_known)
     )
+
+
+def _base(method: Function, owner: Class) -> str:
+    """A mixin's method is a hook of the classes that inherit it."""
+    heirs = () if classes.library_bases(owner) else classes.subclasses(owner)
+    inheriting = (each for each in heirs if classes.method(classes.lineage(each), method.name) is method)
+    return next(filter(None, map(declared_base, (owner, *inheriting))), "")
 
 
 def _unfilled_parameter(method: Function, base: str) -> str | None:

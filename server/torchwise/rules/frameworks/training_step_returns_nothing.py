@@ -71,7 +71,7 @@ def training_step_returns_nothing(function: Function) -> Iterator[Finding]:
 def _return(function: Function, loss: Value) -> Changes:
     if not isinstance(loss, Binding) or loss.function is not function or function.body.returns:
         return None
-    if any(isinstance(each, Branch | Loop) for each in loss.blocks()):
+    if any(isinstance(each, Branch | Loop) for each in loss.blocks()) or not loss_paths.is_loss(Ref(loss)):
         return None
     is_kept = function.body.final.get(loss.name) == (loss,)
     return statements.insert_below(function.body.statements[-1], f"return {loss.name}") if is_kept else None

@@ -10,10 +10,10 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Binding, Call, Loop, Return, Value
 from torchwise.flow.resolve import classes, constants, objects, roles, uses
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import loaders, repetition
-from torchwise.flow.training.events import Action, events_in
+from torchwise.flow.training import hooks, loaders, repetition
+from torchwise.flow.training.events import Action, events_beside, events_in
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.spec.training_stack import RANDOM_WORDS
+from torchwise.spec.training_stack import RANDOM_WORDS, TRAINING_HOOK
 
 
 @rule(Severity.WARNING, on={"iter"}, fixes=["hoist"])
@@ -80,18 +80,14 @@ def _only_draw(iterator: Call) -> Call | None:
 
 def _restarted(ref: Ref, call: Call, drawn: Call) -> Iterator[Finding]:
     loader, loops = ref.at(call.args[0]), nesting.loops_around(ref)
-    made = objects.objects(loader) if loops else ()
-    if (
-        not (made and all(map(_keeps_order, made)))
-        or repetition.varies(loader, loops[0])
-        or not conditions.may_run(ref)
-    ):
+    outermost = nesting.sites(ref)[-1]
+    made = objects.objects(loader) if loops or hooks.is_hook(outermost.value.function, TRAINING_HOOK) else ()
+    if not (made and all(map(_keeps_order, made)) and conditions.may_run(ref)):
         return
-    trained = (
-        each.at
-        for each in events_in(loops[0], Action.BACKWARD)
-        if any(part.value is drawn for part in nesting.inputs(each.at))
-    )
+    if repetition.varies(loader, loops[0]) if loops else not all(map(_is_set_up, made)):
+        return
+    passes = [each.at for each in events_in(loops[0], Action.BACKWARD)] if loops else _passes_of_hook(outermost)
+    trained = (each for each in passes if any(part.value is drawn for part in (each, *nesting.inputs(each))))
     for use in (*islice(_yields(ref.at(drawn)), 1), *trained):
         if not conditions.extra_guards(ref, use):
             yield Finding(
@@ -101,6 +97,17 @@ def _restarted(ref: Ref, call: Call, drawn: Call) -> Iterator[Finding]:
                 fixes=[_hoist(call)],
                 witnesses=[ref, use],
             )
+
+
+def _is_set_up(loader: Ref) -> bool:
+    """It is made once, before the first batch."""
+    function = nesting.sites(loader)[-1].value.function
+    return function.is_module_level or function.name in ("__init__", "setup") or function.owner is None
+
+
+def _passes_of_hook(site: Ref) -> list[Ref]:
+    """A framework calls its training hook for each batch, and backpropagates the result."""
+    return [*hooks.results(site.value.function), *(each.at for each in events_beside(site, Action.BACKWARD))]
 
 
 def _yields(batch: Ref) -> Iterator[Ref]:

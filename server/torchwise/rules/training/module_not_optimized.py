@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from torchwise.flow.control.object_state import Watch
+from torchwise.flow.ir.derived import call_of
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.models import trainable
 from torchwise.flow.models.trainable import Weights
 from torchwise.flow.resolve import calls, kinds, objects, roles
-from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import hooks, loss_paths, ownership, untrained
+from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.training import hooks, loss_paths, ownership, trainers, untrained
 from torchwise.flow.training.events import Action, Event, action, occurrences
+from torchwise.flow.training.trainers import Fit
 from torchwise.flow.training.watch import Gradients
 from torchwise.flow.training.weight_states import FROZEN
 from torchwise.rules.places import first_in_file
@@ -28,7 +30,9 @@ from torchwise.spec.training_stack import (
 
 
 @rule(
-    Severity.WARNING, on={"step", *OPTIMIZER_NAMES}, yields_to=["optimizer-stale-parameters", "unregistered-submodule"]
+    Severity.WARNING,
+    on={"step", "train", *OPTIMIZER_NAMES},
+    yields_to=["optimizer-stale-parameters", "unregistered-submodule"],
 )
 def module_not_optimized(call: Call) -> Iterator[Finding]:
     """A newly built Module takes part in the loss and belongs to no optimizer, or an optimizer has only frozen weights.
@@ -78,6 +82,16 @@ def module_not_optimized(call: Call) -> Iterator[Finding]:
     elif kind_made_by(callee_name(call)) is Kind.OPTIMIZER and hooks.is_automatic(call.function, OPTIMIZER_HOOK):
         training = hooks.sibling(call.function, TRAINING_HOOK)
         yield from _left_out(Ref(call), list(hooks.results(training)) if training else [], call)
+    elif call.name == "train" and any(map(is_mentioned, ("optimizers", *FREEZING_WORDS))):
+        yield from islice((finding for each in trainers.fits(call) for finding in _in_trainer(each, call)), 1)
+
+
+def _in_trainer(fit: Fit, call: Call) -> Iterator[Finding]:
+    if fit.optimizer:
+        yield from _left_out(fit.optimizer, [call_of(fit.model, fit.model, fit.at)], call)
+    # Between the two calls, only the trainer has had the model.
+    if all(each.at.value is fit.start.value or each.state for each in Watch(FROZEN, fit.model).last(fit.at).settings):
+        yield from _all_frozen([fit.model], fit.start, fit.at, call)
 
 
 def _at_step(step: Event, call: Call) -> Iterator[Finding]:
@@ -85,7 +99,9 @@ def _at_step(step: Event, call: Call) -> Iterator[Finding]:
         return
     backwards = Gradients(step.subject).last(step.at, Action.BACKWARD).of(Action.BACKWARD)
     yield from _left_out(step.subject, [each.subject for each in backwards if each.subject], call)
-    yield from islice(_all_frozen(step, backwards, call), 1)
+    owned = ownership.weights_of(step.subject)
+    if owned.is_complete and backwards:
+        yield from _all_frozen(owned.holders, backwards[0].at, step.at, call)
 
 
 def _left_out(optimizer: Ref, losses: Sequence[Ref], call: Call) -> Iterator[Finding]:
@@ -118,21 +134,18 @@ def _uncovered(loss: Ref, holders: Sequence[Ref]) -> Iterator[tuple[Ref, Ref]]:
             yield run, module
 
 
-def _all_frozen(step: Event, backwards: Sequence[Event], call: Call) -> Iterator[Finding]:
-    assert step.subject is not None
-    owned = ownership.weights_of(step.subject)
-    files = [each.value.function.module for holder in owned.holders for each in (holder, *objects.objects(holder))]
-    may_freeze = any(each.mentioning(word) for each in files for word in FREEZING_WORDS)
-    if not (may_freeze and owned.is_complete and backwards):
+def _all_frozen(holders: Sequence[Ref], backward: Ref, step: Ref, call: Call) -> Iterator[Finding]:
+    files = [each.value.function.module for holder in holders for each in (holder, *objects.objects(holder))]
+    if not any(each.mentioning(word) for each in files for word in FREEZING_WORDS):
         return
-    states = [Watch(FROZEN, each).last(backwards[0].at) for each in owned.holders]
+    states = [Watch(FROZEN, each).last(backward) for each in holders]
     if not all(each.state and not each.is_open for each in states):
         return
     cause = states[0].settings[0].at
     advice = f"; load it with `{TRAINABLE_KEYWORD}=True`" if loads_frozen(callee_name(cause)) else ""
     yield Finding(
         first_in_file(call, cause),
-        f"All weights of {quote(owned.holders[0])} are frozen, so {quote(step.at)} trains nothing{advice}",
-        related=[Related(cause, "They are frozen here"), Related(backwards[0].at, "No gradient reaches them here")],
-        witnesses=[step.at],
+        f"All weights of {quote(holders[0])} are frozen, so {quote(step)} trains nothing{advice}",
+        related=[Related(cause, "They are frozen here"), Related(backward, "No gradient reaches them here")],
+        witnesses=[step],
     )

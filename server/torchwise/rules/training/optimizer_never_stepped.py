@@ -11,13 +11,13 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Definition, Element, Value
 from torchwise.flow.resolve import activations, calls, kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import handling, loss_paths, ownership, repetition, untrained
+from torchwise.flow.training import handling, hooks, loss_paths, ownership, repetition, untrained
 from torchwise.flow.training.events import Action, Event, action, event, events_beside
 from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.topics import Topic, suggests
-from torchwise.spec.training_stack import GRADIENT_HOOKS, OPTIMIZER_NAMES
+from torchwise.spec.training_stack import AUTOMATIC_FLAG, GRADIENT_HOOKS, OPTIMIZER_HOOK, OPTIMIZER_NAMES, TRAINING_HOOK
 
 
 @rule(Severity.WARNING, on={"zero_grad", *OPTIMIZER_NAMES}, fixes=["insert"])
@@ -156,6 +156,9 @@ def _never_used(made: Ref, named: Value) -> Iterator[Finding]:
     cleared = (use.ref for use in handling.every_use(made) if use and getattr(use.consumer, "name", "") == "zero_grad")
     if not all(any(isinstance(step.value, Element) for step in sources.trail(each)) for each in cleared):
         return
+    if cause := _why_framework_is_idle(made):
+        yield Finding(made, f"{quote(named)} is never stepped, since {cause}, so nothing is trained")
+        return
     for module in ownership.weights_of(made).holders:
         runs = (call for each in objects.objects(module) for call in activations.calls_of(each))
         backward = next((found for each in runs if (found := fate(each).backward)), None)
@@ -165,3 +168,14 @@ def _never_used(made: Ref, named: Value) -> Iterator[Finding]:
                 f"{quote(named)} is never stepped, so the weights of {quote(module)} stay as they are",
                 related=[Related(backward, "No step applies these gradients")],
             )
+
+
+def _why_framework_is_idle(made: Ref) -> str:
+    """For an optimizer that is built in a framework's hook, by a class that steps no other."""
+    hook = made.value.function
+    training = hooks.sibling(hook, TRAINING_HOOK) if hooks.is_hook(hook, OPTIMIZER_HOOK) else None
+    if not (training and hook.owner) or hook.body.is_broken or hooks.mentions(hook.owner, "step"):
+        return ""
+    if hooks.is_manual(hook, OPTIMIZER_HOOK):
+        return f"`{AUTOMATIC_FLAG}` is off" if any(hooks.results(training)) else ""
+    return "" if any(hooks.results(hook)) else f"`{hook.name}` does not return it"

@@ -11,15 +11,15 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Store, Value
 from torchwise.flow.models import freezing
 from torchwise.flow.resolve import calls, objects, roles
-from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.training import handling, loss_paths, ownership
+from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.training import handling, hooks, loss_paths, ownership
 from torchwise.flow.training.events import Action, action, event
 from torchwise.flow.training.replacements import Replacement, replacement
 from torchwise.flow.training.watch import Gradients
 from torchwise.rules.places import first_in_file
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind, kind_made_by
-from torchwise.spec.training_stack import OPTIMIZER_NAMES
+from torchwise.spec.training_stack import GETTERS, OPTIMIZER_HOOK, OPTIMIZER_NAMES, RENEWING_WORDS, STARTING_HOOKS
 
 
 @rule(Severity.WARNING, on=OPTIMIZER_NAMES, fixes=["move"])
@@ -70,8 +70,9 @@ def optimizer_stale_parameters(call: Call) -> Iterator[Finding]:
 
 def _stale(built: Ref, call: Call) -> Iterator[Finding]:
     for holder in ownership.weights_of(built).holders:
-        ahead = paths.look_ahead(built, partial(_is_hit, holder), enters=partial(_may_replace, holder))
-        for found in filter(None, (replacement(each, holder) for each in ahead.hits)):
+        search = partial(paths.look_ahead, is_hit=partial(_is_hit, holder), enters=partial(_may_replace, holder))
+        hits = (each for start in (built, *_later_hooks(built)) for each in search(start).hits)
+        for found in filter(None, (replacement(each, holder) for each in hits)):
             if _is_trained_in_vain(found, built):
                 name = quote(call.parent) if isinstance(call.parent, Definition) else "The optimizer"
                 yield Finding(
@@ -83,6 +84,19 @@ def _stale(built: Ref, call: Call) -> Iterator[Finding]:
                     ],
                     fixes=[unsafe("move", "Build the optimizer afterwards", _move(built, found.at))],
                 )
+
+
+def _is_for_framework(built: Ref) -> bool:
+    return hooks.is_hook(nesting.sites(built)[-1].value.function, OPTIMIZER_HOOK)
+
+
+def _later_hooks(built: Ref) -> list[Ref]:
+    """The start of each hook that a framework runs between building the optimizer and the first batch."""
+    hook = nesting.sites(built)[-1].value.function
+    if not _is_for_framework(built) or any(map(is_mentioned, RENEWING_WORDS)):
+        return []
+    later = filter(None, (hooks.sibling(hook, name) for name in STARTING_HOOKS))
+    return [Ref(each.body.entry) for each in later if not any(map(each.mentions, GETTERS))]
 
 
 def _named(found: Replacement) -> str:
@@ -128,7 +142,8 @@ def _is_trained_in_vain(found: Replacement, built: Ref) -> bool:
     stepped = [each.subject for each in map(event, drivers) if each and each.subject]
     makers = {made.value for each in stepped for made in objects.objects(each)}
     ahead = paths.look_ahead(found.at, lambda at: at.value in makers or _renews(at) or _drives(at, built, drivers))
-    is_kept = ahead.reaches_unseen and bool(drivers) and handling.holder_class(built.value.parent or built.value)
+    is_stored = any(handling.holder_class(each.value.parent or each.value) for each in nesting.sites(built))
+    is_kept = (ahead.reaches_unseen and bool(drivers) and is_stored) or _is_for_framework(built)
     if any(each.value not in drivers for each in ahead.hits) or not (ahead.hits or is_kept):
         return False
     assignment = found.at.value

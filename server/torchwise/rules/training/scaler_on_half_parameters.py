@@ -1,7 +1,8 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from torchwise.flow.control import conditions, nesting
 from torchwise.flow.control.object_state import Reached, Watch
@@ -9,17 +10,18 @@ from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.models import freezing, members
-from torchwise.flow.resolve import attributes, layers, objects, roles
+from torchwise.flow.resolve import attributes, constants, layers, library_objects, objects, roles
 from torchwise.flow.resolve.names import callee_name, is_mentioned
-from torchwise.flow.training import ownership
-from torchwise.flow.training.events import Action, Event, event, is_enabled
+from torchwise.flow.training import managers, ownership, trainers
+from torchwise.flow.training.events import Action, event, is_enabled
 from torchwise.flow.training.weight_states import HALF, asks_for_half
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.training_stack import FITTING_METHODS, MASTER_WEIGHT_WORDS
 
 
-@rule(Severity.ERROR, on={"step"})
+@rule(Severity.ERROR, on={"step", *FITTING_METHODS.values()})
 def scaler_on_half_parameters(call: Call) -> Iterator[Finding]:
-    """A gradient scaler steps an optimizer whose weights are float16.
+    """A gradient scaler, your own or a framework's, steps an optimizer whose weights are float16.
 
     ## Why it matters
 
@@ -54,19 +56,54 @@ def scaler_on_half_parameters(call: Call) -> Iterator[Finding]:
 
     When code that torchwise cannot see freezes the float16 weights, or casts the trained ones back.
     """
-    found = event(call) if call.arguments and (is_mentioned("half") or is_mentioned("float16")) else None
-    if found and found.action is Action.STEP and found.scaler and not roles.is_test(call.function):
-        steps = filter(None, map(event, nesting.contexts(call)))
-        yield from islice((finding for step in steps for finding in _over_half(step, call)), 1)
+    if (is_mentioned("half") or is_mentioned("float16")) and not roles.is_test(call.function):
+        found = _at_step(call) if call.name == "step" else _in_trainer(call)
+        yield from islice((finding for each in found for finding in _over_half(each, call)), 1)
 
 
-def _over_half(step: Event, call: Call) -> Iterator[Finding]:
-    enabled = is_enabled(step.scaler) if step.scaler else False
-    if step.subject is None or enabled is False or conditions.is_failure_expected(step.at):
-        return
-    for holder in ownership.weights_of(step.subject).holders:
+class _Scaling(NamedTuple):
+    #: Where the weights are taken as they are.
+    at: Ref
+    holders: Sequence[Ref]
+    #: The scaler, or the framework's object that has one.
+    scaler: Ref
+    #: None if that depends on a setting, or on how the program is launched.
+    is_enabled: bool | None
+
+
+def _at_step(call: Call) -> Iterator[_Scaling]:
+    found = event(call) if call.arguments or managers.is_possible() else None
+    for step in filter(None, map(event, nesting.contexts(call))) if found and found.action is Action.STEP else ():
+        if step.subject is None:
+            continue
+        if step.scaler:
+            scalers = [(step.scaler, is_enabled(step.scaler))]
+        else:
+            scalers = [(each.at, None) for each in managers.managers_of(step.subject) if _scales(each)]
+        for scaler, enabled in (each for each in scalers if each[1] is not False):
+            yield _Scaling(step.at, ownership.weights_of(step.subject).holders, scaler, enabled)
+
+
+def _scales(manager: managers.Manager) -> bool:
+    settings = map(constants.constant, library_objects.settings(manager.at, manager.runner.precision_keyword))
+    return any(each and str(each.value) in manager.runner.scaling for each in settings) and not _has_master_weights()
+
+
+def _in_trainer(call: Call) -> Iterator[_Scaling]:
+    for fit in trainers.fits(call):
+        if fit.scaling and not (fit.optimizer or _has_master_weights()):
+            yield _Scaling(fit.start, [fit.model], fit.trainer, None)
+
+
+def _has_master_weights() -> bool:
+    return any(map(is_mentioned, MASTER_WEIGHT_WORDS))
+
+
+def _over_half(scaling: _Scaling, call: Call) -> Iterator[Finding]:
+    enabled = scaling.is_enabled
+    for holder in () if conditions.is_failure_expected(scaling.at) else scaling.holders:
         watch = Watch(HALF, holder)
-        reached = watch.last(step.at)
+        reached = watch.last(scaling.at)
         if not reached.settings:  # nothing that we see leads from the constructor to the step
             reached = Reached(watch.last(holder).settings, is_unseen=True)
         parts = (part for each in reached.only(False) for part in _half_parts(each.at))
@@ -75,11 +112,11 @@ def _over_half(step: Event, call: Call) -> Iterator[Finding]:
         if cause and (enabled or not conditions.open_tests(cause)):
             yield Finding(
                 call,
-                f"{quote(holder)} has float16 weights, whose gradients {quote(step.scaler or call)} refuses to "
+                f"{quote(holder)} has float16 weights, whose gradients {quote(scaling.scaler)} refuses to "
                 "unscale; keep them in float32 and let autocast cast",
                 related=[Related(cause, "They become float16 here")],
                 certainty=min(reached.certainty, proven_if(enabled and reached.state)) or Certainty.PRESUMED,
-                witnesses=[step.at],
+                witnesses=[scaling.at],
             )
 
 

@@ -8,6 +8,7 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import roles
+from torchwise.flow.training import loss_paths
 from torchwise.flow.training.events import Action, action
 from torchwise.flow.training.idle_losses import idle_steps
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
@@ -53,7 +54,7 @@ def step_without_backward(call: Call) -> Iterator[Finding]:
     if action(call) is not Action.STEP or roles.is_test(call.function):
         return
     for step, loss, before in islice(idle_steps(Ref(call)), 1):
-        inserted = training.insert_backward(loss, step, before.of(Action.CLEAR))
+        inserted = training.insert_backward(loss, step, before.of(Action.CLEAR)) if loss_paths.is_loss(loss) else None
         yield Finding(
             call,
             f"No backward pass from {quote(loss)} comes before {quote(call)}, so it has no gradients to apply",

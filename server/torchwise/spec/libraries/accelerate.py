@@ -46,6 +46,7 @@ LIBRARY = Library(
             "mixed_precision",
             scaling=["fp16"],
             accumulation_keyword="gradient_accumulation_steps",
+            accumulation_plugin=("gradient_accumulation_plugin", "num_steps"),
             unscaling="unscale_gradients",
             clips_like_torch=["clip_grad_norm_", "clip_grad_value_"],
         )

@@ -20,7 +20,10 @@ LIBRARY = Library(
         [*_INJECTORS, r"peft\.PeftModel(?:For\w+)?", r"peft\.AutoPeftModel\w*\.from_pretrained"], MODEL
     ),
     adapter_injectors=_INJECTORS,
-    adapter_removers=[r"peft\.PeftModel\.(?:unload|merge_and_unload)"],
+    adapter_removers=[
+        r"peft\.PeftModel\.(?:unload|merge_and_unload|delete_adapter)",
+        r"\.(?:delete_adapters|unload_lora)",
+    ],
     results_to_keep={r"peft\.PeftModel\.merge_and_unload": "the wrapper is left with an empty adapter"},
     neutral_contexts=["disable_adapter"],
 )

@@ -1,24 +1,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from torchwise.fixes import statements
 from torchwise.fixes.fix import Changes, unsafe
 from torchwise.flow.autograd import backward_passes
 from torchwise.flow.autograd.backward_passes import Pass
 from torchwise.flow.control import conditions, nesting, timeline
+from torchwise.flow.ir.certainty import Certainty
 from torchwise.flow.ir.certainty import proven_if as proven_if
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Collection, Part
-from torchwise.flow.resolve import kinds, layers, sources
-from torchwise.rules.autograd.state_not_detached import recurrence
+from torchwise.flow.ir.values import Call, Collection, Part, Return
+from torchwise.flow.resolve import containers, kinds, layers, sources
+from torchwise.flow.training import hooks
+from torchwise.rules.autograd.state_not_detached import between_steps, recurrence
 from torchwise.rules.autograd.state_not_detached.recurrence import State
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.pytorch.autograd import BACKWARD_NAMES
+from torchwise.spec.training_stack import TRAINING_HOOK
 
 
-@rule(Severity.ERROR, on=BACKWARD_NAMES, fixes=["detach"])
-def state_not_detached(call: Call) -> Iterator[Finding]:
+@rule(Severity.ERROR, on=BACKWARD_NAMES, needs={*BACKWARD_NAMES, TRAINING_HOOK}, fixes=["detach"])
+def state_not_detached(call: Call | Return) -> Iterator[Finding]:
     """A tensor carries its graph from one backward pass into the next.
 
     ## Why it matters
@@ -50,10 +54,28 @@ def state_not_detached(call: Call) -> Iterator[Finding]:
     ## When to ignore
     It is a warning where the model's code is out of sight. Ignore that if the model detaches the state itself.
     """
+    if isinstance(call, Return):
+        if call.value and hooks.is_automatic(call.function, TRAINING_HOOK):
+            yield from _in_hook(call, Ref(call.value))
+        return
     for found in backward_passes.in_contexts(call):
         if states := recurrence.carried_states(found):
             yield _finding(found, states)
             return
+        if found.retains is False and hooks.is_hook(nesting.sites(found.ref)[-1].value.function, TRAINING_HOOK):
+            yield from _in_hook(call, found.loss)
+
+
+def _in_hook(step: Call | Return, loss: Ref) -> Iterator[Finding]:
+    if containers.is_mapping(loss):
+        loss = next((each.value for each in containers.entries(loss) if each.key == "loss"), loss)
+    for read, left in islice(between_steps.carried_by_hook(loss), 1):
+        yield Finding(
+            read if read.value.function.module is step.function.module else step,
+            f"{quote(read)} still holds the graph of the previous batch, so the next backward pass raises; detach it",
+            [Related(left, "Kept for the next batch here"), Related(step, "The loss is backpropagated from here")],
+            certainty=Certainty.PRESUMED,
+        )
 
 
 def _finding(found: Pass, states: list[State]) -> Finding:

@@ -16,7 +16,7 @@ from torchwise.rules.rule import Finding, Related, Severity, place_of, quote, ru
 from torchwise.rules.training.checkpoint_mismatch.contents import Content, content, is_left_as_it_is, prefixes
 from torchwise.rules.training.checkpoint_mismatch.files import saves_for
 from torchwise.spec.kinds import Kind
-from torchwise.spec.training_stack import LOADERS
+from torchwise.spec.training_stack import LOADERS, TRAINER_STATE_KEY
 
 _MODULE_METHODS = ("eval", "train", "to", "cuda", "cpu", "parameters")
 
@@ -71,7 +71,7 @@ def checkpoint_mismatch(call: Call) -> Iterator[Finding]:
 def _from_file(load: Ref) -> Iterator[Finding]:
     """What goes wrong with each of the saves that may have written the file."""
     saves = saves_for(load)
-    contents = [content(each.content) for each in saves]
+    contents = [content(each.content) if each.content else Content(state_key=TRAINER_STATE_KEY) for each in saves]
     if not saves or not all(contents):
         return
     first, *others = (list(_misuses(load, each)) for each in contents if each)
@@ -134,8 +134,10 @@ def _into_state(given: Ref, call: Call, saved: Content) -> Finding | None:
     lowered = Severity.WARNING if is_lenient else None
     if saved.is_module:
         return Finding(given.at(call), f"{quote(given)} is a whole model, not its `state_dict()`, so loading raises")
-    if saved.entries is not None:
-        states = {key: inner.owner for key, each in saved.entries.items() if (inner := content(each)) and inner.owner}
+    if saved.entries is not None or saved.state_key:
+        entries = (saved.entries or {}).items()
+        states = {key: inner.owner for key, each in entries if (inner := content(each)) and inner.owner}
+        states |= {saved.state_key: receiver} if saved.state_key else {}
         kind = kinds.kind(receiver)
         if not states or kind not in (Kind.MODULE, Kind.OPTIMIZER, Kind.UNKNOWN):
             return None

@@ -29,6 +29,8 @@ class Content(NamedTuple):
     #: The dict has no other keys.
     is_closed: bool = False
     is_module: bool = False
+    #: For a dict that a library writes: the key of the Module's state.
+    state_key: str = ""
 
 
 @fact(on_cycle=None)

@@ -17,19 +17,22 @@ from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Attr, Call, Const, Item, Name, Op, Opaque, Param, Value
 from torchwise.flow.resolve import calls, kinds, objects, sources
-from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.resolve.library_objects import api_name, library_class
+from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.spec.kinds import Kind
-from torchwise.spec.training_stack import LOADERS, SAVERS
+from torchwise.spec.libraries import lightning
+from torchwise.spec.training_stack import LOADERS, SAVERS, TRAINER_PATHS, TRAINER_SAVER
 
 _JOINERS = ("os.path.join", "pathlib.Path", "str", "os.fspath")
-_WORDS = sorted({name.rpartition(".")[2] for name in SAVERS})
+_WORDS = sorted({name.rpartition(".")[2] for name in (*SAVERS, TRAINER_SAVER)})
 #: Its pieces in order: texts, and what stands for a value that we do not know.
 Spelling = tuple[Hashable, ...]
 
 
 class Save(NamedTuple):
     at: Ref
-    content: Ref
+    #: None if it is a trainer's checkpoint.
+    content: Ref | None
     #: Proven if it runs before the load. Else the file may be left from another program.
     certainty: Certainty
 
@@ -39,6 +42,8 @@ def saves_for(load: Ref) -> list[Save]:
     call = load.value
     assert isinstance(call, Call)
     given = call.argument(*LOADERS[callee_name(call)])
+    if given and _is_trainers_path(load.at(given)):
+        return [Save(load.at(given), None, Certainty.PRESUMED)]
     wanted = _spelling(load.at(given)) if given else None
     if given is None or wanted is None:
         return []
@@ -56,7 +61,22 @@ def _saves_in(module: Module, load: Ref, wanted: Spelling) -> Iterator[Save | No
             given = [call.argument(*places[1])] if places else call.arguments
             if any(each and _spelling(ref.at(each)) == wanted for each in given):
                 content = call.argument(*places[0]) if places else None
-                yield Save(ref, ref.at(content), proven_if(timeline.is_before(ref, load))) if content else None
+                found = Save(ref, ref.at(content) if content else None, proven_if(timeline.is_before(ref, load)))
+                yield found if content or api_name(ref) == TRAINER_SAVER else None
+
+
+def _is_trainers_path(path: Ref) -> bool:
+    if not (any(map(is_mentioned, TRAINER_PATHS))):
+        return False
+    made = [each.value for each in sources.sources(path)]
+    holders = (each.base if isinstance(each, Attr) and each.name in TRAINER_PATHS else None for each in made)
+    return bool(made) and all(each and _is_trainers_callback(each) for each in holders)
+
+
+def _is_trainers_callback(holder: Value) -> bool:
+    if isinstance(holder, Attr) and library_class(Ref(holder.base)) == lightning.TRAINER:
+        return True
+    return library_class(Ref(holder)) == lightning.CALLBACK and not objects.classes_of(holder)
 
 
 def _saving_calls(module: Module) -> Iterator[Call]:

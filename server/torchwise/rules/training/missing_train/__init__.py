@@ -17,7 +17,7 @@ from torchwise.flow.training import events, model_runs, ownership
 from torchwise.flow.training.events import Action, Event
 from torchwise.flow.training.model_runs import Run
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.rules.training.missing_train import pretrained
+from torchwise.rules.training.missing_train import between_batches, pretrained
 from torchwise.spec.library import DROPOUT
 
 
@@ -68,6 +68,13 @@ def missing_train(call: Call) -> Iterator[Finding]:
     """
     if modes.is_switch(call):
         yield from _not_restored(call)
+        if layer := between_batches.left_by_hook(call):
+            yield Finding(
+                call,
+                f"Lightning does not undo {quote(call)}, so training goes on with {layer.what} acting as in "
+                "evaluation; call `train()` afterwards",
+                related=[Related(layer.origin, f"It has {layer.what}")],
+            )
     elif part := pretrained.left_by_trainer(call):
         yield Finding(
             call,

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchwise.flow.ir.definitions import Class, Function
-from torchwise.flow.ir.values import Store, Value
-from torchwise.flow.resolve import attributes, classes
-from torchwise.flow.tensors.tracing import calling, expressions, modules, script
+from torchwise.flow.ir.values import Value
+from torchwise.flow.resolve import classes
+from torchwise.flow.tensors.tracing import calling, expressions, modules, supposing
 from torchwise.flow.tensors.tracing.machine import BEFORE_ALL, Machine
 from torchwise.flow.tensors.tracing.objects import (
     Arguments,
@@ -16,7 +16,6 @@ from torchwise.flow.tensors.tracing.objects import (
     Closure,
     Instance,
     Key,
-    Listing,
     Method,
     Mutable,
     Scope,
@@ -24,7 +23,6 @@ from torchwise.flow.tensors.tracing.objects import (
     Table,
 )
 from torchwise.spec.shapes.abstract import Unknown
-from torchwise.spec.shapes.promotion import FLOATING
 
 _MISSING: Any = object()
 
@@ -33,7 +31,7 @@ def construct(m: Machine, cls: Class, given: Arguments, site: Value) -> Any:
     if classes.method(classes.lineage(cls), "__new__"):
         return calling.unseen(m, "", given, site)
     instance = blank(m, cls, site)
-    _initialise(m, instance, given, site)
+    initialise(m, instance, given, site)
     return instance
 
 
@@ -44,18 +42,10 @@ def blank(m: Machine, cls: Class, site: Value | None) -> Instance:
     return instance
 
 
-def supposed(m: Machine, cls: Class) -> Instance:
-    """Any instance. It is constructed, from unknown arguments, when one of its attributes is first needed."""
-    with m.apart(BEFORE_ALL):
-        instance = blank(m, cls, None)
-    instance.is_supposed = True
-    return instance
-
-
 def attribute(m: Machine, instance: Instance, name: str, site: Value) -> Any:
     lineage = classes.lineage(instance.cls) if instance.cls else ()
     if instance.is_supposed and not classes.method(lineage, name):
-        _settle(m, instance, name)
+        supposing.settle(m, instance, name)
     held = m.get(instance, name, _MISSING)
     if held is not _MISSING:
         return Unknown() if name in instance.optional and classes.class_attribute(lineage, name) else held
@@ -101,7 +91,7 @@ def inherited(m: Machine, start: Super, name: str, site: Value) -> Any:
 
 def set_attribute(m: Machine, instance: Instance, name: str, value: Any) -> None:
     if instance.is_supposed:
-        _settle(m, instance, name)
+        supposing.settle(m, instance, name)
     if instance.cls and classes.method(classes.lineage(instance.cls), "__setattr__"):
         value = Unknown()
     modules.note_assignment(m, instance, name, value)
@@ -142,7 +132,7 @@ def _class_variable(m: Machine, cls: Class, name: str) -> Any:
     return m.get(state, name)
 
 
-def _initialise(m: Machine, instance: Instance, given: Arguments, site: Value | None) -> None:
+def initialise(m: Machine, instance: Instance, given: Arguments, site: Value | None) -> None:
     assert instance.cls is not None
     lineage = classes.lineage(instance.cls)
     if constructor := classes.method(lineage, "__init__"):
@@ -156,29 +146,3 @@ def _initialise(m: Machine, instance: Instance, given: Arguments, site: Value | 
             calling.enter(m, Closure(finish), Arguments([instance]), site)
     elif site:
         modules.initialise(m, instance, given, site)
-
-
-def _settle(m: Machine, instance: Instance, name: str) -> None:
-    """Of a supposed instance, what its other methods may change is unknown."""
-    assert instance.cls is not None
-    if m.supposing is instance:
-        return
-    if instance.settled is None:
-        instance.settled, seen = set(), m.seen
-        with m.apart(BEFORE_ALL):
-            m.supposing, m.seen = instance, None
-            try:
-                _initialise(m, instance, Arguments(has_more_args=True, has_more_kwargs=True), None)
-            finally:
-                m.seen = seen
-            modules.convert(m, instance, FLOATING)
-    if name in instance.settled or name not in m.state(instance):
-        return
-    instance.settled.add(name)
-    lineage, held = classes.lineage(instance.cls), m.state(instance)[name]
-    steps: list[Value] = [each for each in attributes.assignments(lineage, name) if isinstance(each, Store)]
-    if isinstance(held, Listing | Table) or (isinstance(held, Instance) and Key.ITEMS in m.state(held)):
-        steps += (each for each in attributes.self_reads(lineage, name) if script.changes_in_place(each))
-    if held is None or any(each.function not in instance.constructors for each in steps):
-        with m.apart(BEFORE_ALL):
-            m.put(instance, name, Unknown(f"self.{name}"))

@@ -13,7 +13,7 @@ from torchwise.flow.ir.inquiry import remembered
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Binding, Statement, Value
 from torchwise.flow.resolve import classes, roles
-from torchwise.flow.tensors.tracing import calling, instances, modules, script
+from torchwise.flow.tensors.tracing import calling, instances, modules, script, supposing
 from torchwise.flow.tensors.tracing.machine import AFTER_ALL, Fault, Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Bound, Closure, Instance, Mutable, Scope
 from torchwise.spec.names import RETURN_THEIR_MODULE
@@ -111,7 +111,7 @@ def _trace_alone(m: Machine, function: Function) -> None:
     is_bound = owner and not (function.is_decorated("staticmethod") or function.is_decorated("classmethod"))
     receiver = []
     if owner and is_bound:
-        receiver = [instances.blank(m, owner, None) if function.name == "__init__" else instances.supposed(m, owner)]
+        receiver = [instances.blank(m, owner, None) if function.name == "__init__" else supposing.supposed(m, owner)]
     calling.enter(m, Closure(function), Arguments(receiver, has_more_args=True, has_more_kwargs=True), None)
 
 

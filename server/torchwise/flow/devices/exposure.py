@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchwise.flow.devices import placement, programs, targets
+from torchwise.flow.control import nesting
+from torchwise.flow.devices import module_history, placement, programs, targets
 from torchwise.flow.devices.clashes import Clash
-from torchwise.flow.devices.device import Device, Devices, Gpu, Where, all_cpu
+from torchwise.flow.devices.device import Device, Devices, Gpu, Where, all_cpu, has_cpu
 from torchwise.flow.devices.resolution import resolved
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Frame, Ref, remembered
@@ -34,7 +35,22 @@ def exposed(found: Devices) -> Device | None:
     reached = [each for each in passed if each.where is Where.NAMED or _is_module_bound(each)]
     if not reached and all(each.gpu is not Gpu.NO for each in passed):
         reached = [each for each in found if _is_generic_helper(each)]
+        reached += (each for device in found for each in _chosen_by_constructor(device) if not has_cpu(passed))
     return max(reached, key=lambda each: each.gpu, default=None)
+
+
+def _chosen_by_constructor(device: Device) -> Devices:
+    """For the device of `self`: the GPU to which its class moves each new instance."""
+    subject = device.subject.value if device.subject and device.where is Where.FOLLOWS else None
+    cls = roles.module_class(subject.function) if isinstance(subject, Param) and subject.is_receiver else None
+    moves = module_history.moves_when_built(cls) if cls else ()
+    if subject is None or not moves or exports(subject.function):
+        return ()
+    sites = (site.value.function for context in nesting.contexts(subject) for site in nesting.sites(context))
+    if any(each.name == "__init__" and each.owner for each in sites):
+        return ()  # it may run before the move
+    chosen = (each for move in moves for each in targets.destination(Ref(move)) or ())
+    return tuple(each for each in chosen if each.where is Where.NAMED and each.gpu >= Gpu.POSSIBLE)
 
 
 def is_data_code(function: Function) -> bool:

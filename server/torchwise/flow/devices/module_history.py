@@ -36,6 +36,12 @@ def history(module: Ref) -> History:
     return History(is_complete=not any(_is_moved_by_name((name, module.value.function)) for name in names))
 
 
+def moves_when_built(cls: Class) -> Sequence[Call]:
+    """Each `self.to(..)` of a class that always moves itself in its constructor, and nowhere else."""
+    moves = _self_moves(cls)
+    return moves if all(each.function.name == "__init__" and not each.guards() for each in moves) else ()
+
+
 def _same_module(use: uses.Use) -> Iterator[Ref]:
     if ((call := use.method_call) and call.name in RETURN_THEIR_MODULE) or (
         (call := use.passed_to) and callee_name(call) in MODULE_WRAPPERS

@@ -119,7 +119,7 @@ def _loss_call(ref: Ref) -> LossCall | None:
     loss = found.pop() if len(found) == 1 else None
     is_class = callee_name(call).rpartition(".")[2][:1].isupper()
     return (
-        LossCall(loss, ref, ref.at(given), makers, scores.scores(ref.at(given)) or ())
+        LossCall(loss, ref, ref.at(given), makers, scores.scores_at(ref.at(given), ref) or ())
         if loss and not is_class
         else None
     )

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.derived import call_of, element_of
 from torchwise.flow.ir.inquiry import Ref, fact
-from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Op, Store, Value
+from torchwise.flow.ir.values import Attr, Call, Const, Definition, Item, Name, Op, Return, Store, Value
 from torchwise.flow.resolve import activations, attributes, calls, classes, kinds, layers, objects, sources
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.spec.kinds import Kind
@@ -49,6 +50,29 @@ def scores(ref: Ref) -> Sequence[Score] | None:
     if isinstance(ref.value, Definition) and _is_changed_in_place(ref.value):
         return None
     return _joined(_made(each) if each == ref else scores(each) for each in sources.upstream(ref))
+
+
+def scores_at(ref: Ref, place: Ref) -> Sequence[Score] | None:
+    """Like `scores`, without the alternatives that the conditions at a place rule out."""
+    found = scores(ref)
+    if (found and len({each.scale for each in found}) == 1) or not conditions.literals_at(place):
+        return found
+    queue, ends = [ref], []
+    for each in queue:
+        if isinstance(each.value, Definition) and _is_changed_in_place(each.value):
+            return None
+        for option in sources.upstream(each):
+            if option == each:
+                ends.append(each)
+            elif option not in queue and not _is_ruled_out(option, place):
+                queue.append(option)
+    return _joined(map(_made, ends))
+
+
+def _is_ruled_out(option: Ref, place: Ref) -> bool:
+    """An assignment may date from a turn in which a setting had another value. What a call returns is fresh."""
+    is_returned = isinstance(option.value.parent, Return)
+    return conditions.exclude_each_other(option, place) if is_returned else conditions.never_runs(option, place)
 
 
 def scores_by_model(output: Ref) -> list[tuple[Class | None, Sequence[Score]]]:

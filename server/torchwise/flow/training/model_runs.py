@@ -12,7 +12,7 @@ from torchwise.flow.ir.inquiry import Ref, current, fact
 from torchwise.flow.ir.values import Attr, Call, Const, Item, Name, Value
 from torchwise.flow.models import modes
 from torchwise.flow.models.mode_layers import ModeLayer, possible_mode_layer
-from torchwise.flow.resolve import calls, classes, constants, kinds, objects, roles
+from torchwise.flow.resolve import calls, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import is_defined_in_project, resolve
 from torchwise.flow.training import events
 from torchwise.flow.training.events import Action
@@ -60,8 +60,10 @@ def is_outer_call(call: Value) -> bool:
 def may_run_model(call: Call) -> bool:
     """A cheap, local test that most calls fail."""
     func = call.func
-    if not call.arguments or call.is_discarded or not isinstance(func, Name | Attr | Item):
+    if not call.arguments or call.is_discarded or not isinstance(func, Name | Attr | Item | Call):
         return False
+    if isinstance(func, Call):
+        return bool(calls.helpers_called(Ref(func))) and not objects.class_of(Ref(func))  # a getter
     if not isinstance(func, Attr):
         return isinstance(func, Item) or resolve(func) is None
     if func.name == "forward":
@@ -69,8 +71,7 @@ def may_run_model(call: Call) -> bool:
     if func.name in TENSOR_METHODS or func.name in _MODULES_OWN or resolve(func.base) is not None:
         return False
     if objects.is_self(func.base):
-        owner = call.function.owner
-        return owner is None or classes.method(classes.lineage(owner), func.name) is None
+        return not objects.is_own_method(func)
     return _may_be_member_of_module(func.name)
 
 

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import Ref, fact, remembered
-from torchwise.flow.ir.values import Attr, Branch, Call, Const, Element, Handler, Item, Loop, Param, Part, Value
+from torchwise.flow.ir.values import (
+    Attr,
+    Binding,
+    Branch,
+    Call,
+    Const,
+    Element,
+    Handler,
+    Item,
+    Loop,
+    Op,
+    Param,
+    Part,
+    Value,
+)
 from torchwise.flow.resolve import attributes, callers, classes, objects, roles, sources
 from torchwise.flow.resolve.containers import ITERATION_WRAPPERS
 from torchwise.flow.resolve.names import callee_name
@@ -17,6 +31,7 @@ from torchwise.flow.training import ownership
 from torchwise.flow.training.events import Action, Event, event, events_beside
 from torchwise.flow.training.watch import Gradients
 from torchwise.spec.pytorch.autograd import LOSS_HOOKS
+from torchwise.spec.pytorch.devices import FACTORIES
 
 _RESETS = {Action.CLEAR: ("zero_grad", (Action.CLEAR, Action.OVERWRITE)), Action.UPDATE: ("update", (Action.UPDATE,))}
 _VIEWS = frozenset({"range", "len", "enumerate", "zip", "values", "items", "parameters", "named_parameters"})
@@ -53,9 +68,11 @@ def repeat_without(reset: Action, step: Event, start: Ref, watch: Gradients) -> 
         is_presumed = True
     earlier = [each for each in events if each.action is Action.STEP and _is_same_optimizer(each, step)]
     others = [each for each in events if each.action is not Action.STEP]
-    if not earlier or not all(_is_skipped(each, step, start) for each in others) or _is_deferred(step.at, word):
+    if not earlier or _is_deferred(step.at, word):
         return None
-    return Repeat(earlier[0], others[0] if others else None, is_presumed)
+    kept = [each for each in others if not _is_skipped(each, step, start)]
+    skipped = _in_other_arm(kept, step, start) if kept else next(iter(others), None)
+    return None if kept and not skipped else Repeat(earlier[0], skipped, is_presumed)
 
 
 def varies(ref: Ref, loop: Ref) -> bool:
@@ -135,8 +152,45 @@ def _is_skipped(reset: Event, step: Event, start: Ref) -> bool:
     if any(map(nesting.is_periodic, nesting.guards_around(step.at))) or conditions.extra_guards(step.at, start):
         # The step is occasional too, and we cannot tell whether the two conditions agree.
         return any(_gives_up_batch(guard, step) for guard in guards)
+    if guards and _clears_only_part(reset, step):
+        return True
     return any(
         nesting.is_periodic(guard) or _gives_up_batch(guard, step) or _jumps(guard, reset, step) for guard in guards
+    )
+
+
+def _in_other_arm(resets: Sequence[Event], step: Event, start: Ref) -> Event | None:
+    """The loss is computed in several branches, and one of them lacks the reset that another has."""
+    if any(each.action is Action.UNSEEN for each in resets) or conditions.extra_guards(step.at, start):
+        return None
+    backward = event(start)
+    loss = backward.subject if backward and backward.action is Action.BACKWARD else None
+    made = sources.trail(loss, into_callers=False) if loss else ()
+    for arm in (each for each in made if isinstance(each.value, Binding) and each.frame is start.frame):
+        is_avoided = all(conditions.exclude_each_other(each.at, arm) for each in resets)
+        if (
+            is_avoided
+            and conditions.may_run(arm)
+            and _is_computed(arm.value)
+            and not conditions.extra_guards(start, arm)
+        ):
+            return resets[0]
+    return None
+
+
+def _is_computed(loss: Value) -> bool:
+    """Unlike `loss = None`, or a zero for a batch that is passed over."""
+    value = getattr(loss, "value", None)
+    return isinstance(value, Op) or (isinstance(value, Call) and callee_name(value) not in FACTORIES)
+
+
+def _clears_only_part(reset: Event, step: Event) -> bool:
+    """As a model does for a network that it trains by itself."""
+    if reset.action is not Action.CLEAR or reset.subject is None or step.subject is None:
+        return False
+    part, holders = reset.subject, ownership.weights_of(step.subject).holders
+    return any(objects.is_part_of(part, each) for each in holders) and not any(
+        objects.is_part_of(each, part) for each in holders
     )
 
 

@@ -46,7 +46,10 @@ GRADIENT_HOOKS = sorted(
 #: Members that neither hand out a Module's weights nor change them, other than at random.
 KEEP_THE_WEIGHTS = _names("to cuda cpu float train eval training zero_grad state_dict forward apply compile __class__")
 #: Methods of libraries' models that neither freeze nor cast.
-INERT_METHODS = _names("print_trainable_parameters gradient_checkpointing_enable save_pretrained")
+INERT_METHODS = _names("""
+    print_trainable_parameters gradient_checkpointing_enable save_pretrained resize_token_embeddings
+    enable_input_require_grads
+""")
 #: Members through which all of a Module's weights can be reached or set.
 REACH_THE_WEIGHTS = _names("""
     parameters named_parameters children named_children modules named_modules get_submodule get_parameter
@@ -73,6 +76,11 @@ KEEPS_PARAMETERS = "use_orig_params"
 WEIGHT_REPLACING_METHODS = {"add_adapter": "the adapter", "reset_classifier": "the new head"}
 #: Loads an adapter frozen, unless its keyword says otherwise.
 TRAINABLE_KEYWORD = "is_trainable"
+#: Through these, weights that were loaded frozen come to be trained.
+THAWING_WORDS = _names("""
+    requires_grad requires_grad_ set_adapter add_adapter load_adapter enable_adapters enable_adapter_layers
+    set_requires_grad unfreeze get_peft_model
+""")
 FREEZING_WORDS = ("requires_grad", "requires_grad_", "peft")
 _FROZEN_LOADER = re.compile(r"peft\.(?:\w+\.)*(?:Auto)?PeftModel\w*\.from_pretrained")
 HALF_DTYPES = frozenset({"torch.float16", "torch.half"})
@@ -96,7 +104,11 @@ RANDOM_WORDS = sorted(_names("random rand randn randint randperm choice choices 
 # Files.
 
 #: Where each takes the object, and where the path.
-SAVERS = {"torch.save": ((0, "obj"), (1, "f")), "safetensors.torch.save_file": ((0, "tensors"), (1, "filename"))}
+SAVERS = {
+    "torch.save": ((0, "obj"), (1, "f")),
+    "accelerate.Accelerator.save": ((0, "obj"), (1, "f")),
+    "safetensors.torch.save_file": ((0, "tensors"), (1, "filename")),
+}
 LOADERS = {"torch.load": (0, "f"), "safetensors.torch.load_file": (0, "filename")}
 #: Lightning's trainer writes a dict, with the Module's state under this key. Its callback keeps the files' paths.
 TRAINER_SAVER, TRAINER_STATE_KEY = "lightning.Trainer.save_checkpoint", "state_dict"
@@ -123,14 +135,16 @@ SCHEDULER_LIST = "lr_scheduler_configs"
 STARTING_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 #: Through these, an optimizer that a framework holds gets other weights.
 RENEWING_WORDS = ("setup_optimizers", "add_param_group", "BaseFinetuning", "BackboneFinetuning")
-#: Hooks that run between training batches, in train mode.
-BETWEEN_BATCHES_HOOKS = ("on_train_batch_end", "on_train_epoch_end")
+#: Hooks after which the next training batch runs in the mode that they leave.
+BETWEEN_BATCHES_HOOKS = (TRAINING_HOOK, "on_train_batch_end", "on_train_epoch_end")
 #: Attributes of the trainer that count steps, and those that count epochs.
 STEP_COUNTS = _names("estimated_stepping_batches max_steps num_training_batches")
 EPOCH_COUNT = "max_epochs"
 _LOOP_MODULE = re.compile(r"lightning\.(?:\w+\.)*LightningModule")
 #: The method that runs the loop, of each trainer.
 FITTING_METHODS = {"transformers.Trainer": "train", "lightning.Trainer": "fit"}
+#: Lightning's methods that run a Module without training it, and the one that makes a Module from a checkpoint.
+EVALUATING_METHODS, RESTORING_METHOD = ("validate", "test", "predict"), "load_from_checkpoint"
 #: The values of Lightning's `precision` under which it scales the loss.
 SCALING_PRECISIONS = ("16-mixed", "16")
 #: Engines that train float16 weights through float32 copies of their own.

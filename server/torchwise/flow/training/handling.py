@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
@@ -40,7 +40,7 @@ def every_use(made: Ref) -> Iterator[Use | None]:
         followed.update(use.ref.value for use in (*found.uses, *found.passages))
         yield from (use for use in found.uses if not any(_same_object(use)))
         for escape in (each.value for each in found.escapes if holder_class(each.value) is None):
-            for getter in _getters(made, escape):
+            for getter in () if _is_ignored(escape, found.passages) else _getters(made, escape):
                 yield from [None] if getter is None else ()
                 starts += [getter] if getter and getter not in starts else []
         for passage in found.passages:
@@ -91,6 +91,12 @@ def drivers(made: Ref) -> list[Call]:
     return [each for each in found if each]
 
 
+def is_handed_to_framework(made: Ref) -> bool:
+    """The optimizer hook returns it."""
+    steps = (use.consumer for use in uses.follow(made).passages) if is_mentioned(OPTIMIZER_HOOK) else ()
+    return any(isinstance(each, Return) and hooks.is_hook(each.function, OPTIMIZER_HOOK) for each in steps)
+
+
 def _is_idle(use: Use) -> bool:
     if isinstance(use.consumer, Attr):
         return use.consumer.name in IDLE_MEMBERS
@@ -107,6 +113,14 @@ def _same_object(use: Use) -> Iterator[Ref]:
     parts = [each for each in uses.consumers(call) if isinstance(each, Part)] if call else []
     results = map(use.ref.at, [call, *parts] if call else [use.consumer] if _is_inner(use.consumer) else [])
     yield from (each for each in results if objects.unwrapped(each) == use.ref)
+
+
+def _is_ignored(escape: Value, passages: Sequence[Use]) -> bool:
+    """The optimizer hook returns it in a dict, under a key that the framework does not read."""
+    if not (isinstance(escape, Return) and hooks.is_hook(escape.function, OPTIMIZER_HOOK)):
+        return False
+    keys = [use.wrapping[-1] if use.wrapping else None for use in passages if use.consumer is escape]
+    return bool(keys) and all(isinstance(each, str) and each not in GETTERS.values() for each in keys)
 
 
 def _getters(made: Ref, escape: Value) -> Iterator[tuple[Ref, Wrapping] | None]:

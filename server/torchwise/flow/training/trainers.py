@@ -9,8 +9,19 @@ from torchwise.flow.control import nesting
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Const
-from torchwise.flow.resolve import activations, calls, classes, constants, containers, library_objects, objects, sources
-from torchwise.flow.resolve.names import is_mentioned
+from torchwise.flow.resolve import (
+    activations,
+    calls,
+    classes,
+    constants,
+    containers,
+    library_objects,
+    objects,
+    sources,
+    uses,
+)
+from torchwise.flow.resolve.names import callee_name, is_mentioned
+from torchwise.flow.resolve.uses import Use
 from torchwise.spec.libraries import lightning, transformers
 from torchwise.spec.training_stack import FITTING_METHODS, SCALING_PRECISIONS
 
@@ -45,9 +56,16 @@ def fits(call: Call) -> Iterator[Fit]:
 
 
 def fits_of(owner: Class) -> Iterator[Fit]:
-    """The known ones that are given an instance of a LightningModule."""
-    found = (use for instance in activations.instances(owner) for use in activations.module_uses(instance).uses)
-    return (each for use in found if use.passed_to for each in fits(use.passed_to))
+    """The known ones that are given an instance of a LightningModule, or whose trainer has one of a callback."""
+    for instance in activations.instances(owner):
+        for use in uses.follow(instance, _module_or_trainer).uses:
+            call = use.passed_to or use.method_call
+            yield from fits(call) if call else ()
+
+
+def _module_or_trainer(use: Use) -> Iterator[Ref]:
+    is_callback = use.passed_to and callee_name(use.passed_to) == lightning.TRAINER
+    yield from [use.ref.at(use.consumer)] if is_callback else activations.same_module(use)
 
 
 def builds_no_optimizer(made: Ref) -> bool:

@@ -16,7 +16,14 @@ from torchwise.flow.training import handling, trainers
 from torchwise.spec.kinds import Kind
 from torchwise.spec.pytorch.autograd import WEIGHT_LOADERS
 from torchwise.spec.pytorch.training import CLIPPING_NAMES
-from torchwise.spec.training_stack import BLANK_TENSORS, KEEP_THE_WEIGHTS, OWN_WEIGHT_WORDS, REACH_THE_WEIGHTS
+from torchwise.spec.training_stack import (
+    BLANK_TENSORS,
+    EVALUATING_METHODS,
+    KEEP_THE_WEIGHTS,
+    OWN_WEIGHT_WORDS,
+    REACH_THE_WEIGHTS,
+    RESTORING_METHOD,
+)
 
 _CONTAINERS = (layers.SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ModuleDict")
 #: The attributes that lead from a holder down to the Module in question.
@@ -87,9 +94,23 @@ def _holder_keeps(owner: Class, listings: Collection[Value | None], path: Path) 
         return False
     selves = [Ref(each) for method in _methods(owner) for each in method.body.params[:1] if each.is_receiver]
     outside = [] if is_driven else list(activations.instances(owner))
-    is_loaded = is_driven and any(map(owner.module.mentioning, sorted(WEIGHT_LOADERS)))
+    is_loaded = is_driven and _may_be_loaded(owner)
     is_seen = (is_driven or bool(outside)) and not is_loaded
     return is_seen and all(_keeps_part(each, listings, path) for each in (*selves, *outside))
+
+
+def _may_be_loaded(owner: Class) -> bool:
+    """Its file loads weights, other than into a new Module that is then only evaluated."""
+    roots = ((word, root) for word in sorted(WEIGHT_LOADERS) for root in owner.module.mentioning(word))
+    reads = (read for word, root in roots for inner in root.with_nested() for read in inner.body.reads_of(word))
+    return not all(getattr(each, "name", "") == RESTORING_METHOD and _is_only_evaluated(each.parent) for each in reads)
+
+
+def _is_only_evaluated(call: Value | None) -> bool:
+    if not isinstance(call, Call):
+        return False
+    found = handling.every_use(Ref(call))
+    return all(use and (use.passed_to is None or use.passed_to.name in EVALUATING_METHODS) for use in found)
 
 
 def _keeps_part(holder: Ref, listings: Collection[Value | None], path: Path) -> bool:
@@ -114,7 +135,11 @@ def _builds_at_random(cls: Class) -> bool:
 
 
 def _sets_weight(store: Store) -> bool:
-    return any(isinstance(each, Attr) and each.name in ("weight", "data") for each in store.target.walk())
+    """`self.weight = ...` only makes one."""
+    is_made = handling.holder_class(store) and callee_name(store.value) == members.PARAMETER
+    return not is_made and any(
+        isinstance(each, Attr) and each.name in ("weight", "data") for each in store.target.walk()
+    )
 
 
 def _is_blank(call: Call) -> bool:

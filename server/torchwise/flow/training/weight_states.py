@@ -9,7 +9,7 @@ from torchwise.flow.control.object_state import Aspect, Change
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Store, Value
 from torchwise.flow.resolve import constants, kinds, objects, sources
-from torchwise.flow.resolve.names import callee_name, qualified_name
+from torchwise.flow.resolve.names import callee_name, is_mentioned, qualified_name
 from torchwise.spec.frameworks import injects_adapter
 from torchwise.spec.kinds import Kind
 from torchwise.spec.names import PREPARING_METHODS
@@ -19,6 +19,7 @@ from torchwise.spec.training_stack import (
     HALF_DTYPES,
     INERT_METHODS,
     KEEP_THE_WEIGHTS,
+    THAWING_WORDS,
     TRAINABLE_KEYWORD,
     loads_frozen,
 )
@@ -37,6 +38,14 @@ def asks_for_half(ref: Ref) -> bool:
         return False
     given = [*(call.args if call.name in ("to", "type") else ()), *map(call.keywords.get, DTYPE_KEYWORDS)]
     return call.name == "half" or any(each and is_half(ref.at(each)) for each in given)
+
+
+def frozen_for_life(module: Ref) -> Ref | None:
+    """The call that loads a Module frozen, if the project has no means to thaw it."""
+    made = objects.objects(module)
+    if not (made and all(map(_starts_frozen, made))) or any(map(is_mentioned, sorted(THAWING_WORDS))):
+        return None
+    return made[0]
 
 
 def _freezing(step: Ref) -> Iterator[Change[bool]]:

@@ -13,7 +13,7 @@ from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec import frameworks as spec
-from torchwise.spec.libraries.peft import REFERENCE_KEYWORDS, RUNNING_METHODS, SWITCHING_METHODS
+from torchwise.spec.libraries.peft import REFERENCE_KEYWORDS, REFERENCE_TRAINERS, RUNNING_METHODS, SWITCHING_METHODS
 
 
 @rule(Severity.WARNING, on=spec.INJECTOR_NAMES)
@@ -112,10 +112,10 @@ def _base_used(wrapping: Wrapping, ways: Ways, removals: Sequence[Ref]) -> tuple
     if not any(_run(use) or (use.passed_to and _is_keyword(use, ("model",))) or _is_first(use) for use in ways.through):
         return None
     for use in ways.past:
-        place = use.ref.at(use.consumer) if _is_keyword(use, REFERENCE_KEYWORDS) else _run(use)
+        place = use.ref.at(use.consumer) if _is_reference(use) else _run(use)
         if place is None or not _follows(place, wrapping, removals) or _is_switched(place):
             continue
-        is_compared = _is_keyword(use, REFERENCE_KEYWORDS) or any(
+        is_compared = _is_reference(use) or any(
             _is_beside(place, each) for each in filter(None, map(_run, ways.through))
         )
         if is_compared and not (_run(use) and fate(place).backward):
@@ -144,6 +144,12 @@ def _run(use: Use) -> Ref | None:
 def _is_keyword(use: Use, keywords: Sequence[str]) -> bool:
     call = use.passed_to
     return call is not None and any(call.keywords.get(each) is use.ref.value for each in keywords)
+
+
+def _is_reference(use: Use) -> bool:
+    call = use.passed_to
+    is_second = call is not None and callee_name(call) in REFERENCE_TRAINERS and call.argument(1) is use.ref.value
+    return is_second or _is_keyword(use, REFERENCE_KEYWORDS)
 
 
 def _is_first(use: Use) -> bool:

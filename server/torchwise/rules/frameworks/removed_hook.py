@@ -8,24 +8,29 @@ from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.resolve import attributes, callers, classes
 from torchwise.flow.resolve.library_objects import declared_base
 from torchwise.rules.rule import Finding, Severity, rule
+from torchwise.spec.libraries import lightning
 from torchwise.spec.releases.library_changes import (
     EPOCH_END_ARGUMENTS,
     EPOCH_END_HOOKS,
+    OPTIMIZER_INDEX,
+    OPTIMIZER_INDEX_DROPPED,
     OUTPUTS_DROPPED,
     REMOVED_HOOKS,
 )
+from torchwise.spec.training_stack import TRAINING_HOOK
 
 _NAMES = EPOCH_END_HOOKS | {name for _, name in REMOVED_HOOKS}
 
 
-@rule(Severity.WARNING, needs=_NAMES)
+@rule(Severity.WARNING, needs=_NAMES | {OPTIMIZER_INDEX})
 def removed_hook(method: Function) -> Iterator[Finding]:
     """A Lightning module or callback has a hook that your version of Lightning refuses, or never calls.
 
     ## Why it matters
     Lightning 2 raises before the first step if a module has `training_epoch_end`, `validation_epoch_end` or
     `test_epoch_end`. Their successors are given no `outputs`, and raise at the end of the first epoch if they ask for
-    them. Other old hooks, such as `on_epoch_end` and `training_step_end`, are silently never called.
+    them. Other old hooks, such as `on_epoch_end` and `training_step_end`, are silently never called. A
+    `training_step` that takes `optimizer_idx` is refused too: several optimizers now need manual optimization.
 
     The version is the installed one, unless the project's pins rule that out. A hook that raises is an error if the
     version is known. Otherwise the newest is assumed, and it is a warning.
@@ -53,7 +58,7 @@ def removed_hook(method: Function) -> Iterator[Finding]:
     reported only if Lightning refuses it.
     """
     owner = method.owner
-    base = _base(method, owner) if owner and method.name in _NAMES else ""
+    base = _base(method, owner) if owner and (method.name in _NAMES or _takes_index(method)) else ""
     if owner is None or not base or _is_guarded(method, owner):
         return
     library = base.partition(".")[0]
@@ -67,6 +72,9 @@ def removed_hook(method: Function) -> Iterator[Finding]:
     elif version >= OUTPUTS_DROPPED and (extra := _unfilled_parameter(method, base)) and not _is_called(method, owner):
         message = f"Lightning passes no `{extra}` to `{method.name}`, so this raises; collect the outputs in the step"
         raises = True
+    elif version >= OPTIMIZER_INDEX_DROPPED and base == lightning.MODULE and _takes_index(method):
+        message = f"Since 2.0, Lightning refuses a `{method.name}` that takes `{OPTIMIZER_INDEX}`; optimize manually"
+        raises = True
     else:
         return
     yield Finding(
@@ -79,6 +87,10 @@ def _base(method: Function, owner: Class) -> str:
     heirs = () if classes.library_bases(owner) else classes.subclasses(owner)
     inheriting = (each for each in heirs if classes.method(classes.lineage(each), method.name) is method)
     return next(filter(None, map(declared_base, (owner, *inheriting))), "")
+
+
+def _takes_index(method: Function) -> bool:
+    return method.name == TRAINING_HOOK and any(each.name == OPTIMIZER_INDEX for each in method.body.params)
 
 
 def _unfilled_parameter(method: Function, base: str) -> str | None:

@@ -15,7 +15,7 @@ from torchwise.flow.training import hooks, loss_paths, ownership, trainers, untr
 from torchwise.flow.training.events import Action, Event, action, occurrences
 from torchwise.flow.training.trainers import Fit
 from torchwise.flow.training.watch import Gradients
-from torchwise.flow.training.weight_states import FROZEN
+from torchwise.flow.training.weight_states import FROZEN, frozen_for_life
 from torchwise.rules.places import first_in_file
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.spec.kinds import Kind, kind_made_by
@@ -82,6 +82,8 @@ def module_not_optimized(call: Call) -> Iterator[Finding]:
     elif kind_made_by(callee_name(call)) is Kind.OPTIMIZER and hooks.is_automatic(call.function, OPTIMIZER_HOOK):
         training = hooks.sibling(call.function, TRAINING_HOOK)
         yield from _left_out(Ref(call), list(hooks.results(training)) if training else [], call)
+        if (owned := ownership.weights_of(Ref(call))).is_complete and any(map(frozen_for_life, owned.holders)):
+            yield from _all_frozen(owned.holders, Ref(call), Ref(call), call)
     elif call.name == "train" and any(map(is_mentioned, ("optimizers", *FREEZING_WORDS))):
         yield from islice((finding for each in trainers.fits(call) for finding in _in_trainer(each, call)), 1)
 
@@ -139,9 +141,14 @@ def _all_frozen(holders: Sequence[Ref], backward: Ref, step: Ref, call: Call) ->
     if not any(each.mentioning(word) for each in files for word in FREEZING_WORDS):
         return
     states = [Watch(FROZEN, each).last(backward) for each in holders]
-    if not all(each.state and not each.is_open for each in states):
+    if all(each.state and not each.is_open for each in states):
+        cause: Ref | None = states[0].settings[0].at
+    elif any(each.settings for each in states) or len(holders) > 1:
+        cause = None
+    else:  # nothing that we see leads from the constructor to the step
+        cause = frozen_for_life(holders[0])
+    if cause is None:
         return
-    cause = states[0].settings[0].at
     advice = f"; load it with `{TRAINABLE_KEYWORD}=True`" if loads_frozen(callee_name(cause)) else ""
     yield Finding(
         first_in_file(call, cause),

@@ -86,14 +86,10 @@ def _stale(built: Ref, call: Call) -> Iterator[Finding]:
                 )
 
 
-def _is_for_framework(built: Ref) -> bool:
-    return hooks.is_hook(nesting.sites(built)[-1].value.function, OPTIMIZER_HOOK)
-
-
 def _later_hooks(built: Ref) -> list[Ref]:
     """The start of each hook that a framework runs between building the optimizer and the first batch."""
     hook = nesting.sites(built)[-1].value.function
-    if not _is_for_framework(built) or any(map(is_mentioned, RENEWING_WORDS)):
+    if not hooks.is_hook(hook, OPTIMIZER_HOOK) or any(map(is_mentioned, RENEWING_WORDS)):
         return []
     later = filter(None, (hooks.sibling(hook, name) for name in STARTING_HOOKS))
     return [Ref(each.body.entry) for each in later if not any(map(each.mentions, GETTERS))]
@@ -143,7 +139,7 @@ def _is_trained_in_vain(found: Replacement, built: Ref) -> bool:
     makers = {made.value for each in stepped for made in objects.objects(each)}
     ahead = paths.look_ahead(found.at, lambda at: at.value in makers or _renews(at) or _drives(at, built, drivers))
     is_stored = any(handling.holder_class(each.value.parent or each.value) for each in nesting.sites(built))
-    is_kept = (ahead.reaches_unseen and bool(drivers) and is_stored) or _is_for_framework(built)
+    is_kept = (ahead.reaches_unseen and bool(drivers) and is_stored) or handling.is_handed_to_framework(built)
     if any(each.value not in drivers for each in ahead.hits) or not (ahead.hits or is_kept):
         return False
     assignment = found.at.value

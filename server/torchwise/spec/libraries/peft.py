@@ -10,6 +10,8 @@ RUNNING_METHODS = ("forward", "generate")
 SWITCHING_METHODS = ("disable_adapter", "disable_adapter_layers", "disable_adapters")
 #: Under these keywords, trainers take a model that must stay as it is.
 REFERENCE_KEYWORDS = ("ref_model", "ref_policy", "teacher_model")
+#: These take it second, too.
+REFERENCE_TRAINERS = ("trl.DPOTrainer", "trl.KTOTrainer")
 
 _INJECTORS = [r"peft\.get_peft_model", r"peft\.PeftModel(?:For\w+)?\.from_pretrained"]
 

@@ -91,6 +91,9 @@ _HOOK_SUCCESSORS = {
     "on_hpc_save": "on_save_checkpoint",
     "on_hpc_load": "on_load_checkpoint",
 }
+#: From this release on, Lightning refuses a training hook that takes this parameter.
+OPTIMIZER_INDEX_DROPPED: Version = (2, 0)
+OPTIMIZER_INDEX = "optimizer_idx"
 #: From this release on, the hooks that end an epoch are given no outputs. By class, the arguments that they get.
 OUTPUTS_DROPPED: Version = (1, 5)
 EPOCH_END_HOOKS = frozenset(_EPOCH_ENDS.values())

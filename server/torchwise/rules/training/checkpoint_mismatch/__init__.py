@@ -13,7 +13,13 @@ from torchwise.flow.resolve import calls, constants, kinds, roles, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.rules.rule import Finding, Related, Severity, place_of, quote, rule
-from torchwise.rules.training.checkpoint_mismatch.contents import Content, content, is_left_as_it_is, prefixes
+from torchwise.rules.training.checkpoint_mismatch.contents import (
+    Content,
+    content,
+    holding_attribute,
+    is_left_as_it_is,
+    prefixes,
+)
 from torchwise.rules.training.checkpoint_mismatch.files import saves_for
 from torchwise.spec.kinds import Kind
 from torchwise.spec.training_stack import LOADERS, TRAINER_STATE_KEY
@@ -151,6 +157,8 @@ def _into_state(given: Ref, call: Call, saved: Content) -> Finding | None:
             certainty=Certainty.PRESUMED if kind is Kind.UNKNOWN else Certainty.PROVEN,
         )
     theirs, ours = prefixes(saved.owner) if saved.owner else None, prefixes(receiver)
+    if theirs == ours == {()} and saved.owner and not is_lenient and (name := holding_attribute(saved.owner, receiver)):
+        theirs = frozenset({(name,)})
     if not (theirs and ours) or theirs & ours:
         return None
     return Finding(

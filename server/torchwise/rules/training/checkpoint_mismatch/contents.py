@@ -9,9 +9,11 @@ from torchwise.flow.control import nesting
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Delete, Element, Item, Store, Value
+from torchwise.flow.models import members
 from torchwise.flow.resolve import attributes, calls, classes, containers, kinds, objects, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.resolve.uses import Use
+from torchwise.flow.training import handling
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import PREPARING_METHODS
 from torchwise.spec.training_stack import ONLOOKERS, WRAPPER_PREFIXES
@@ -71,6 +73,19 @@ def prefixes(module: Ref) -> frozenset[Prefix] | None:
         return None
     found = [_prefixes(each) for each in sources.sources(module)]
     return None if None in found else frozenset(prefix for each in found for prefix in each or ())
+
+
+def holding_attribute(whole: Ref, part: Ref) -> str | None:
+    """The attribute in which one Module always keeps another of the same class as `part`, which is not its own."""
+    made, wanted = objects.objects(whole), objects.classes_of(part)
+    owner = objects.class_of(made[0]) if len(made) == 1 else None
+    if owner is None or len(wanted) != 1 or not set(classes.lineage(owner)).isdisjoint(classes.lineage(wanted[0])):
+        return None
+    for frame in attributes.construction(made[0]):
+        for store in (each for each in frame.function.body.stores if handling.holder_class(each) and not each.guards()):
+            if objects.classes_of(Ref(store.value, frame)) == wanted and members.builds_weights(wanted[0]):
+                return getattr(store.target, "name", None)
+    return None
 
 
 def _is_still_to_come(step: Value, read: Ref) -> bool:

@@ -56,7 +56,7 @@ def saves_for(load: Ref) -> list[Save]:
 
 def _saves_in(module: Module, load: Ref, wanted: Spelling) -> Iterator[Save | None]:
     for call in _saving_calls(module):
-        places = SAVERS.get(callee_name(call))
+        places = SAVERS.get(api_name(call))
         for ref in nesting.contexts(call):
             given = [call.argument(*places[1])] if places else call.arguments
             if any(each and _spelling(ref.at(each)) == wanted for each in given):
@@ -102,7 +102,7 @@ def _counterpart(load: Ref, path: Value) -> Iterator[Save]:
     if load.frame or "load" not in function.name or not _is_parameter(Ref(path)):
         return
     for call in _saving_calls(function.module):
-        places = SAVERS.get(callee_name(call))
+        places = SAVERS.get(api_name(call))
         if places and _is_twin(call.function, function):
             content, given = (call.argument(*each) for each in places)
             if content and given and _is_parameter(Ref(given)):

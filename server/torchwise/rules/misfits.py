@@ -9,9 +9,12 @@ from torchwise.fixes import fitting
 from torchwise.fixes.fix import Fix, unsafe
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.definitions import Function
+from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Call, Statement, Value
 from torchwise.flow.resolve import roles
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors.python_types import proof
 from torchwise.flow.tensors.tracing.machine import Fault
 from torchwise.flow.tensors.tracing.runs import faults_in
 from torchwise.rules.rule import Finding, Related, quote
@@ -30,10 +33,10 @@ def faults(code: Code, flaw: Flaw) -> Iterator[Fault]:
             yield fault
 
 
-def misfits(code: Code, flaw: Flaw, *fixes: str) -> Iterator[Finding]:
+def misfits(code: Code, flaw: Flaw, *fixes: str, only: Callable[[Fault], bool] | None = None) -> Iterator[Finding]:
     """At the layer whose setting is wrong, else at the last call in this file on the way to the fault."""
     module = module_of(code)
-    for fault in faults(code, flaw):
+    for fault in filter(only, faults(code, flaw)):
         own = [each for each in fault.sites if each.function.module is module]
         maker = fault.layer.made_at if fault.layer else None
         is_setting = fault.misfit.setting and maker and maker.function.module is module and flaw is not Flaw.MASK
@@ -57,6 +60,25 @@ def traced_besides(
         failing = finding.at
         if isinstance(failing, Call) and failing.name == flaw.name.lower() and not list(own(failing)):
             yield replace(finding, fixes=fixes(failing))
+
+
+def traced_types(code: Code, flaw: Flaw, own: Callable[[Value], Iterable[Finding]]) -> Iterator[Finding]:
+    """For a rule that also judges values by their Python types: what it finds nowhere on the way to the fault."""
+
+    seen: set[tuple[Function, str]] = set()
+
+    def is_new(fault: Fault) -> bool:
+        # One wrong value fails in the same way wherever a function uses it.
+        if (key := (fault.sites[-1].function, fault.misfit.text)) in seen:
+            return False
+        seen.add(key)
+        # A Sequential that is only tried out is judged where it is called.
+        if callee_name(fault.sites[0]) == "torch.nn.Sequential":
+            return False
+        values = (each for site in fault.sites for each in site.statement.values)
+        return proof.must_run_as_written(Ref(fault.sites[-1])) and not any(list(own(each)) for each in values)
+
+    return misfits(code, flaw, only=is_new)
 
 
 def _is_found_where_it_lies(fault: Fault, module: Module) -> bool:

@@ -82,11 +82,13 @@ class Tensor:
     #: The places that gave it its shape and its dtype.
     origin: Any = None
     dtype_origin: Any = None
+    #: NumPy hands a tensor back for a tensor, so what it makes of an unknown value may be no array after all.
+    may_be_tensor: bool = False
 
     def shaped(self, shape: Iterable[Size], *, is_open: bool | None = None) -> Tensor:
         """Other values of the same dtype."""
         is_open = self.is_open if is_open is None else is_open
-        return Tensor(tuple(shape), self.dtype, is_open, self.is_array)
+        return Tensor(tuple(shape), self.dtype, is_open, self.is_array, may_be_tensor=self.may_be_tensor)
 
     def arranged(self, shape: Iterable[Size], *, is_open: bool | None = None) -> Tensor:
         """The same values in another shape."""
@@ -96,7 +98,9 @@ class Tensor:
 
     def typed(self, dtype: str | None) -> Tensor:
         """Other values in the same shape."""
-        return Tensor(self.shape, dtype, self.is_open, self.is_array, merged=self.merged)
+        return Tensor(
+            self.shape, dtype, self.is_open, self.is_array, merged=self.merged, may_be_tensor=self.may_be_tensor
+        )
 
     def cast(self, dtype: str | None) -> Tensor:
         result = self.typed(dtype)

@@ -48,6 +48,8 @@ _SMALLEST_IMAGE = 8
 @method("view")
 def reshape(input: Any, *given: Any, shape: Any = None, size: Any = None) -> Tensor:
     x, asked = tensor(input), sizes(given or (shape or size,))
+    if asked.count(-1) > 1:
+        raise MisfitError(Flaw.SHAPE, "can work out only one size, but gets -1 for several")
     wanted = list(asked)
     if x.is_open:
         return x.arranged((fresh() if each == -1 else each for each in wanted), is_open=False)
@@ -56,7 +58,7 @@ def reshape(input: Any, *given: Any, shape: Any = None, size: Any = None) -> Ten
     def text() -> str:
         return f"cannot arrange the {total} elements of {x.text} as {Tensor(asked).text}"
 
-    if wanted.count(-1) > 1 or rest == 0:
+    if rest == 0:
         raise UnsureError
     _need_any_batch(x, wanted)
     if -1 not in wanted:
@@ -191,6 +193,8 @@ def unsqueeze(input: Any, dim: Any) -> Tensor:
 def permute(input: Any, *given: Any, dims: Any = None) -> Tensor:
     x, order = tensor(input), sizes(given or (dims,))
     need_rank(x, len(order))
+    if len(set(order)) < len(order):
+        raise MisfitError(Flaw.SHAPE, "names one dimension twice")
     whole = Tensor((*(fresh() for _ in order[len(x.shape) :]), *x.shape))
     return x.arranged((whole.shape[at] for at in axes(whole, order)), is_open=False)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchwise.spec.shapes import arranging, elementwise, joining, products, reducing
 from torchwise.spec.shapes.abstract import Many, Record, Some, Tensor, Unknown
-from torchwise.spec.shapes.declaring import closed, declare, size, sizes, tensor
+from torchwise.spec.shapes.declaring import closed, declare, flag, size, sizes, tensor
 from torchwise.spec.shapes.factories import arange, from_data, highest, made
 from torchwise.spec.shapes.faults import UnsureError
 from torchwise.spec.shapes.indexing import subscript
@@ -14,6 +14,7 @@ from torchwise.spec.shapes.promotion import FLOATING, chosen
 from torchwise.spec.shapes.sizes import Formula, fresh
 
 FRAME, POSITIONS, COLUMNS = "frame", "frame.iloc", "frame.columns"
+_BUNCH = "bunch"
 _RANDOM = ("numpy.random", "generator")
 
 
@@ -179,6 +180,8 @@ declare("to_numpy", FRAME)(lambda frame, dtype=None: array(frame.held, dtype))
 
 def record_attribute(record: Record, name: str) -> Any:
     """Raises `UnsureError` for a method. A table's columns may change in place, so each look gives new sizes."""
+    if record.kind == _BUNCH:
+        return record_item(record, name)
     if record.kind == FRAME and name == "iloc":
         return Record(POSITIONS, record.held)
     if record.kind == FRAME and name == "columns":
@@ -189,6 +192,8 @@ def record_attribute(record: Record, name: str) -> Any:
 
 
 def record_item(record: Record, index: Any) -> Any:
+    if record.kind == _BUNCH and index in ("data", "target"):
+        return _as_array(record.held[index == "target"])
     if record.kind == POSITIONS and (part := subscript(record.held, index)).shape:
         return _frame(*(each if isinstance(each, int) else fresh() for each in part.shape))
     if record.kind == COLUMNS and isinstance(index, slice):
@@ -222,6 +227,25 @@ declare("StandardScaler MinMaxScaler RobustScaler", "sklearn.preprocessing")(lam
 def _scaled(_: Record, X: Any) -> Tensor:  # noqa: N803
     x = closed(array(X))
     return x.typed(x.dtype if x.dtype in ("float32", "float64") else FLOATING)
+
+
+def _bundled(rows: int, columns: int, target: str) -> Any:
+    def load(*, return_X_y: Any = False) -> Any:  # noqa: N803
+        pair = _as_array(Tensor((rows, columns), "float64")), _as_array(Tensor((rows,), target))
+        return pair if flag(return_X_y) else Record(_BUNCH, pair)
+
+    return load
+
+
+for _name, _table in {
+    "iris": (150, 4, "int64"),
+    "wine": (178, 13, "int64"),
+    "digits": (1797, 64, "int64"),
+    "breast_cancer": (569, 30, "int64"),
+    "diabetes": (442, 10, "float64"),
+    "boston": (506, 13, "float64"),
+}.items():
+    declare(f"load_{_name}", "sklearn.datasets")(_bundled(*_table))
 
 
 @declare("make_classification make_blobs", "sklearn.datasets")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torchwise.spec.shapes import (  # noqa: F401
     arranging,
     arrays,
+    distributions,
     elementwise,
     factories,
     indexing,
@@ -12,6 +13,7 @@ from torchwise.spec.shapes import (  # noqa: F401
     losses,
     normalising,
     patterns,
+    pictures,
     products,
     reducing,
     resampling,

@@ -79,6 +79,8 @@ def size(given: object) -> Size:
         return given.size
     if given is Some.NUMBER or isinstance(given, Tensor):
         return fresh()
+    if isinstance(given, float):
+        raise MisfitError(Flaw.CALL, f"needs integer sizes, but gets the float {given}")
     raise UnsureError
 
 
@@ -93,7 +95,9 @@ def per_axis(given: Any, count: int) -> tuple[Size | None, ...]:
     """A setting such as `stride`, which is one number or one for each axis. None where it is unknown."""
     listed = given if isinstance(given, tuple | list) else [given]
     if len(listed) not in (1, count):
-        raise UnsureError
+        raise MisfitError(
+            Flaw.SHAPE, f"works along {count} of the dimensions, but one setting has {len(listed)} numbers"
+        )
     return tuple(each if isinstance(each, int | Formula) else None for each in listed) * (count // len(listed))
 
 
@@ -179,6 +183,18 @@ def need_indices(x: Tensor, allowed: Sequence[str] = ("int64", "int32")) -> None
     if x.dtype and x.dtype not in allowed and not x.is_array:
         got = "floats" if x.dtype in VAGUE else x.dtype
         raise MisfitError(Flaw.DTYPE, f"needs integer indices, but gets {got}", x, conversion=".long()")
+
+
+def need_mask(x: Any, allowed: Sequence[str] = ("bool",)) -> None:
+    if isinstance(x, Tensor) and x.dtype and x.dtype not in allowed and not x.is_array:
+        text = f"needs a bool mask, but gets {'floats' if x.dtype in VAGUE else x.dtype}"
+        # Releases before 2.0 took bytes.
+        raise MisfitError(Flaw.DTYPE, text, x, is_presumed=x.dtype == "uint8", conversion=".bool()")
+
+
+def need_multiple(whole: Any, parts: Any, what: str, of: str) -> None:
+    if isinstance(whole, int) and isinstance(parts, int) and parts > 0 and whole % parts:
+        raise MisfitError(Flaw.SHAPE, f"cannot divide {whole} {what} into {parts} {of}")
 
 
 def need_dtype(x: Tensor, wanted: str | None, what: str, other: Tensor | None = None) -> None:

@@ -5,10 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from torchwise.spec.shapes.abstract import Dtype, Layer, Meaning, Ranked, Some, Tensor, Unknown
-from torchwise.spec.shapes.declaring import axis, broadcast, declare, functional, layer, method, need_float, op, tensor
+from torchwise.spec.shapes.declaring import (
+    axis,
+    broadcast,
+    declare,
+    functional,
+    layer,
+    method,
+    need_float,
+    need_mask,
+    need_same,
+    op,
+    tensor,
+)
 from torchwise.spec.shapes.faults import Flaw, MisfitError, Setting, UnsureError
-from torchwise.spec.shapes.promotion import AUTOCAST_HALF, CASTS, chosen, floated, is_whole, promoted, real
-from torchwise.spec.shapes.sizes import Role, role_of
+from torchwise.spec.shapes.promotion import AUTOCAST_HALF, CASTS, chosen, floated, is_float, is_whole, promoted, real
+from torchwise.spec.shapes.sizes import Role, role_of, usual
 from torchwise.spec.topics import Topic, suggests
 
 _LARGEST_HALF = 65520
@@ -23,20 +35,35 @@ def itself(input: Any, *_: Any, **__: Any) -> Tensor:
     return result
 
 
-@op("neg negative sign sgn ceil floor round trunc fix frac relu nan_to_num conj positive roll flip fliplr flipud")
-@op("bernoulli poisson dropout hardshrink renorm scatter scatter_add scatter_reduce index_add index_copy index_fill")
-@op("index_put")
-@functional("relu relu6 leaky_relu elu selu celu gelu silu mish softplus hardtanh hardswish hardsigmoid logsigmoid")
-@functional("hardshrink softshrink threshold rrelu prelu dropout dropout1d dropout2d dropout3d")
-@functional("alpha_dropout feature_alpha_dropout normalize batch_norm instance_norm group_norm")
+@op("sign sgn ceil floor round trunc fix frac relu nan_to_num conj positive roll flip fliplr flipud")
+@op("bernoulli poisson dropout hardshrink renorm index_add index_copy index_fill index_put")
+@functional("relu relu6 hardtanh hardshrink softshrink threshold rrelu prelu dropout dropout1d dropout2d dropout3d")
+@functional("alpha_dropout feature_alpha_dropout batch_norm instance_norm group_norm")
 @functional("layer_norm rms_norm gumbel_softmax channel_shuffle")
 def keeping(input: Any, *_: Any, **__: Any) -> Tensor:
     return (x := tensor(input)).typed(x.dtype)
 
 
-@layer("Identity ReLU ReLU6 LeakyReLU ELU SELU CELU GELU SiLU Mish Softplus Hardtanh Hardswish Hardsigmoid LogSigmoid")
-@layer("Hardshrink Softshrink Tanhshrink Threshold RReLU Dropout Dropout1d Dropout2d Dropout3d AlphaDropout")
-@layer("FeatureAlphaDropout LocalResponseNorm CrossMapLRN2d ChannelShuffle Softmax2d")
+@functional("leaky_relu elu selu celu gelu silu mish softplus hardswish hardsigmoid logsigmoid normalize")
+def _of_floats(input: Any, *_: Any, **__: Any) -> Tensor:
+    need_float(tensor(input))
+    return keeping(input)
+
+
+@layer("LeakyReLU ELU SELU CELU GELU SiLU Mish Softplus Hardswish Hardsigmoid LogSigmoid")
+def _layer_of_floats(*_: Any, **__: Any) -> Layer:
+    return Layer(lambda input: _of_floats(input) if isinstance(input, Tensor) else Unknown())
+
+
+@layer("Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout")
+def _dropout(p: Any = 0.5, inplace: Any = False) -> Layer:
+    if isinstance(p, int | float) and not 0 <= p <= 1:
+        raise MisfitError(Flaw.CALL, f"needs a probability between 0 and 1, but gets {p}")
+    return _keeping_layer()
+
+
+@layer("Identity ReLU ReLU6 Hardtanh Hardshrink Softshrink Tanhshrink Threshold RReLU")
+@layer("LocalResponseNorm CrossMapLRN2d ChannelShuffle Softmax2d")
 @layer("LazyBatchNorm1d LazyBatchNorm2d LazyBatchNorm3d LazyInstanceNorm1d LazyInstanceNorm2d LazyInstanceNorm3d")
 def _keeping_layer(*_: Any, **__: Any) -> Layer:
     return Layer(lambda input: keeping(input) if isinstance(input, Tensor) else Unknown())
@@ -79,10 +106,61 @@ def predicate(input: Any) -> Tensor:
     return tensor(input).typed("bool")
 
 
-@op("add sub subtract mul multiply floor_divide remainder fmod maximum minimum fmax fmin bitwise_and bitwise_or")
-@op("bitwise_xor rsub gcd lcm heaviside hypot logaddexp")
+@op("add mul multiply floor_divide remainder fmod maximum minimum fmax fmin")
+@op("gcd lcm heaviside hypot logaddexp")
 def arithmetic(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     return broadcast(input, other).typed(promoted([input, other]))
+
+
+@op("sub subtract rsub")
+def _difference(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    _need_signed(input, other)
+    return arithmetic(input, other)
+
+
+@op("neg negative")
+def _negative(input: Any) -> Tensor:
+    _need_signed(input)
+    return keeping(input)
+
+
+def _need_signed(*operands: Any) -> None:
+    for x in operands:
+        if isinstance(x, Tensor) and x.dtype == "bool" and not x.is_array:
+            raise MisfitError(Flaw.DTYPE, "uses `-` on a bool tensor; cast it, or invert it with `~`", x)
+
+
+@op("bitwise_and bitwise_or bitwise_xor")
+def _bitwise(input: Any, other: Any) -> Tensor:
+    _need_bits(input, other)
+    return arithmetic(input, other)
+
+
+def _need_bits(*operands: Any) -> None:
+    for x in operands:
+        if isinstance(x, Tensor) and is_float(x.dtype) and not x.is_array:
+            raise MisfitError(Flaw.DTYPE, "needs bools or integers, but gets floats", x)
+
+
+def need_in_place(x: Tensor, result: Tensor) -> None:
+    """What an operation writes into `x` can neither grow it nor be of a wider kind."""
+    if x.is_array:
+        return
+    if (is_whole(x.dtype) and is_float(result.dtype)) or (x.dtype == "bool" != result.dtype and is_whole(result.dtype)):
+        kind = "floats" if is_float(result.dtype) else "integers"
+        raise MisfitError(Flaw.DTYPE, f"writes {kind} into a tensor of {x.dtype}", x)
+    need_to_fill(x, result)
+
+
+def need_to_fill(x: Tensor, given: Tensor) -> None:
+    def text() -> str:
+        return f"writes shape {given.text} into shape {x.text}"
+
+    if not x.is_open and len(given.shape) > len(x.shape):
+        raise MisfitError(Flaw.SHAPE, text(), x)
+    for new, room in zip(reversed(given.shape), reversed(x.shape), strict=False):
+        if usual(new) not in (None, 1):
+            need_same(new, room, text, x)
 
 
 @op("pow")
@@ -107,11 +185,12 @@ def comparison(input: Any, other: Any, **_: Any) -> Tensor:
 
 @op("logical_not")
 def _negation(input: Any) -> Tensor:
-    return inverse(input).cast("bool")
+    return inverse(tensor(input).cast("bool"))
 
 
 @op("bitwise_not")
 def inverse(input: Any) -> Tensor:
+    _need_bits(input)
     result = keeping(x := tensor(input))
     result.meaning = x.meaning and x.meaning.opposite
     return result
@@ -135,6 +214,7 @@ def _of_three(input: Any, second: Any, third: Any, *, value: Any = 1) -> Tensor:
 
 @declare("where", "torch")
 def where(condition: Any, input: Any, other: Any) -> Tensor:
+    need_mask(condition, ("bool", "uint8"))
     numbers = {type(each) is float for each in (input, other) if isinstance(each, int | float)}
     of_numbers = None if len(numbers) != 1 or isinstance(input, bool) else "float32" if True in numbers else "int64"
     are_numbers = all(isinstance(each, int | float) for each in (input, other))
@@ -144,6 +224,7 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
 @op("masked_fill")
 def _masked_fill(input: Any, mask: Any, value: Any) -> Tensor:
     x = tensor(input)
+    need_mask(mask)
     result = broadcast(x, mask).typed(x.dtype)
     need_room(x, value, Setting(1, "value", ""))
     return result

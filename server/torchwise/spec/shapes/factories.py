@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 from torchwise.spec.shapes.abstract import Many, Record, Some, Tensor, Unknown, anything
-from torchwise.spec.shapes.declaring import declare, method, size, sizes, tensor
+from torchwise.spec.shapes.declaring import declare, method, need_dtype, need_float, size, sizes, tensor
 from torchwise.spec.shapes.elementwise import need_room
-from torchwise.spec.shapes.faults import UnsureError
+from torchwise.spec.shapes.faults import Flaw, MisfitError, UnsureError
 from torchwise.spec.shapes.promotion import FLOATING, TENSOR_TYPES, chosen, is_float, is_whole
-from torchwise.spec.shapes.sizes import Formula, Size, fresh
+from torchwise.spec.shapes.sizes import Formula, Size, fresh, usual
 
 
 def made(given: tuple[Any, ...], dtype: str | None) -> Tensor:
@@ -49,11 +49,30 @@ def _new_full(input: Any, size: Any, fill_value: Any, *, dtype: Any = None, **_:
     return made((size,), chosen(dtype, tensor(input).dtype))
 
 
-@declare("zeros_like ones_like empty_like rand_like randn_like randint_like full_like", "torch")
+@declare("zeros_like ones_like empty_like randint_like full_like", "torch")
 def _like(input: Any, *rest: Any, dtype: Any = None, **_: Any) -> Tensor:
     result = (x := tensor(input)).typed(chosen(dtype, x.dtype))
     need_room(result, rest[0] if rest else None)
     return result
+
+
+@declare("rand_like randn_like", "torch")
+def _random_like(input: Any, **options: Any) -> Tensor:
+    if "dtype" not in options:
+        need_float(tensor(input))
+    return _like(input, **options)
+
+
+@declare(
+    "init.xavier_uniform_ init.xavier_normal_ init.kaiming_uniform_ init.kaiming_normal_ init.orthogonal_", "torch.nn"
+)
+@declare("init.xavier_uniform init.xavier_normal init.kaiming_uniform init.kaiming_normal init.orthogonal", "torch.nn")
+def _scaled_by_fan(tensor: Any, *_: Any, **__: Any) -> Any:
+    if isinstance(tensor, Tensor):
+        if tensor.rank in (0, 1):
+            raise MisfitError(Flaw.SHAPE, f"needs at least 2 dimensions, but gets shape {tensor.text}", tensor)
+        tensor.top = tensor.meaning = None
+    return tensor
 
 
 @declare("randint", "torch")
@@ -120,10 +139,34 @@ def _normal(mean: Any, std: Any = 1.0, size: Any = None, *, dtype: Any = None, *
 
 @declare("tensor as_tensor asarray from_numpy", "torch")
 def _tensor(data: Any, dtype: Any = None, *_: Any, **__: Any) -> Tensor:
+    _need_block(data)
     found = from_data(data)
     result = found.cast(chosen(dtype, found.dtype))
     result.is_array = False
     return result
+
+
+def _need_block(data: Any) -> None:
+    """torch takes the shape from the first items, and reads a tensor there as one number."""
+    items = [data.item] if isinstance(data, Many) else data if isinstance(data, tuple | list) else []
+    if not items:
+        return
+    first = items[0]
+    if isinstance(first, Tensor) and not first.is_array and any((usual(each) or 1) > 1 for each in first.shape):
+        text = f"needs numbers, but gets tensors of shape {first.text}; use `torch.stack`"
+        raise MisfitError(
+            Flaw.SHAPE, text, first, is_presumed=not any(isinstance(n, int) and n > 1 for n in first.shape)
+        )
+    _need_block(first)
+    lengths = [count for each in items if (count := _length(each)) is not None]
+    if _length(first) and (odd := next((each for each in lengths if each != lengths[0]), None)) is not None:
+        raise MisfitError(Flaw.SHAPE, f"needs rows of one length, but gets {lengths[0]} and {odd}")
+
+
+def _length(row: Any) -> int | None:
+    if isinstance(row, Tensor):
+        return row.shape[0] if row.is_array and row.rank and isinstance(row.shape[0], int) else None
+    return len(row) if isinstance(row, tuple | list) else None
 
 
 @method("new_tensor")
@@ -131,10 +174,14 @@ def _new_tensor(input: Any, data: Any, dtype: Any = None, **_: Any) -> Tensor:
     return _tensor(data).cast(chosen(dtype, tensor(input).dtype))
 
 
-def _legacy(dtype: str) -> Any:
+def _legacy(dtype: str, *, is_generic: bool) -> Any:
     def make(*given: Any, **_: Any) -> Tensor:
         """Integers are sizes, and anything else is data. A tuple may be either."""
+        if len(given) == 1 and isinstance(x := given[0], Tensor) and not x.is_array and is_generic:
+            return x.cast(x.dtype)
         if len(given) == 1 and not (isinstance(given[0], int | Formula) or given[0] is Some.NUMBER):
+            if isinstance(given[0], Tensor):
+                need_dtype(given[0], dtype, "takes only")
             is_unclear = isinstance(given[0], tuple) or (isinstance(given[0], Tensor) and not given[0].shape)
             return anything(dtype) if is_unclear else _tensor(given[0]).cast(dtype)
         return made(given or (0,), dtype)
@@ -143,7 +190,7 @@ def _legacy(dtype: str) -> Any:
 
 
 for _name, _dtype in {"Tensor": "float32", **TENSOR_TYPES}.items():
-    declare(_name, "torch", "torch.cuda")(_legacy(_dtype))
+    declare(_name, "torch", "torch.cuda")(_legacy(_dtype, is_generic=_name == "Tensor"))
 
 
 @declare("Parameter Buffer", "torch.nn")
@@ -174,6 +221,8 @@ def from_data(data: Any, float_dtype: str = "float32") -> Tensor:
         return data
     if isinstance(data, Record) and isinstance(data.held, Tensor) and data.kind == "frame":
         return data.held
+    if isinstance(data, Record) and data.kind == "image" and isinstance(channels := data.held.shape[0], int):
+        return tensor(data.held).shaped((*data.held.shape[1:], *[channels] * (channels > 1)))
     if isinstance(data, int | float | Formula):
         dtype = "bool" if isinstance(data, bool) else float_dtype if isinstance(data, float) else "int64"
         return Tensor((), dtype, top=data if dtype == "int64" and isinstance(data, int) else None)

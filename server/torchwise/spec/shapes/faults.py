@@ -28,6 +28,11 @@ class Flaw(enum.Enum):
     ZERO_DIM = enum.auto()
     ITEM = enum.auto()
     BACKWARD = enum.auto()
+    #: One value for each channel, which batch normalisation refuses in training mode only.
+    LONE_SAMPLE = enum.auto()
+    #: An argument of a type, or a setting of a value, that is refused.
+    CALL = enum.auto()
+    ATTRIBUTE = enum.auto()
 
 
 class Setting(NamedTuple):

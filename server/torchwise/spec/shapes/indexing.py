@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
@@ -13,9 +14,13 @@ from torchwise.spec.shapes.declaring import (
     flag,
     functional,
     need_below,
+    need_dtype,
+    need_float,
     need_indices,
+    need_mask,
     need_rank,
     need_same,
+    need_shape,
     op,
     replaced,
     size,
@@ -55,6 +60,8 @@ def subscript(x: Tensor, index: Any) -> Tensor:
         if each is None or isinstance(each, slice):
             shape.append(1 if each is None else _length(each, taken[0]))
         elif isinstance(each, Tensor):
+            if _is_mask(each):
+                need_shape(each, taken, "a mask", x)
             picked.append((len(shape), Tensor((fresh(),)) if _is_mask(each) else each))
         elif isinstance(each, int) and isinstance(taken[0], int) and not -taken[0] <= each < taken[0]:
             raise MisfitError(Flaw.SHAPE, f"uses index {each} on a size of {taken[0]}, in shape {x.text}", x)
@@ -71,6 +78,12 @@ def assign(x: Tensor, index: Any, value: Any) -> None:
     target = subscript(x, index)
     if isinstance(value, str) or value is Some.TEXT:
         raise MisfitError(Flaw.DTYPE, "is given text, which a tensor cannot hold", x)
+    is_foreign = isinstance(value, Tensor) and value.is_array and value.shape and not value.may_be_tensor
+    if not x.is_array and (is_foreign or isinstance(value, list | tuple)):
+        raise MisfitError(
+            Flaw.CALL,
+            f"takes a tensor or a number, but is given a {'NumPy array' if is_foreign else type(value).__name__}",
+        )
     if not isinstance(value, Tensor) or target.is_open:
         return
     sizes = zip_longest(reversed(value.shape), reversed(target.shape), fillvalue=1)
@@ -83,6 +96,8 @@ def _index(given: Any, x: Tensor) -> Any:
         return given
     if isinstance(given, int) and not isinstance(given, bool):
         return given
+    if isinstance(given, float) and not x.is_array:
+        raise MisfitError(Flaw.CALL, f"needs integer indices, but gets the float {given}")
     found = from_data(given)
     is_listed = isinstance(given, list | tuple | Many | range)
     if isinstance(given, Tensor) and is_float(found.dtype) and not x.is_array:
@@ -142,7 +157,18 @@ def _gather(input: Any, dim: Any, index: Any, **_: Any) -> Tensor:
                 raise MisfitError(
                     Flaw.SHAPE, f"gets an index {positions.text} that is larger than {x.text}", positions, x
                 )
+        need_below(positions, x.shape[at], "positions")
     return x.shaped(positions.shape, is_open=positions.is_open)
+
+
+@op("scatter scatter_add scatter_reduce")
+def _scatter(input: Any, dim: Any, index: Any, src: Any = None, *_: Any, **__: Any) -> Tensor:
+    x = tensor(input)
+    if isinstance(src, Tensor) and src.shape:
+        need_dtype(src, x.dtype, "the tensor that it writes to has", x)
+    with suppress(UnsureError):
+        _gather(x, dim, index)
+    return x.typed(x.dtype)
 
 
 @op("index_select")
@@ -160,6 +186,7 @@ def _take(input: Any, index: Any) -> Tensor:
 
 @op("masked_select")
 def _masked_select(input: Any, mask: Any) -> Tensor:
+    need_mask(mask)
     return tensor(input).shaped((fresh(),), is_open=False)
 
 
@@ -174,6 +201,7 @@ def _nonzero(input: Any, *, as_tuple: Any = False) -> Tensor | tuple[Tensor, ...
 @op("multinomial")
 def _multinomial(input: Any, num_samples: Any, *_: Any, **__: Any) -> Tensor:
     need_rank(x := tensor(input), 1, 2)
+    need_float(x)
     return Tensor((*x.shape[:-1], size(num_samples)), "int64", x.is_open)
 
 

@@ -14,6 +14,7 @@ from torchwise.spec.shapes.declaring import (
     integer,
     layer,
     misfit,
+    need_rank,
     need_same,
     op,
     replaced,
@@ -37,6 +38,9 @@ _MOST_PIECES = 64
 
 @declare("cat concat concatenate", "torch")
 def cat(tensors: Any, dim: Any = 0) -> Tensor:
+    for each in [tensors.item] if isinstance(tensors, Many) else tensors if isinstance(tensors, tuple | list) else ():
+        if isinstance(each, Tensor) and each.rank == 0:
+            raise MisfitError(Flaw.SHAPE, "gets a tensor with no dimension to join along; use `stack`", each)
     if isinstance(tensors, Many):
         x = tensor(tensors.item)
         at = axis(x, dim)
@@ -96,9 +100,9 @@ def _agreed(parts: Sequence[Tensor], text: str, free: int | None) -> list[Size]:
 
 @declare("hstack", "torch")
 def hstack(given: Any) -> Tensor:
-    if not (rank := closed(tensors(given)[0]).rank):
+    if not all(each.rank != 0 for each in tensors(given)):
         raise UnsureError
-    return cat(given, min(rank - 1, 1))
+    return cat(given, min(len(closed(tensors(given)[0]).shape) - 1, 1))
 
 
 @declare("vstack row_stack", "torch")
@@ -144,11 +148,17 @@ def unbind(input: Any, dim: Any = 0) -> tuple[Tensor, ...] | Many:
 
 
 @functional("pad")
-def pad(input: Any, pad: Any, *_: Any, **__: Any) -> Tensor:
+def pad(input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor:
     x = tensor(input)
     if not isinstance(pad, tuple | list):
         return x.shaped(fresh() for _ in x.shape)
     shape, amounts = list(x.shape), sizes([pad])
+    if len(amounts) % 2:
+        raise MisfitError(Flaw.SHAPE, f"needs two amounts for each dimension, but gets {len(amounts)}")
+    if x.rank is not None and len(amounts) > 2 * x.rank:
+        raise MisfitError(Flaw.SHAPE, f"pads {len(amounts) // 2} dimensions, but its input has shape {x.text}", x)
+    if mode in ("reflect", "replicate", "circular"):
+        need_rank(x, len(amounts) // 2 + 1, len(amounts) // 2 + 2)
     for at, (before, after) in enumerate(list(zip(amounts[::2], amounts[1::2], strict=False))[: len(shape)], 1):
         shape[-at] = shape[-at] + before + after
     return x.shaped(shape)

@@ -9,6 +9,7 @@ from torchwise.spec.shapes.abstract import Layer, Tensor
 from torchwise.spec.shapes.declaring import (
     layer,
     need_float,
+    need_multiple,
     need_rank,
     need_shape,
     size,
@@ -78,6 +79,8 @@ layer("SyncBatchNorm")(partial(_batch_norm, (2, 3, 4, 5)))
 def _group_norm(
     num_groups: Any, num_channels: Any, eps: Any = 0, affine: Any = True, *_: Any, bias: Any = True, **__: Any
 ) -> Layer:
+    need_multiple(num_channels, num_groups, "channels", "groups")
+
     def run(input: Any) -> Tensor:
         x = tensor(input)
         if affine is True and (x.rank or 0) > 1:

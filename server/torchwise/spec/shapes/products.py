@@ -16,6 +16,7 @@ from torchwise.spec.shapes.declaring import (
     misfit,
     need_below,
     need_dtype,
+    need_float,
     need_indices,
     need_rank,
     need_same,
@@ -82,10 +83,23 @@ def _outer(input: Any, vec2: Any) -> Tensor:
     return a.shaped((*a.shape, *b.shape)).typed(promoted([a, b]))
 
 
+@op("inverse")
+@declare("inv cholesky", "torch.linalg")
+def _of_square(input: Any, **_: Any) -> Tensor:
+    need_float(x := tensor(input))
+    text = f"needs square matrices, but gets shape {x.text}"
+    if x.rank in (0, 1):
+        raise MisfitError(Flaw.SHAPE, text, x)
+    if len(x.shape) > 1:
+        need_same(x.shape[-2], x.shape[-1], lambda: text, x)
+    return x.typed(x.dtype)
+
+
 @declare("cdist", "torch")
 def _cdist(x1: Any, x2: Any, *_: Any, **__: Any) -> Tensor:
     if len((b := tensor(x2)).shape) < 2:
         raise UnsureError
+    need_float(b)
     return matmul(x1, b.shaped((*b.shape[:-2], b.shape[-1], b.shape[-2])))
 
 
@@ -167,8 +181,10 @@ def _embedding(input: Any, weight: Any, *_: Any, **__: Any) -> Tensor:
 
 
 @layer("Embedding")
-def _embedding_layer(num_embeddings: Any, embedding_dim: Any, *_: Any, **__: Any) -> Layer:
+def _embedding_layer(num_embeddings: Any, embedding_dim: Any, padding_idx: Any = None, *_: Any, **__: Any) -> Layer:
     shape = size(num_embeddings), size(embedding_dim)
+    if isinstance(padding_idx, int) and isinstance(shape[0], int) and padding_idx >= shape[0] > 0:
+        raise MisfitError(Flaw.INDEX, f"has {shape[0]} rows, numbered from 0, but pads with row {padding_idx}")
     return Layer(lambda input: _embedding(input, Tensor(shape)), {"weight": shape})
 
 

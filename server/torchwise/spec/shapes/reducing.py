@@ -18,6 +18,7 @@ from torchwise.spec.shapes.declaring import (
     layer,
     method,
     need_float,
+    need_shape,
     op,
     replaced,
     size,
@@ -90,6 +91,8 @@ def _count(input: Any, dim: Any = None) -> Tensor:
 @op("argmax argmin")
 def position(input: Any, dim: Any = None, keepdim: Any = False) -> Tensor:
     x = tensor(input)
+    if x.dtype == "bool" and not x.is_array:
+        raise MisfitError(Flaw.DTYPE, "needs numbers, but gets bool", x, conversion=".int()")
     result = extreme(x, dim, keepdim).typed("int64")
     if isinstance(dim, int) and len(x.shape) > 1 and not (x.is_open and dim >= 0):
         need_alternatives(x, axis(x, dim), "it is always 0", Setting(1, "dim", "-1"))
@@ -129,13 +132,15 @@ def _topk(input: Any, k: Any, dim: Any = -1, *_: Any, **__: Any) -> Ranked:
 @op("norm")
 @declare("norm vector_norm", "torch.linalg")
 def _norm(input: Any, p: Any = 2, dim: Any = None, keepdim: Any = False, *, dtype: Any = None, ord: Any = 2) -> Tensor:
+    need_float(tensor(input))
     return extreme(input, dim, keepdim).typed(real(chosen(dtype, tensor(input).dtype)))
 
 
 @functional("cosine_similarity")
 @declare("cosine_similarity", "torch")
 def _cosine_similarity(x1: Any, x2: Any, dim: Any = 1, eps: Any = 0) -> Tensor:
-    return reduced(arithmetic(x1, x2), dim, keepdim=False)
+    need_float(both := arithmetic(x1, x2))
+    return reduced(both, dim, keepdim=False)
 
 
 @functional("pairwise_distance")
@@ -192,12 +197,21 @@ def item(input: Any) -> Any:
 def _backward(input: Any, gradient: Any = None, **_: Any) -> None:
     if gradient is None:
         need_one_element(tensor(input), Flaw.BACKWARD)
+    elif isinstance(gradient, Tensor):
+        need_shape(gradient, closed(input).shape, "a gradient", input)
 
 
 @declare("grad", "torch.autograd")
 def _gradients(outputs: Any, inputs: Any, grad_outputs: Any = None, *_: Any, **options: Any) -> tuple[Tensor, ...]:
     for each in (outputs if isinstance(outputs, tuple | list) else [outputs]) if grad_outputs is None else ():
         need_one_element(tensor(each), Flaw.SHAPE)
+    if (
+        isinstance(outputs, Tensor)
+        and isinstance(grad_outputs, Tensor)
+        and "is_grads_batched" not in options
+        and not outputs.is_open
+    ):
+        need_shape(grad_outputs, outputs.shape, "a gradient", outputs)
     if options.keys() & {"allow_unused", "is_grads_batched"} or len(_) > 2:
         raise UnsureError
     return tuple(map(keeping, [inputs] if isinstance(inputs, Tensor) else tensors(inputs)))

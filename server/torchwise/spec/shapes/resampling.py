@@ -11,7 +11,10 @@ from torchwise.spec.shapes.declaring import (
     declare,
     functional,
     layer,
+    need_float,
+    need_multiple,
     need_rank,
+    need_shape,
     per_axis,
     size,
     tensor,
@@ -27,6 +30,8 @@ def _interpolate(
     input: Any, size: Any = None, scale_factor: Any = None, mode: Any = "nearest", *_: Any, **__: Any
 ) -> Tensor:
     x = tensor(input)
+    if x.dtype != "uint8":
+        need_float(x)
     by_mode = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}.get(mode if isinstance(mode, str) else "")
     listed = next((len(each) for each in (size, scale_factor) if isinstance(each, tuple | list)), None)
     count = by_mode or listed or len(closed(x).shape) - 2
@@ -52,6 +57,7 @@ def _pixel_shuffle(input: Any, upscale_factor: Any) -> Tensor:
     x, factor = tensor(input), size(upscale_factor) or 1
     if len(x.shape) < 3:
         raise UnsureError
+    need_multiple(x.shape[-3], factor * factor, "channels", "pixels")
     return x.shaped((*x.shape[:-3], x.shape[-3] // (factor * factor), x.shape[-2] * factor, x.shape[-1] * factor))
 
 
@@ -78,7 +84,9 @@ def _fold(input: Any, output_size: Any, kernel_size: Any, *_: Any, **__: Any) ->
 @functional("grid_sample")
 def _grid_sample(input: Any, grid: Any, *_: Any, **__: Any) -> Tensor:
     points = closed(grid)
+    need_rank(points, 4, 5, what="its grid")
     x = with_rank(input, len(points.shape))
+    need_shape(points, (x.shape[0], *points.shape[1:-1], len(points.shape) - 2), "a grid", x)
     return x.shaped((*x.shape[:2], *points.shape[1:-1]))
 
 

@@ -6,12 +6,24 @@ from functools import partial
 from typing import Any
 
 from torchwise.spec.shapes.abstract import Layer, Meaning, Record, Tensor, Unknown, anything
-from torchwise.spec.shapes.declaring import declare, flag, layer, need_rank, need_shape, size, tensor
+from torchwise.spec.shapes.declaring import (
+    declare,
+    flag,
+    layer,
+    need_float,
+    need_multiple,
+    need_rank,
+    need_same,
+    need_shape,
+    size,
+    tensor,
+)
 from torchwise.spec.shapes.faults import Flaw, MisfitError, Setting, UnsureError
 from torchwise.spec.shapes.products import need_features, need_meaning, with_rank
+from torchwise.spec.shapes.promotion import is_whole
 from torchwise.spec.shapes.sizes import Role, Size, fresh, role_of
 
-_PACKED = "packed sequence"
+PACKED = "packed sequence"
 
 
 def _sequence(given: Any, batch_first: Any) -> Tensor:
@@ -42,9 +54,16 @@ def _need_batch_in_place(x: Tensor, batch_first: Any) -> None:
 
 def _need_state(state: Any, shapes: list[tuple[Size, ...]], x: Tensor) -> None:
     parts = state if isinstance(state, tuple | list) else [state]
+    if len(shapes) == 1 and parts is state:
+        raise MisfitError(Flaw.CALL, "takes one tensor as its state, but gets a tuple")
+    # An unbatched cell unpacks one tensor of two rows.
+    if len(shapes) == 2 and len(shapes[0]) > 1 and isinstance(state, Tensor):
+        raise MisfitError(Flaw.CALL, "needs a pair of tensors as its state, but gets one", state)
     for part, shape in zip(parts, shapes, strict=False) if len(parts) == len(shapes) else ():
         if isinstance(part, Tensor) and not (x.is_presumed and part.rank == len(shape) - 1):
             need_shape(part, shape, "a state", x)
+            if is_whole(part.dtype):
+                need_float(part)
 
 
 def _recurrent(gates: int, input_size: Any, hidden_size: Any, num_layers: Any = 1, *rest: Any, **named: Any) -> Layer:
@@ -56,7 +75,7 @@ def _recurrent(gates: int, input_size: Any, hidden_size: Any, num_layers: Any = 
     given, depth = size(options.get("proj_size", 0)) or hidden, size(num_layers) * directions
 
     def run(input: Any, hx: Any = None) -> tuple[Any, Any]:
-        is_packed = isinstance(input, Record) and input.kind == _PACKED
+        is_packed = isinstance(input, Record) and input.kind == PACKED
         x = _sequence(input.held if is_packed else input, True if is_packed else batch_first)
         need_features(x, size(input_size), Setting(0, "input_size", ""))
         batch = _batch_of(x, True if is_packed else batch_first)
@@ -68,7 +87,7 @@ def _recurrent(gates: int, input_size: Any, hidden_size: Any, num_layers: Any = 
         output.batch_axis = 1 - flag(batch_first) if x.rank == 3 and not is_packed else None
         for each in (output, *last):
             each.is_presumed = x.is_presumed
-        return Record(_PACKED, output) if is_packed else output, last if gates == 4 else last[0]
+        return Record(PACKED, output) if is_packed else output, last if gates == 4 else last[0]
 
     weights: dict[str, tuple[Size, ...]] = {}
     counted = num_layers if isinstance(num_layers, int) and isinstance(directions, int) else 0
@@ -102,15 +121,20 @@ for _name, _gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
 
 
 @declare("pack_padded_sequence", "torch.nn.utils.rnn")
-def _pack(input: Any, lengths: Any, batch_first: Any = False, **_: Any) -> Record:
+def _pack(input: Any, lengths: Any, batch_first: Any = False, enforce_sorted: Any = True) -> Record:
+    is_listed = isinstance(lengths, tuple | list) and all(isinstance(each, int) for each in lengths)
+    if is_listed and enforce_sorted is True and list(lengths) != sorted(lengths, reverse=True):
+        raise MisfitError(Flaw.CALL, "needs falling lengths, unless it gets `enforce_sorted=False`")
     x = tensor(input)
     if x.rank not in (None, 3):
         raise UnsureError
     x = with_rank(x, 3)
-    return Record(_PACKED, x.shaped((*_batch_of(x, batch_first), fresh("time"), x.shape[2])))
+    if is_listed or isinstance(lengths, Tensor):
+        need_shape(Tensor((len(lengths),)) if is_listed else lengths, _batch_of(x, batch_first), "lengths", x)
+    return Record(PACKED, x.shaped((*_batch_of(x, batch_first), fresh("time"), x.shape[2])))
 
 
-declare("pack_sequence", "torch.nn.utils.rnn")(lambda *_, **__: Record(_PACKED, anything()))
+declare("pack_sequence", "torch.nn.utils.rnn")(lambda *_, **__: Record(PACKED, anything()))
 
 
 @declare("pad_packed_sequence", "torch.nn.utils.rnn")
@@ -122,6 +146,13 @@ def _unpack(
     x = with_rank(sequence.held, 3)
     leading = x.shape[0], fresh("time") if total_length is None else size(total_length)
     return x.shaped((*leading[:: 1 if flag(batch_first) else -1], x.shape[2])), Tensor(x.shape[:1], "int64")
+
+
+def _need_one_batch(query: Tensor, key: Tensor, batch_first: Any) -> None:
+    if query.rank == key.rank == 3 and not (query.is_presumed or key.is_presumed):
+        at = 1 - flag(batch_first)
+        text = f"reads dimension {at} as the batch, but gets {query.text} and {key.text}"
+        need_same(query.shape[at], key.shape[at], lambda: text, query, key)
 
 
 def _need_masks(query: Tensor, key: Tensor, batch_first: Any, **masks: Any) -> None:
@@ -142,6 +173,7 @@ def _attention(embed_dim: Any, num_heads: Any, *rest: Any, **named: Any) -> Laye
     names = ("dropout", "bias", "add_bias_kv", "add_zero_attn", "kdim", "vdim", "batch_first")
     options, width = dict(zip(names, rest, strict=False)) | named, size(embed_dim)
     batch_first = options.get("batch_first", False)
+    need_multiple(embed_dim, num_heads, "features", "heads")
 
     def run(
         query: Any, key: Any, value: Any, key_padding_mask: Any = None, need_weights: Any = True,
@@ -150,6 +182,7 @@ def _attention(embed_dim: Any, num_heads: Any, *rest: Any, **named: Any) -> Laye
         q = _sequence(query, batch_first)
         k = q if key is query else _sequence(key, batch_first)
         need_features(q, width, Setting(0, "embed_dim", ""))
+        _need_one_batch(q, k, batch_first)
         need_features(k, size(options.get("kdim") or width), Setting(None, "kdim", ""))
         _need_batch_in_place(q, batch_first)
         _need_masks(q, k, batch_first, attn_mask=attn_mask, key_padding_mask=key_padding_mask)
@@ -181,6 +214,7 @@ def _transformer_layer(run: Any, weights: Size | None = None) -> Layer:
 @layer("TransformerEncoderLayer")
 def _encoder_layer(d_model: Any, nhead: Any, *rest: Any, batch_first: Any = False, **_: Any) -> Layer:
     batch_first = rest[4] if len(rest) > 4 else batch_first
+    need_multiple(d_model, nhead, "features", "heads")
 
     def run(src: Any, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = False) -> Tensor:
         x = _block(d_model, batch_first, src)
@@ -193,12 +227,14 @@ def _encoder_layer(d_model: Any, nhead: Any, *rest: Any, batch_first: Any = Fals
 @layer("TransformerDecoderLayer")
 def _decoder_layer(d_model: Any, nhead: Any, *rest: Any, batch_first: Any = False, **_: Any) -> Layer:
     batch_first = rest[4] if len(rest) > 4 else batch_first
+    need_multiple(d_model, nhead, "features", "heads")
 
     def run(
         tgt: Any, memory: Any, tgt_mask: Any = None, memory_mask: Any = None, tgt_key_padding_mask: Any = None,
         memory_key_padding_mask: Any = None, *_: Any, **__: Any,
     ) -> Tensor:  # fmt: skip
         x, seen = _block(d_model, batch_first, tgt), _block(d_model, batch_first, memory)
+        _need_one_batch(x, seen, batch_first)
         _need_masks(x, x, batch_first, tgt_mask=tgt_mask, tgt_key_padding_mask=tgt_key_padding_mask)
         _need_masks(x, seen, batch_first, memory_mask=memory_mask, memory_key_padding_mask=memory_key_padding_mask)
         return x

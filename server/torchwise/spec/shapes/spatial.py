@@ -13,6 +13,7 @@ from torchwise.spec.shapes.declaring import (
     functional,
     layer,
     need_dtype,
+    need_multiple,
     need_rank,
     per_axis,
     size,
@@ -93,7 +94,9 @@ def _spread(count: int, input: Any, channels: tuple[Size, Size], *settings: Any)
 
 
 def _kernels(count: int, first: Size, second: Size, kernel: Any, bias: Size | None) -> dict[str, tuple[Size, ...]]:
-    shape = (first, second, *(each or fresh() for each in per_axis(kernel, count)))
+    # A window of another rank fails only once the layer is called.
+    axes = len(kernel) if isinstance(kernel, tuple | list) and len(kernel) > 1 else count
+    shape = (first, second, *(each or fresh() for each in per_axis(kernel, axes)))
     return {"weight": shape} | ({} if bias is None else {"bias": (bias,)})
 
 
@@ -102,6 +105,10 @@ def _convolution(
     dilation: Any = 1, groups: Any = 1, bias: Any = True, *_: Any, **__: Any,
 ) -> Layer:  # fmt: skip
     channels = size(in_channels), size(out_channels)
+    for each in channels:
+        need_multiple(each, groups, "channels", "groups")
+    if padding == "same" and any(isinstance(each, int) and each > 1 for each in per_axis(stride, count)):
+        raise MisfitError(Flaw.CALL, 'takes `padding="same"` only with a stride of 1')
     weights = _kernels(
         count, channels[1], channels[0] // (size(groups) or 1), kernel_size, channels[1] if bias else None
     )
@@ -149,6 +156,9 @@ def _max_pool(
     result = with_maps(
         x, count, None, slid(x, count, kernel_size, stride, padding, dilation, rounds_up=flag(ceil_mode))
     )
+    for window, margin in zip(per_axis(kernel_size, count), per_axis(padding, count), strict=True):
+        if isinstance(window, int) and isinstance(margin, int) and margin > window // 2:
+            raise MisfitError(Flaw.SHAPE, f"pads by {margin}, which is more than half of its window of {window}")
     return (result, result.typed("int64")) if flag(return_indices) else result
 
 

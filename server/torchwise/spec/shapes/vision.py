@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torchwise.spec.shapes.abstract import Layer, Record, Tensor
-from torchwise.spec.shapes.declaring import layer, per_axis, size
-from torchwise.spec.shapes.faults import Flaw, MisfitError, UnsureError
-from torchwise.spec.shapes.promotion import chosen
+from torchwise.spec.shapes.declaring import closed, layer, need_float, need_rank, per_axis, size, tensor
+from torchwise.spec.shapes.faults import Flaw, MisfitError, Setting, UnsureError
+from torchwise.spec.shapes.promotion import chosen, is_float
 from torchwise.spec.shapes.sizes import Size, fresh
+from torchwise.spec.shapes.spatial import maps, need_channels, with_maps
 
 IMAGE = "image"
 COMPOSERS = ("torchvision.transforms.Compose", "torchvision.transforms.v2.Compose")
@@ -25,6 +26,13 @@ class Collection(NamedTuple):
     def sample(self) -> tuple[Record, Tensor]:
         label = Tensor((), "int64", top=self.classes and self.classes - 1)
         return Record(IMAGE, Tensor(tuple(each or fresh() for each in self.image), "uint8")), label
+
+    def stored(self, name: str, count: Size) -> Tensor | None:
+        """The attributes `data` and `targets`: tensors for the MNIST family, and for CIFAR an array and a list."""
+        channels, *sides = (each or fresh() for each in self.image)
+        if self.lengths and name == "data":
+            return Tensor((count, *sides, *[channels] * (channels != 1)), "uint8", is_array=channels != 1)
+        return Tensor((count,), "int64") if self.lengths and name == "targets" and channels == 1 else None
 
 
 _DIGITS, _TINY = Collection((1, 28, 28), 10, (60_000, 10_000)), Collection((3, 32, 32), 10, (50_000, 10_000))
@@ -52,6 +60,28 @@ class Classifier(NamedTuple):
     #: The head's layers, if it is a Sequential: the width after a Linear, or 0 for one that keeps the shape.
     stages: tuple[int, ...] = ()
 
+    @property
+    def trunk(self) -> tuple[Layer, ...]:
+        """A ResNet's children before its head. Strides are often changed in place, so positions are left unknown."""
+        widths = (64, 64, 64, 64, *(self.features >> shift for shift in (3, 2, 1, 0)))
+        return (*(_stage(each, None) for each in widths), _stage(self.features, 1)) if self.head == "fc" else ()
+
+
+def _stage(channels: int, side: int | None) -> Layer:
+    def run(input: Any) -> Tensor:
+        x = maps(input, 2)
+        return with_maps(x, 2, channels, iter((side or fresh(), side or fresh())))
+
+    return Layer(run)
+
+
+def need_pictures(images: Any, channels: int | None) -> None:
+    """What all these classifiers take."""
+    need_rank(x := tensor(images), 4)
+    need_float(x)
+    if channels:
+        need_channels(x, 2, channels, Setting(None, "", ""))
+
 
 _WIDE_HEAD = (4096, 0, 0, 4096, 0, 0, 1000)
 CLASSIFIERS = {
@@ -76,10 +106,16 @@ def _transform(names: str) -> Any:
 
     def register(change: Any) -> None:
         def make(*given: Any, **named: Any) -> Layer:
+            # PIL numbers its filters from 0 to 5.
+            if change is _resized and len(given) > 1 and isinstance(given[1], int) and given[1] > 5:
+                raise MisfitError(Flaw.CALL, f"takes {given[1]} for its interpolation; pass both sizes as one tuple")
+
             def run(input: Any) -> Any:
                 x = input.held if isinstance(input, Record) and input.kind == IMAGE else input
                 if not isinstance(x, Tensor) or len(x.shape) < 3 or x.is_array:
                     raise UnsureError
+                if change is _normalised and x is input:
+                    need_float(x)
                 result = x.shaped((*x.shape[:-3], *change(x.shape[-3:], *given, **named)))
                 return result if x is input else Record(IMAGE, result)
 
@@ -120,7 +156,7 @@ _transform(
 def _to_tensor(dtype: str) -> Any:
     def run(pic: Any) -> Tensor:
         if isinstance(pic, Record) and pic.kind == IMAGE:
-            return Tensor(pic.held.shape, dtype)
+            return Tensor(pic.held.shape, pic.held.dtype and dtype)
         if isinstance(pic, Tensor) and pic.is_array and pic.rank in (2, 3):
             return Tensor((*(pic.shape[2:] or (1,)), *pic.shape[:2]), dtype if pic.dtype == "uint8" else pic.dtype)
         return Tensor((fresh("C"), fresh("H"), fresh("W")))
@@ -131,6 +167,19 @@ def _to_tensor(dtype: str) -> Any:
 for _owner in ("torchvision.transforms", "torchvision.transforms.v2"):
     layer("ToTensor", _owner)(_to_tensor("float32"))
     layer("PILToTensor", _owner)(_to_tensor("uint8"))
+
+
+@layer("ToPILImage", "torchvision.transforms")
+def _to_image(mode: Any = None) -> Layer:
+    def run(pic: Any) -> Record:
+        need_rank(x := closed(pic), 2, 3)
+        shape = (1, *x.shape) if x.rank == 2 else (x.shape[2], *x.shape[:2]) if x.is_array else x.shape
+        if isinstance(shape[0], int) and shape[0] > 4:
+            raise MisfitError(Flaw.SHAPE, f"takes at most 4 channels, but gets {shape[0]} in shape {x.text}", x)
+        is_bytes = mode is None and (x.dtype == "uint8" or (is_float(x.dtype) and not x.is_array))
+        return Record(IMAGE, Tensor(shape, "uint8" if is_bytes else None))
+
+    return Layer(run)
 
 
 @layer("ToDtype", "torchvision.transforms.v2")

@@ -8,15 +8,20 @@ from typing import Any
 
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.values import Call, Item, Name, Op, Value
+from torchwise.flow.tensors.tracing import refusals
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Library, Listing, Scope, Table
 from torchwise.flow.tensors.tracing.options import PARSER, Options
 from torchwise.spec.names import MODULE_CONVERSIONS
+from torchwise.spec.pytorch.python_types import ARRAY, MADE_BY
+from torchwise.spec.shapes import elementwise, pictures
 from torchwise.spec.shapes.abstract import Layer, Many, Ranked, Record, Tensor, Unknown, anything
 from torchwise.spec.shapes.catalogue import AUTOCAST_LOWERS, AUTOCAST_RAISES, OPERATIONS, RESHAPE_IN_PLACE
 from torchwise.spec.shapes.declaring import need_dtype, unshaped
 from torchwise.spec.shapes.faults import Flaw, MisfitError, UnsureError
 from torchwise.spec.shapes.promotion import AUTOCAST_HALF, FLOATING, is_float
+from torchwise.spec.shapes.sizes import fresh
+from torchwise.spec.shapes.vision import IMAGE
 from torchwise.spec.tables.operations import OPERATIONS as KNOWN_OPERATIONS
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
@@ -29,7 +34,9 @@ _TENSORS_ONLY = frozenset(
 #: A call with arguments that a declaration does not expect ends in one of these.
 UNFIT = (UnsureError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
 _SETTING_DEFAULTS = ("set_default_dtype", "set_default_tensor_type")
-_ALIKE_IN_NUMPY = frozenset({"reshape", "subscript", "transpose", "matmul", "add", "sub", "mul", "div"})
+_ALIKE_IN_NUMPY = frozenset(
+    {"reshape", "subscript", "transpose", "matmul", "add", "sub", "mul", "div", "imshow", "ToPILImage"}
+)
 _DEEPEST = 6
 
 
@@ -42,13 +49,33 @@ def operation(m: Machine, name: str, given: Arguments, site: Value) -> Any:
     result = declared(m, name.rpartition(".")[2], OPERATIONS[name], given, site, otherwise)
     if name.startswith("numpy.") and isinstance(result, Tensor):
         result.is_array = True
+    if isinstance(result, Tensor) and result.is_array:
+        is_made = MADE_BY.get(name) == ARRAY or name.startswith(("Tensor.", "numpy.random.", "generator."))
+        operands = given.args[:1] if name.startswith("ndarray.") else given.values
+        result.may_be_tensor = not is_made and any(map(_may_be_tensor, operands))
     return result
+
+
+def _may_be_tensor(value: Any) -> bool:
+    return isinstance(value, Unknown) or (isinstance(value, Tensor) and not refusals.foreign(value))
+
+
+def check(m: Machine, site: Value, need: Callable[..., object], *given: Any) -> None:
+    """Reports what a check raises, and lets the trace go on."""
+    try:
+        need(*given)
+    except MisfitError as misfit:
+        m.report(misfit, site, None, None)
+    except UnsureError:
+        pass
 
 
 def method(m: Machine, scope: Scope, receiver: Any, name: str, given: Arguments, site: Value) -> Any:
     if isinstance(receiver, Record) and receiver.kind == PARSER and name.startswith("parse") and not given.values:
         return Options(receiver.held) if name == "parse_args" else (Options(receiver.held), Unknown())
     if isinstance(receiver, Record):
+        if receiver.kind == IMAGE and name in pictures.CHANGING:
+            receiver.held.shape = fresh(), fresh(), fresh()
         return operation(m, f"{receiver.kind}.{name}", given.after(receiver), site)
     if isinstance(receiver, Unknown):
         if name == "size" and len(given.values) == 1 and isinstance(dim := given.values[0], int):
@@ -72,6 +99,10 @@ def _in_place(m: Machine, scope: Scope, x: Tensor, name: str, given: Arguments, 
     result = operation(m, f"Tensor.{name[:-1]}", given.after(x), site)
     x.top, x.meaning = None, getattr(result, "meaning", None)
     if name not in RESHAPE_IN_PLACE:
+        if isinstance(result, Tensor):
+            check(m, site, elementwise.need_in_place, x, result)
+        elif name == "copy_" and isinstance(source := given.get(0), Tensor):
+            check(m, site, elementwise.need_to_fill, x, source)
         return x if name in TENSOR_METHODS else Unknown()
     result = result if isinstance(result, Tensor) else unshaped(x)
     x.shape, x.is_open = (), True  # under its other names
@@ -103,6 +134,8 @@ def declared(
 
 
 def run_layer(m: Machine, module: Instance, layer: Layer, given: Arguments, site: Value) -> Any:
+    if refusals.by_layer(m, module, given, site):
+        return Unknown()
     dtype = m.get(module, Key.DTYPE)
     dtype = dtype if isinstance(dtype, str) else FLOATING
 
@@ -115,7 +148,12 @@ def run_layer(m: Machine, module: Instance, layer: Layer, given: Arguments, site
             each.dtype = dtype if layer.is_strict or each.dtype is None else each.dtype
         return result
 
-    return declared(m, module.base.rpartition(".")[2], run, given, site, layer=module)
+    result = declared(m, module.base.rpartition(".")[2], run, given, site, layer=module)
+    is_normalised = ".BatchNorm" in module.base and isinstance(result, Tensor) and result.rank
+    if is_normalised and all(each == 1 for each in (result.shape[0], *result.shape[2:])):
+        text = f"needs more than one value for each channel in training mode, but gets shape {result.text}"
+        m.report(MisfitError(Flaw.LONE_SAMPLE, text, result), site, module, None)
+    return result
 
 
 def plain(m: Machine, value: Any, depth: int = 0) -> Any:
@@ -172,7 +210,7 @@ def _matters(m: Machine, misfit: MisfitError, name: str, inputs: Sequence[Tensor
     if inputs and all(each.is_array for each in inputs) and name in _ALIKE_IN_NUMPY:
         return bool(m.home.mentioning("torch")) and misfit.flaw in (Flaw.SCRAMBLED, Flaw.SHAPE, Flaw.ZERO_DIM)
     if any(each.is_array for each in inputs):  # NumPy's own errors, and an array in a tensor's place
-        return False
+        return misfit.flaw is Flaw.CALL and not inputs[0].is_array
     is_about_width = misfit.flaw is Flaw.DTYPE and misfit.culprit and is_float(misfit.culprit.dtype)
     return not (m.autocast and is_about_width and "indices" not in misfit.text)
 

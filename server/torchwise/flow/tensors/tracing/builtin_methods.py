@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from string import Formatter
 from typing import Any
 
 from torchwise.flow.ir.values import Value
-from torchwise.flow.tensors.tracing import iterating, members
+from torchwise.flow.tensors.tracing import iterating, members, scalars
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import (
     Arguments,
@@ -15,7 +16,7 @@ from torchwise.flow.tensors.tracing.objects import (
     Mutable,
     Table,
 )
-from torchwise.spec.shapes.abstract import Many, Some, Unknown
+from torchwise.spec.shapes.abstract import Many, Some, Tensor, Unknown
 
 _TEXT_METHODS = frozenset({"lower", "upper", "startswith", "endswith", "replace", "strip", "capitalize", "title"})
 
@@ -25,12 +26,23 @@ def method(m: Machine, receiver: Any, name: str, given: Arguments, site: Value) 
         return list_method(m, receiver, name, given, site)
     if isinstance(receiver, Table):
         return table_method(m, receiver, name, given, site)
+    if isinstance(receiver, str) and name == "format" and any(isinstance(each, Tensor) for each in given.args):
+        _check_format(m, receiver, given, site)
     if isinstance(receiver, str) and all(isinstance(each, str | int) for each in given.values) and given.is_exact:
         if name == "format" and receiver.count("{") == receiver.count("{}") == len(given.values):
             return receiver.format(*given.values)
         with suppress(TypeError):
             return getattr(receiver, name)(*given.args) if name in _TEXT_METHODS else Unknown()
     return Some.TEXT if name == "format" else Unknown()
+
+
+def _check_format(m: Machine, template: str, given: Arguments, site: Value) -> None:
+    with suppress(ValueError):
+        fields = [each[1:] for each in Formatter().parse(template) if each[1] is not None]
+        if not any(name or "{" in (spec or "") for name, spec, _ in fields):
+            for (_, spec, conversion), held in zip(fields, given.args, strict=False):
+                if spec and not conversion:
+                    scalars.as_formatted(m, held, site)
 
 
 def list_method(m: Machine, holder: Mutable, name: str, given: Arguments, site: Value) -> Any:

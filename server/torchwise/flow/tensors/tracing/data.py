@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from torchwise.flow.ir.values import Value
-from torchwise.flow.resolve import classes
-from torchwise.flow.tensors.tracing import calling, iterating, joining
+from torchwise.flow.ir.values import Call, Value
+from torchwise.flow.resolve import classes, sources
+from torchwise.flow.resolve.names import callee_name
+from torchwise.flow.tensors.tracing import applying, calling, iterating, joining, refusals
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import (
     Arguments,
@@ -19,7 +20,10 @@ from torchwise.flow.tensors.tracing.objects import (
     Scope,
     Table,
 )
+from torchwise.spec.shapes import joining as stacking
 from torchwise.spec.shapes.abstract import Many, Some, Tensor, Unknown
+from torchwise.spec.shapes.declaring import need_same
+from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.sizes import Formula, Role, Size, fresh, usual, with_role
 from torchwise.spec.shapes.vision import DATA_SETS
 
@@ -34,6 +38,7 @@ def make(m: Machine, dotted: str, given: Arguments, site: Value) -> Any:
         return calling.unseen(m, dotted, given, site)
     if dotted.endswith("DataLoader"):
         named = dict(zip((*_LOADER_SETTINGS, "pin_memory", "drop_last"), given.args, strict=False)) | given.kwargs
+        _check_loader(m, named, site)
         return Loader(
             ({"batch_size": 1} if given.is_exact else {"batch_size": Unknown(), "drop_last": Unknown()}) | named
         )
@@ -41,12 +46,15 @@ def make(m: Machine, dotted: str, given: Arguments, site: Value) -> Any:
         counts = iterating.items_of(m, given.get(1, "lengths"), site)
         if isinstance(counts, Many):
             return Many(_subset(m, given.get(0, "dataset"), None, site))
+        applying.check(m, site, _need_whole_split, counts, length(m, given.get(0, "dataset"), site))
         return m.listing([_subset(m, given.get(0, "dataset"), each, site) for each in counts])
     if dotted == _SUBSET:
         count = iterating.length(iterating.items_of(m, given.get(1, "indices"), site))
         return _subset(m, given.get(0, "dataset"), count, site)
     made = Instance(m.now, None, dotted, site)
     if dotted == _TENSORS:
+        if not refusals.is_refused(m, given.args, site):
+            applying.check(m, site, _need_one_length, given.args)
         m.put(made, "tensors", tuple(given.args))
         first = given.get(0)
         m.put(made, Key.LENGTH, first.shape[0] if isinstance(first, Tensor) and first.rank else fresh())
@@ -60,6 +68,51 @@ def make(m: Machine, dotted: str, given: Arguments, site: Value) -> Any:
     return made
 
 
+def stored(m: Machine, dataset: Instance, name: str, site: Value) -> Tensor | None:
+    """An attribute of one of torchvision's data sets, unless the program has changed it."""
+    if dataset.cls or not m.state(dataset).keys().isdisjoint(("data", "targets", Key.OPEN)):
+        return None
+    found = DATA_SETS[dataset.base].stored(name, m.get(dataset, Key.LENGTH))
+    return applying.finished(m, name, found, [], site)  # type: ignore[no-any-return]
+
+
+def _check_loader(m: Machine, settings: dict[str, Any], site: Value) -> None:
+    if settings.get("shuffle") is True and any(_is_made(site, each) for each in ("sampler", "batch_sampler")):
+        m.report(MisfitError(Flaw.CALL, "takes a sampler or `shuffle=True`, but not both"), site, None, None)
+    dataset, size = settings.get("dataset"), settings.get("batch_size")
+    items = m.get(dataset, Key.ITEMS) if isinstance(dataset, Listing) else dataset
+    is_plain = settings.keys() <= {"dataset", "batch_size", "shuffle", "num_workers", "pin_memory"}
+    is_one_batch = is_plain and isinstance(items, tuple) and isinstance(size, int) and len(items) <= size
+    if is_one_batch and all(isinstance(each, Tensor) for each in items or ()):
+        applying.check(m, site, stacking.stack, items)
+
+
+def _is_made(loader: Value, keyword: str) -> bool:
+    """The argument is one of torch's samplers, and so not None."""
+    given = loader.keywords.get(keyword) if isinstance(loader, Call) else None
+    made = [each.value for each in sources.local_sources(given)] if given else []
+    return bool(made) and all(
+        isinstance(each, Call) and each.name.endswith("Sampler") and callee_name(each).startswith(_DATA)
+        for each in made
+    )
+
+
+def _need_one_length(columns: list[Any]) -> None:
+    known = [each for each in columns if isinstance(each, Tensor) and each.rank]
+    for other in known[1:]:
+        text = f"needs one row of each tensor for a sample, but gets {known[0].text} and {other.text}"
+        need_same(other.shape[0], known[0].shape[0], text.__str__, other, known[0])
+
+
+def _need_whole_split(counts: tuple[Any, ...], total: Size) -> None:
+    """Numbers that add up to 1 are shares."""
+    if not all(isinstance(each, int | float) for each in counts) or sum(counts) <= 1.001:
+        return
+    if any(isinstance(each, float) for each in counts):
+        raise MisfitError(Flaw.CALL, "needs integer lengths, or shares that add up to 1")
+    need_same(sum(counts), total, lambda: f"splits off {sum(counts)} samples, but the dataset has {total}")
+
+
 def length(m: Machine, held: Any, site: Value) -> Size:
     if isinstance(held, Instance):
         own = held.cls and classes.method(classes.lineage(held.cls), "__len__")
@@ -69,6 +122,10 @@ def length(m: Machine, held: Any, site: Value) -> Size:
             return found if joining.is_integer(found) and not is_changed else fresh()
     if isinstance(held, Unknown):
         return held.member("shape", ".shape").member(0, "[0]").size  # type: ignore[no-any-return]
+    if isinstance(held, Tensor) and held.rank == 0 and not held.is_array:
+        m.report(
+            MisfitError(Flaw.SHAPE, "gets a tensor with no dimension, which has no length", held), site, None, None
+        )
     if isinstance(held, Loader) or (isinstance(held, Tensor) and not held.rank):
         return fresh()
     return len(held) if isinstance(held, str) else iterating.length(iterating.items_of(m, held, site))

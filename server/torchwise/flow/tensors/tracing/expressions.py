@@ -23,7 +23,17 @@ from torchwise.flow.ir.values import (
     Opaque,
     Value,
 )
-from torchwise.flow.tensors.tracing import calling, iterating, joining, loops, members, operators, script, statements
+from torchwise.flow.tensors.tracing import (
+    calling,
+    iterating,
+    joining,
+    loops,
+    members,
+    operators,
+    scalars,
+    script,
+    statements,
+)
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Closure, Doubtful, Key, Scope, Sometimes, Table
 from torchwise.spec.shapes.abstract import Many, Some, Unknown
@@ -79,6 +89,7 @@ def _choice(m: Machine, scope: Scope, choice: Choice) -> Any:
     if not rest:
         return Unknown()
     tested = evaluate(m, scope, choice.test or first)
+    scalars.as_truth(m, tested, choice.test or first)
     verdict = operators.truth(m, tested)
     if verdict is not None:
         if choice.test:
@@ -156,6 +167,10 @@ def _opaque(m: Machine, scope: Scope, value: Opaque) -> Any:
         return slice(*(parts.pop(0) if each else None for each in (node.lower, node.upper, node.step)))
     if not isinstance(node, cst.FormattedString):
         return Some.TEXT if isinstance(node, cst.ConcatenatedString) else Unknown()
+    fields = [each for each in node.parts if isinstance(each, cst.FormattedStringExpression)]
+    for field, held in zip(fields, parts, strict=True) if len(fields) == len(parts) else ():
+        if field.format_spec and not field.conversion:
+            scalars.as_formatted(m, held, value)
     is_plain = not any(getattr(each, "format_spec", None) or getattr(each, "equal", None) for each in node.parts)
     if not (is_plain and all(isinstance(each, str | int) for each in parts)):
         return Some.TEXT

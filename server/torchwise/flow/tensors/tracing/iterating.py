@@ -12,7 +12,8 @@ from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Instance, Key, Listing, Loader, Scope, Table
 from torchwise.spec.shapes.abstract import Many, Tensor, Unknown
 from torchwise.spec.shapes.faults import Flaw, MisfitError
-from torchwise.spec.shapes.sizes import Size, fresh
+from torchwise.spec.shapes.sizes import Size, fresh, usual
+from torchwise.text.words import counted
 
 Items = tuple[Any, ...] | Many
 
@@ -30,6 +31,8 @@ def items_of(m: Machine, value: Any, site: Value | None) -> Items:
         row = value.shaped(value.shape[1:])
         row.origin, row.dtype_origin, row.is_presumed = value.origin, value.dtype_origin, value.is_presumed
         return Many(row, value.shape[0])
+    if isinstance(value, Tensor) and value.rank == 0 and site and not value.is_array:
+        m.report(MisfitError(Flaw.SHAPE, "needs items, but gets a tensor with no dimension", value), site, None, None)
     if isinstance(value, Loader) and site:
         return Many(data.batch(m, value, site))
     if isinstance(value, Listing | Instance) and isinstance(items := m.get(value, Key.ITEMS), tuple | Many):
@@ -59,12 +62,14 @@ def chained(m: Machine, first: Items, second: Items) -> Items:
 
 
 def unpack(m: Machine, scope: Scope, whole: Any, parts: Sequence[Part]) -> list[Any]:
-    measured = _measured(parts[0].base)
+    measured = measured_by(parts[0].base)
     star = next((at for at, each in enumerate(parts) if each.index is None), None)
     if isinstance(whole, Unknown) and measured and star is None:
         return _named_sizes(scope, measured, whole, parts)
     items = items_of(m, whole, parts[0])
     if isinstance(items, Many):
+        if isinstance(whole, Tensor) and whole.rank and star is None and not whole.is_array:
+            _need_rows(m, whole, parts)
         return [m.listing(Many(items.item)) if at == star else joining.another(items.item) for at in range(len(parts))]
     if star is None and len(items) == len(parts):
         return list(items)
@@ -74,10 +79,21 @@ def unpack(m: Machine, scope: Scope, whole: Any, parts: Sequence[Part]) -> list[
     if measured and all(map(joining.is_integer, items)):
         text = f"is unpacked into {len(parts)} names, but the shape is {Tensor(items).text}"
         m.report(MisfitError(Flaw.SHAPE, text, held if isinstance(held, Tensor) else None), parts[0].base, None, None)
+    elif star is None and not isinstance(whole, Table) and any(isinstance(each, Tensor) for each in items):
+        text = f"has {counted(len(items), 'part')}, but is unpacked into {len(parts)} names"
+        m.report(MisfitError(Flaw.CALL, text), parts[0].base, None, None)
     return [Unknown() for _ in parts]
 
 
-def _measured(value: Value) -> Value | None:
+def _need_rows(m: Machine, x: Tensor, parts: Sequence[Part]) -> None:
+    if usual(x.shape[0]) not in (None, len(parts)):
+        text = f"is one tensor of shape {x.text}, but is unpacked into {len(parts)} names"
+        m.report(
+            MisfitError(Flaw.SHAPE, text, x, is_presumed=not isinstance(x.shape[0], int)), parts[0].base, None, None
+        )
+
+
+def measured_by(value: Value) -> Value | None:
     """`x` in `x.shape` and `x.size()`."""
     if isinstance(value, Attr) and value.name == "shape":
         return value.base

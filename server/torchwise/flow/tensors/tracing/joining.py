@@ -143,6 +143,7 @@ def _tensor(first: Tensor, second: Tensor) -> Tensor:
         first.is_registered and second.is_registered,
         origin=first.origin,
         dtype_origin=first.dtype_origin,
+        may_be_tensor=first.may_be_tensor or second.may_be_tensor,
         **same,
     )
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 from torchwise.flow.ir.values import Value
-from torchwise.flow.tensors.tracing import applying, calling, data, modules, options, python, statements
+from torchwise.flow.tensors.tracing import applying, calling, data, modules, options, python, refusals, statements
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Scope
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, canonical
 from torchwise.spec.pytorch.modules import REPARAMETRISERS
-from torchwise.spec.shapes.abstract import Dtype, Record, Tensor
+from torchwise.spec.pytorch.python_types import TRACERS
+from torchwise.spec.shapes.abstract import Dtype, Record, Tensor, Unknown
 from torchwise.spec.shapes.catalogue import OPERATIONS
 from torchwise.spec.shapes.promotion import FLOATING
 from torchwise.spec.tables.operations import OPERATIONS as KNOWN_OPERATIONS
+
+_EMBEDDING = "torch.nn.Embedding"
 
 
 def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) -> Any:
     dotted, first = canonical(written), given.get(0)
     if dotted in OPERATIONS:
+        if refusals.by_function(m, dotted, given, site):
+            return Unknown()
         return applying.operation(m, dotted, given, site)
     if modules.is_known(dotted):
         return modules.construct(m, dotted, given, site)
@@ -26,6 +31,8 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
         return python.FUNCTIONS[dotted](python.Invocation(m, scope, given, site))
     if dotted in data.MAKERS:
         return data.make(m, dotted, given, site)
+    if dotted == f"{_EMBEDDING}.from_pretrained" and isinstance(first, Tensor) and first.rank == 2:
+        return modules.construct(m, _EMBEDDING, Arguments(list(first.shape), {"dtype": first.dtype or Unknown()}), site)
     if dotted == options.PARSER:
         return Record(options.PARSER, site.function)
     if dotted.endswith(".autocast"):
@@ -36,6 +43,8 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
             return first
         if dotted.endswith(".__init__") and first.base == dotted.removesuffix(".__init__"):
             return modules.initialise(m, first, Arguments(given.args[1:], given.kwargs), site)
+        if examples := _examples(dotted, given, site):
+            calling.call(m, scope, first, Arguments(examples), site)
         if dotted in MODULE_WRAPPERS or "quantiz" in dotted:
             return calling.unseen(m, "", given, site)
     if dotted.startswith("torch.nn.init.") and isinstance(first, Tensor):
@@ -46,6 +55,19 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
     if dotted in KNOWN_OPERATIONS:
         return applying.operation(m, dotted, given, site)
     return calling.unseen(m, dotted, given, site)
+
+
+def _examples(dotted: str, given: Arguments, site: Value) -> list[Tensor]:
+    """The inputs on which a tool runs the Module that it is given."""
+    second = given.get(1, "input_size")
+    parts = list(second) if isinstance(second, tuple) else [second]
+    if dotted in TRACERS:
+        return parts if all(isinstance(each, Tensor) for each in parts) and "kwargs" not in given.kwargs else []
+    if dotted == "torchsummary.summary" and isinstance(second, tuple) and all(isinstance(each, int) for each in parts):
+        # A fork of this name takes `dtypes` and `batch_dim`.
+        is_plain = given.kwargs.keys() <= {"input_size", "batch_size", "device"}
+        return [Tensor((2, *parts), "float32", origin=site, dtype_origin=site)] if is_plain else []
+    return []
 
 
 def _autocast_dtype(dotted: str, given: Arguments) -> str:

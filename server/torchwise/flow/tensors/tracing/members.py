@@ -10,7 +10,18 @@ from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.values import Attr, Item, Store, Value
 from torchwise.flow.resolve import classes
 from torchwise.flow.resolve.names import Package
-from torchwise.flow.tensors.tracing import applying, data, expressions, instances, iterating, joining, modules, script
+from torchwise.flow.tensors.tracing import (
+    applying,
+    data,
+    expressions,
+    instances,
+    iterating,
+    joining,
+    modules,
+    refusals,
+    scalars,
+    script,
+)
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import (
     Arguments,
@@ -27,9 +38,10 @@ from torchwise.flow.tensors.tracing.objects import (
 )
 from torchwise.spec.shapes import arrays, indexing, reducing
 from torchwise.spec.shapes.abstract import Many, Ranked, Record, Some, Tensor, Unknown
-from torchwise.spec.shapes.faults import MisfitError, UnsureError
+from torchwise.spec.shapes.faults import Flaw, MisfitError, UnsureError
 from torchwise.spec.shapes.promotion import dtype_named
 from torchwise.spec.shapes.sizes import Formula
+from torchwise.spec.shapes.vision import DATA_SETS
 from torchwise.spec.tables.operations import TENSOR_METHODS
 
 _CONSTANTS = {"math.pi": math.pi, "numpy.pi": math.pi, "torch.pi": math.pi, "numpy.newaxis": None}
@@ -44,9 +56,11 @@ def attribute(m: Machine, base: Any, name: str, site: Value) -> Any:
     if isinstance(base, Library):
         return library_value(f"{base.dotted}.{name}")
     if isinstance(base, Instance):
-        return instances.attribute(m, base, name, site)
+        stored = data.stored(m, base, name, site) if base.base in DATA_SETS else None
+        return stored or instances.attribute(m, base, name, site)
     if isinstance(base, Unknown):
         return Method(base, name) if name in TENSOR_METHODS and _is_called(site) else base.member(name, f".{name}")
+    refusals.check_attribute(m, base, name, site)
     if isinstance(base, Tensor | Record):
         with suppress(UnsureError, MisfitError):
             found = reducing.attribute(base, name) if isinstance(base, Tensor) else arrays.record_attribute(base, name)
@@ -82,10 +96,21 @@ def item(m: Machine, base: Any, index: Any, site: Value) -> Any:
         return data.sample(m, base, site, index)
     if not isinstance(base, tuple | Many | Listing | Instance | range):
         return Some.TEXT if isinstance(base, str) or base is Some.TEXT else Unknown()
+    if not isinstance(base, Instance):
+        _check_position(m, base, index, site)
     found = _selected(m, iterating.items_of(m, base, site), index)
     if not isinstance(index, slice) or isinstance(base, tuple | Many | range):
         return found
     return m.listing(found) if isinstance(base, Listing) else modules.like_container(m, base, found, site)
+
+
+def _check_position(m: Machine, base: Any, index: Any, site: Value) -> None:
+    if isinstance(index, Tensor):
+        scalars.as_index(m, index, site)
+    elif isinstance(base, tuple) and isinstance(index, int) and not -len(base) <= index < len(base):
+        is_shape = isinstance(site, Item) and iterating.measured_by(site.base) and all(map(joining.is_integer, base))
+        if is_shape and m.home.mentioning("torch"):
+            m.report(MisfitError(Flaw.SHAPE, f"is beyond the shape {Tensor(base).text}"), site, None, None)
 
 
 def _selected(m: Machine, items: iterating.Items, index: Any) -> Any:
@@ -121,6 +146,8 @@ def set_attribute(m: Machine, base: Any, name: str, value: Any) -> None:
     elif isinstance(base, Unknown):
         base.forget(name)
         m.lose(value)
+    elif isinstance(base, Loader):
+        base.settings[name] = Unknown()
     elif isinstance(base, Package):
         m.memory[Package, base.path, name] = Unknown()
 

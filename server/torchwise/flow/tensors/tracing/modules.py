@@ -8,16 +8,17 @@ from functools import cache
 from typing import Any
 
 from torchwise.flow.ir.values import Value
-from torchwise.flow.tensors.tracing import applying, builtin_methods, calling, instances, iterating, joining
+from torchwise.flow.tensors.tracing import applying, builtin_methods, calling, instances, iterating, joining, refusals
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Mutable, Scope, Table
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.shapes.abstract import Layer, Many, Tensor, Unknown
 from torchwise.spec.shapes.catalogue import EXPOSED_SETTINGS, LAYERS
 from torchwise.spec.shapes.elementwise import dtype_after
+from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.promotion import CASTS, FLOATING, chosen, is_float
 from torchwise.spec.shapes.sizes import Role, fresh
-from torchwise.spec.shapes.vision import CLASSIFIERS, COMPOSERS, Classifier
+from torchwise.spec.shapes.vision import CLASSIFIERS, COMPOSERS, Classifier, need_pictures
 
 SEQUENTIAL = "torch.nn.Sequential"
 LISTS = (SEQUENTIAL, "torch.nn.ModuleList", "torch.nn.ParameterList", *COMPOSERS)
@@ -36,6 +37,7 @@ _HARMLESS_SETTINGS = frozenset(
     {"requires_grad", "training", "p", "eps", "momentum", "inplace", "name", "track_running_stats", "bias"}
     | {"in_features", "out_features"}
 )
+_ONLY_READING = frozenset({"parameters", "named_parameters", "state_dict", "load_state_dict", "zero_grad"})
 
 
 def is_known(dotted: str) -> bool:
@@ -69,6 +71,8 @@ def forward(m: Machine, scope: Scope, module: Instance, given: Arguments, site: 
         return applying.run_layer(m, module, layer, given, site)
     if isinstance(trunk := m.get(module, _TRUNK), Classifier):
         images = given.get(0)
+        if not refusals.by_layer(m, module, given, site):
+            _check_pictures(m, scope, module, images, site)
         is_batch = isinstance(images, Tensor) and images.rank == 4
         features = Tensor((images.shape[0] if is_batch else fresh("batch", Role.BATCH), trunk.features))
         features.dtype, features.origin = m.get(module, Key.DTYPE), module.made_at
@@ -95,7 +99,7 @@ def method(m: Machine, scope: Scope, module: Instance, name: str, given: Argumen
     if name in _HOOKING:
         m.put(module, HOOKED, True)
     elif name == "children" and module.is_module:
-        return Many(Unknown()) if children is None else children
+        return _children_of_classifier(m, module) if children is None else children
     elif module.base in DICTS:
         return builtin_methods.table_method(m, module, name, given, site)
     elif children is not None:
@@ -110,7 +114,7 @@ def note_assignment(m: Machine, module: Instance, name: str, value: Any) -> None
     state = m.state(module)
     if Key.LAYER in state and name not in _HARMLESS_SETTINGS and (module.cls is None or name in state):
         if not (name in state and isinstance(value, Tensor) and joining.covers(m, state[name], value)):
-            m.put(module, Key.LAYER, Unknown())
+            m.put(module, Key.LAYER, _with_weight(module, state.get(name), value) if name == "weight" else Unknown())
     elif isinstance(trunk := state.get(_TRUNK), Classifier) and name != trunk.head:
         if name != "conv1":
             m.put(module, _TRUNK, Unknown())
@@ -121,6 +125,18 @@ def note_assignment(m: Machine, module: Instance, name: str, value: Any) -> None
             m.put(module, Key.ITEMS, (*children[:at], value, *children[at + 1 :]))
         elif (isinstance(value, Instance) and value.is_module) or (isinstance(value, Unknown) and not value.name):
             _add_child(m, module, name, value)
+
+
+def _with_weight(layer: Instance, old: Any, new: Any) -> Layer | Unknown:
+    """A convolution whose kernels have lost a dimension can take nothing."""
+    is_known = isinstance(old, Tensor) and isinstance(new, Tensor) and ".Conv" in layer.base and not layer.cls
+    if not (is_known and new.rank is not None and new.rank < 3 <= len(old.shape)):
+        return Unknown()
+
+    def run(input: Any) -> None:
+        raise MisfitError(Flaw.SHAPE, f"needs a weight like {old.text}, but was given {new.text}", new)
+
+    return Layer(run)
 
 
 def set_children(m: Machine, holder: Mutable, children: iterating.Items) -> None:
@@ -256,6 +272,31 @@ def _build_classifier(m: Machine, model: Instance, known: Classifier, given: Arg
     m.put(model, known.head, construct(m, SEQUENTIAL, Arguments(list(stages)), site) if known.stages else stages[0])
     m.put(model, Key.DTYPE, _default_dtype(m, given))
     m.put(model, _TRUNK, known)
+
+
+def _is_as_built(m: Machine, model: Instance) -> bool:
+    """Nothing has reached into the classifier's trunk."""
+    return model.unseen.members.keys() <= _ONLY_READING and "conv1" not in m.state(model) and not model.cls
+
+
+def _check_pictures(m: Machine, scope: Scope, model: Instance, images: Any, site: Value) -> None:
+    if isinstance(stem := m.get(model, "conv1"), Instance) and stem.base == "torch.nn.Conv2d" and "resn" in model.base:
+        calling.call(m, scope, stem, Arguments([images]), site)
+    # Code that we do not follow leaves the dtype vague, and may have replaced the first layer.
+    is_sure = _is_as_built(m, model) and m.get(model, Key.DTYPE) != FLOATING
+    if is_sure or "conv1" not in m.state(model):
+        applying.check(m, site, need_pictures, images, 3 if is_sure else None)
+
+
+def _children_of_classifier(m: Machine, model: Instance) -> iterating.Items:
+    known = m.get(model, _TRUNK)
+    if not (isinstance(known, Classifier) and known.trunk and _is_as_built(m, model)):
+        return Many(Unknown())
+    stages = [Instance(m.now, None, "torchvision.models.Stage", model.made_at) for _ in known.trunk]
+    for stage, layer in zip(stages, known.trunk, strict=True):
+        stage.is_module = True
+        m.put(stage, Key.LAYER, layer)
+    return (*stages, m.get(model, known.head))
 
 
 def _through(m: Machine, scope: Scope, container: Instance, children: tuple[Any, ...], held: Any, site: Value) -> Any:

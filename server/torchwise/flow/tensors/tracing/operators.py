@@ -9,7 +9,7 @@ from typing import Any
 
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.values import Op, Value
-from torchwise.flow.tensors.tracing import applying, iterating
+from torchwise.flow.tensors.tracing import applying, iterating, scalars
 from torchwise.flow.tensors.tracing.joining import is_integer, is_number, join_all
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import (
@@ -23,8 +23,9 @@ from torchwise.flow.tensors.tracing.objects import (
     Listing,
     Table,
 )
-from torchwise.spec.shapes.abstract import Dtype, Many, Meaning, Some, Tensor, Unknown
-from torchwise.spec.shapes.faults import MisfitError
+from torchwise.spec.shapes.abstract import Dtype, Many, Meaning, Ranked, Some, Tensor, Unknown
+from torchwise.spec.shapes.elementwise import need_in_place
+from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.losses import need_pairs
 from torchwise.spec.shapes.sizes import Formula, always_differ, fresh, quotient, symbols
 from torchwise.spec.topics import Topic, suggests
@@ -118,6 +119,7 @@ def _text(symbol: str, first: object, second: object) -> object:
 
 def _unary(m: Machine, op: Op, operand: Any) -> Any:
     if op.operator == "not":
+        scalars.as_truth(m, operand, op.operands[0])
         verdict = truth(m, operand)
         return (
             (Doubtful() if isinstance(operand, Doubtful | Formula) else Unknown()) if verdict is None else not verdict
@@ -133,6 +135,7 @@ def _unary(m: Machine, op: Op, operand: Any) -> Any:
 
 def _on_tensors(m: Machine, op: Op, first: Any, second: Any) -> Any:
     if not all(isinstance(each, Tensor | Unknown | bool) or is_number(each) for each in (first, second)):
+        _check_sequence(m, op, first, second)
         return Unknown()
     if op.operator == "-" and isinstance(first, Tensor) and isinstance(second, Tensor) and _is_error_term(op):
         try:
@@ -148,9 +151,23 @@ def _on_tensors(m: Machine, op: Op, first: Any, second: Any) -> Any:
     elif op.operator == "-" and first == 1 and isinstance(second, Tensor) and second.meaning:
         result.meaning = second.meaning.opposite
     if op.in_place and isinstance(first, Tensor):
+        if op.operator != "@" and not getattr(second, "is_array", False):
+            applying.check(m, op, need_in_place, first, result)
         first.top = first.meaning = None
         result.dtype = first.dtype
     return result
+
+
+def _check_sequence(m: Machine, op: Op, first: Any, second: Any) -> None:
+    """A list may be extended by a tensor, and repeated as often as one integer says."""
+    x, other = (first, second) if isinstance(first, Tensor) else (second, first)
+    if x.is_array or not isinstance(other, Listing | tuple) or (op.in_place and other is first):
+        return
+    if op.operator == "*":
+        scalars.as_index(m, x, op)
+    else:
+        text = f"combines a tensor with a {'list' if isinstance(other, Listing) else 'tuple'}"
+        m.report(MisfitError(Flaw.CALL, text), op, None, None)
 
 
 def _is_error_term(difference: Op) -> bool:
@@ -189,6 +206,10 @@ def _on_sequences(m: Machine, op: Op, first: Any, second: Any) -> Any:
 
 def _comparison(m: Machine, op: Op, first: Any, second: Any) -> Any:
     symbol = op.operator
+    if {type(first), type(second)} == {Ranked, Tensor} and not any(
+        getattr(each, "is_array", False) for each in (first, second)
+    ):
+        m.report(MisfitError(Flaw.CALL, "compares a tensor with a pair of values and indices"), op, None, None)
     meaning = _mask_meaning(op, first, second)
     if symbol in ("==", "!=") and second is None and isinstance(first, Tensor) and not first.is_array:
         return symbol == "!="

@@ -23,6 +23,7 @@ from torchwise.flow.tensors.tracing import (
     members,
     modules,
     operators,
+    scalars,
 )
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import (
@@ -98,10 +99,15 @@ _function("typing.cast")(lambda call: call.given.get(1))
 _function("inspect.isfunction")(lambda call: _is_function(call.given.get(0)))
 _function("print")(lambda call: None)
 _function("str")(lambda call: str(held) if isinstance(held := call.given.get(0), int | str) else Some.TEXT)
-_function("bool")(lambda call: Unknown() if (found := operators.truth(call.m, call.given.get(0))) is None else found)
 _function("functools.partial")(lambda call: Bound(call.given.get(0), tuple(call.given.args[1:]), call.given.kwargs))
 _function("callable")(lambda call: isinstance(call.given.get(0), Bound | Class) or _is_function(call.given.get(0)))
 _function("slice")(lambda call: slice(*call.given.args) if 0 < len(call.given.args) < 4 else Unknown())
+
+
+@_function("bool")
+def _bool(call: Invocation) -> Any:
+    scalars.as_truth(call.m, held := call.given.get(0), call.site)
+    return Unknown() if (found := operators.truth(call.m, held)) is None else found
 
 
 @_function("itertools.chain")
@@ -115,6 +121,8 @@ def _chain(call: Invocation) -> iterating.Items:
 @_function("range tqdm.trange")
 def _range(call: Invocation) -> Any:
     bounds = call.given.args
+    for each in bounds:
+        scalars.as_index(call.m, each, call.site)
     with suppress(TypeError, ValueError, OverflowError):
         len(found := range(*bounds))
         return found
@@ -178,6 +186,8 @@ def _sum(call: Invocation) -> Any:
 
 @_function("math.prod numpy.prod")
 def _product(call: Invocation) -> Any:
+    if isinstance(call.given.get(0), Tensor):
+        return Unknown()
     is_whole = isinstance(items := call.items(), tuple) and all(map(joining.is_integer, items))
     return product(items) if is_whole and isinstance(items, tuple) and len(call.given.values) == 1 else Unknown()
 
@@ -189,6 +199,8 @@ def _numeric(name: str, compute: Callable[..., Any], *, is_whole: bool) -> None:
             args = list(items) if isinstance(items := call.items(), tuple) else [Unknown()]
         if name == "abs" and isinstance(call.given.get(0), Tensor):
             return applying.operation(call.m, "torch.abs", call.given, call.site)
+        for each in args if name != "round" else ():
+            scalars.as_number(call.m, each, call.site)
         if name == "float" and args and isinstance(args[0], str):
             args = [math.inf] if "inf" in args[0] else args
         if all(isinstance(each, int | float) for each in args) and not call.given.kwargs:

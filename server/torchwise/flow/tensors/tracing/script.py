@@ -28,7 +28,7 @@ from torchwise.flow.resolve import classes, names
 from torchwise.flow.resolve.names import Package
 from torchwise.flow.tensors.tracing import instances, joining, members, statements
 from torchwise.flow.tensors.tracing.machine import BEFORE_ALL, Fault, Machine, Running
-from torchwise.flow.tensors.tracing.objects import Closure, Mutable, Scope, Sometimes
+from torchwise.flow.tensors.tracing.objects import Closure, Loader, Mutable, Scope, Sometimes
 from torchwise.flow.tensors.tracing.options import Options
 from torchwise.spec.names import MODULE_CONVERSIONS
 from torchwise.spec.pytorch.bystanders import is_bystander
@@ -125,7 +125,11 @@ def _may_change(read: Read, held: Any) -> bool:
         return True
     end = _end_of_chain(read)
     call = end.parent
-    if not isinstance(call, Call) or isinstance(held, Tensor) or (isinstance(held, Options) and end is not read):
+    if (
+        not isinstance(call, Call)
+        or isinstance(held, Tensor | Loader)
+        or (isinstance(held, Options) and end is not read)
+    ):
         return False
     if call.func is end:
         return end is not read and call.name != "forward" and names.is_defined_in_project(call.name)
@@ -199,7 +203,7 @@ def _can_change(module: Module, held: Any) -> bool:
         return has_values or any(map(module.code.mentions, ("data", *sorted(RESHAPE_IN_PLACE))))
     if isinstance(held, Class):
         return not classes.is_module_class(held)
-    return isinstance(held, Mutable | Options)
+    return isinstance(held, Mutable | Options | Loader)
 
 
 def _after_changes(

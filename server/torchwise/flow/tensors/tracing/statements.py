@@ -26,7 +26,7 @@ from torchwise.flow.ir.values import (
     Value,
     With,
 )
-from torchwise.flow.tensors.tracing import expressions, iterating, joining, loops, members, operators
+from torchwise.flow.tensors.tracing import expressions, iterating, joining, loops, members, operators, scalars
 from torchwise.flow.tensors.tracing.machine import Doubt, Machine
 from torchwise.flow.tensors.tracing.objects import Doubtful, Instance, Mutable, Scope
 from torchwise.spec.shapes.abstract import Record, Unknown
@@ -71,6 +71,7 @@ def value_of(statement: Statement, node: cst.CSTNode) -> Value:
 
 def decide(m: Machine, scope: Scope, test: Value) -> bool | Doubt:
     found = expressions.evaluate(m, scope, test)
+    scalars.as_truth(m, found, test)
     verdict = operators.truth(m, found)
     return doubt_of(test, found) if verdict is None else verdict
 

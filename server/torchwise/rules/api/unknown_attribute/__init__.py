@@ -7,27 +7,36 @@ from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.flow.control.versions import torch_versions
 from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call, Delete
+from torchwise.flow.ir.values import Attr, Call, Delete, Statement, Value
 from torchwise.flow.resolve import activations, attributes, callers, classes, objects
 from torchwise.flow.resolve.names import qualified_name
 from torchwise.flow.tensors.python_types import inference, members, proof
 from torchwise.rules.api.unknown_attribute.initialisers import matched_by_name
+from torchwise.rules.misfits import traced_types
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.wording import described, nearest, origin_of
 from torchwise.spec.pytorch import python_types as table
 from torchwise.spec.pytorch.vision_data import TRANSFORMS, TRANSFORMS_HOME
 from torchwise.spec.releases.api_change import NEWEST_TORCH
 from torchwise.spec.releases.deprecations import changes_to
+from torchwise.spec.shapes.faults import Flaw
 from torchwise.spec.tables import signatures
 
 
 @rule(
     Severity.ERROR,
     fixes=["respell"],
-    yields_to=["loss-class-called", "broken-protocol", "method-on-python-scalar", "load-state-dict-assigned"],
+    yields_to=[
+        "loss-class-called",
+        "broken-protocol",
+        "method-on-python-scalar",
+        "load-state-dict-assigned",
+        "wrong-call",
+    ],
 )
-def unknown_attribute(read: Attr) -> Iterator[Finding]:
+def unknown_attribute(subject: Attr | Function | Statement) -> Iterator[Finding]:
     """A tensor, one of torch's objects or one of your Modules has no attribute of this name.
 
     ## Why it matters
@@ -69,6 +78,12 @@ def unknown_attribute(read: Attr) -> Iterator[Finding]:
     When another library adds the attribute at run time. On a tensor or a layer, a name that resembles none we know is
     therefore only a warning. Code under `try`, `hasattr` or `isinstance` is not reported.
     """
+    return _by_types(subject) if isinstance(subject, Attr) else traced_types(subject, Flaw.ATTRIBUTE, _by_types)
+
+
+def _by_types(read: Value) -> Iterator[Finding]:
+    if not isinstance(read, Attr):
+        return
     taker = read.parent
     is_written = read.path is None and (isinstance(taker, Delete) or getattr(taker, "target", None) is read)
     if is_written and (

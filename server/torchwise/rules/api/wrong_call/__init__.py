@@ -2,11 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Collection, Item, Part, Store
+from torchwise.flow.ir.values import Call, Collection, Item, Part, Statement, Store, Value
 from torchwise.flow.tensors.python_types import proof, targets
 from torchwise.rules.api.wrong_call import arguments, arity, operations, transforms
+from torchwise.rules.misfits import traced_types
 from torchwise.rules.rule import Finding, Severity, rule
+from torchwise.spec.shapes.faults import Flaw
 
 
 @rule(
@@ -14,7 +17,7 @@ from torchwise.rules.rule import Finding, Severity, rule
     fixes=["respell", "list", "from-numpy", "spread", "parameters", "instantiate", "iter", "remove-call"],
     yields_to=["loss-class-called", "broken-protocol", "removed-api"],
 )
-def wrong_call(value: Call | Item | Part | Collection | Store) -> Iterator[Finding]:
+def wrong_call(subject: Call | Item | Part | Collection | Store | Function | Statement) -> Iterator[Finding]:
     """A call gets arguments that it cannot take, or an object is called, indexed or unpacked in a way that must raise.
 
     ## Why it matters
@@ -26,7 +29,8 @@ def wrong_call(value: Call | Item | Part | Collection | Store) -> Iterator[Findi
     - a class in place of an instance, as in `nn.ReLU(x)`, `Net.parameters()` or `Compose([ToTensor])`;
     - a list or a function in `nn.Sequential`, a model given to an optimizer, and transforms in an impossible order;
     - `x.shape()`, `loader[0]`, `next(loader)`, `x[::-1]`, and a criterion that is overwritten by its result;
-    - a tensor as a dict's key, in `np.mean`, or assigned to a layer's `weight`.
+    - a tensor as a dict's key, in `np.mean`, or assigned to a layer's `weight`;
+    - a setting that is refused, such as a dropout rate of 20, a float size, or a sampler beside `shuffle=True`.
 
     Signatures come from torch itself. A form that an older release accepted is left to `removed-api`.
 
@@ -51,6 +55,12 @@ def wrong_call(value: Call | Item | Part | Collection | Store) -> Iterator[Findi
     When another library replaces the function or the class at run time. Code under `try`, `isinstance`, `hasattr` or a
     test of the version is not reported.
     """
+    return (
+        traced_types(subject, Flaw.CALL, _by_types) if isinstance(subject, Function | Statement) else _by_types(subject)
+    )
+
+
+def _by_types(value: Value) -> Iterator[Finding]:
     ref = Ref(value)
     if isinstance(value, Call):
         target = targets.target(ref)
@@ -64,7 +74,9 @@ def wrong_call(value: Call | Item | Part | Collection | Store) -> Iterator[Findi
         return
     elif isinstance(value, Store):
         found = operations.parameter_fault(value)
+    elif isinstance(value, Item):
+        found = operations.index_fault(value)
     else:
-        found = operations.index_fault(value) if isinstance(value, Item) else operations.unpacking_fault(value)
+        found = operations.unpacking_fault(value) if isinstance(value, Part) else None
     if found and proof.must_run_as_written(ref):
         yield found

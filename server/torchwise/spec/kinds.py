@@ -35,7 +35,7 @@ _MADE_BY = [
     (re.compile(pattern + "$"), kind)
     for pattern, kind in (
         (r"torch\.(?:cuda\.)?(?:[A-Z]\w+)?Tensor|torch\.nn\.(?:Parameter|Buffer)", Kind.TENSOR),
-        (r"torch\.nn\.[A-Z]\w+", Kind.MODULE),
+        (r"torch\.nn\.(?:[A-Z]|modules\.\w+\._[A-Z])\w+", Kind.MODULE),
         (r"torch\.optim\.lr_scheduler\.\w+", Kind.SCHEDULER),
         (r"torch\.optim\.[A-Z]\w+", Kind.OPTIMIZER),
         (r"torch\.(?:cuda\.|cpu\.)?(?:amp\.)?GradScaler", Kind.SCALER),

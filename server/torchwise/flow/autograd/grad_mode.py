@@ -147,9 +147,18 @@ def _on_entry(function: Function) -> GradMode:
         _ON if grad_mode(each).mode is Mode.ON else _UNKNOWN for each in known.indirect or _lambda_calls(function)
     )
     found = [*map(grad_mode, sites), *handed]
+    if any(each.mode is Mode.UNKNOWN for each in found) and _always_backpropagates(function):
+        return _ON
     if not found and known.namesakes and all(grad_mode(each).mode is Mode.OFF for each in known.namesakes):
         return _UNKNOWN  # its class is written to be swapped in
     return _joined(found) if found else _without_callers(function)
+
+
+def _always_backpropagates(function: Function) -> bool:
+    """Its `backward()` would raise for a caller that had turned autograd off."""
+    passes = (each for each in function.body.calls if each.name == "backward") if function.mentions("backward") else ()
+    is_switched = any(map(function.mentions, ("enable_grad", "set_grad_enabled")))
+    return not is_switched and any(not (each.args or each.guards()) for each in passes)
 
 
 def _implicit_calls(function: Function) -> list[Ref]:

@@ -123,9 +123,12 @@ def _highest(options: Iterable[Graph]) -> Graph:
 
 
 def _is_backpropagated(ref: Ref, definition: Definition) -> bool:
-    """It is a loss, or a term of one that an unseen criterion computes from an attached tensor."""
-    share, call = loss_terms.shares(definition.function).get(definition), definition.value
+    """It is a loss, or a term of one that an unseen model gives, or an unseen criterion given an attached tensor."""
+    share, value = loss_terms.shares(definition.function).get(definition), definition.value
+    call = value.base if isinstance(value, Part) else value
     given = call.arguments if share and isinstance(call, Call) else ()
+    if share and given and call is not value and _is_model_call(ref.at(call)) and not calls.callees(ref.at(call)):
+        return True
     return share is not None and (not share.is_term or any(is_attached(ref.at(each)) for each in given))
 
 

@@ -8,7 +8,21 @@ from typing import NamedTuple
 from torchwise.flow.autograd.fate import is_differentiation
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import remembered
-from torchwise.flow.ir.values import Attr, Call, Collection, Definition, Element, Item, Name, Op, Part, Read, Value
+from torchwise.flow.ir.values import (
+    Attr,
+    Call,
+    Collection,
+    Definition,
+    Element,
+    Entered,
+    Item,
+    Name,
+    Op,
+    Param,
+    Part,
+    Read,
+    Value,
+)
 from torchwise.flow.resolve import calls, kinds
 from torchwise.flow.resolve.names import callee_name
 from torchwise.spec.kinds import Kind
@@ -84,11 +98,23 @@ def _summed_mappings(terms: Value) -> list[Value]:
     return list(filter(None, map(_mapping_of, taken)))
 
 
+def _is_setting(factor: Value) -> bool:
+    """`args.weight` or `config["weight"]`, which its function neither assigns nor computes."""
+    root = factor
+    while isinstance(root, Attr | Item) and not any(root.definitions):
+        root = root.base
+    is_given = isinstance(root, Name) and all(not each or isinstance(each.value, Param) for each in root.definitions)
+    return root is not factor and is_given and not kinds.is_tensor(factor)
+
+
 def _parts(value: Value) -> Sequence[Value]:
     if isinstance(value, Read):
         return [each for each in value.definitions if each]
     if isinstance(value, Definition):
         return [value.value]
+    if isinstance(value, Entered):
+        context = value.context
+        return context.args[:1] if isinstance(context, Call) and context.name == "scale_loss" else ()
     if isinstance(value, Call):
         if callee_name(value) == "sum" and value.args:
             return _summed_mappings(value.args[0])
@@ -98,5 +124,8 @@ def _parts(value: Value) -> Sequence[Value]:
     if not isinstance(value, Op):
         return ()
     if value.operator == "*":
-        return value.operands if any(kinds.kind(each) is Kind.NUMBER for each in value.operands) else ()
+        if any(kinds.kind(each) is Kind.NUMBER for each in value.operands):
+            return value.operands
+        computed = [each for each in value.operands if not _is_setting(each)]
+        return computed if len(computed) == 1 else ()
     return value.operands if value.operator in ("+", "-") else value.operands[:1] if value.operator == "/" else ()

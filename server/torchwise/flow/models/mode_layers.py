@@ -13,6 +13,7 @@ from torchwise.flow.ir.derived import element_of
 from torchwise.flow.ir.inquiry import Frame, Ref, fact, remembered
 from torchwise.flow.ir.installed import is_installed
 from torchwise.flow.ir.values import Attr, Branch, Call, Element, Item, Name, Op, Param, Store, Value
+from torchwise.flow.models import trainable
 from torchwise.flow.resolve import (
     attributes,
     calls,
@@ -51,13 +52,28 @@ def possible_mode_layer(ref: Ref) -> ModeLayer | None:
     if found := mode_layer(ref):
         return found
     made = objects.prototypes(ref)
-    if not made or any(map(_is_seen, made)):
+    if not made:
         return None
-    # The user chooses among the project's models, of which some have such layers.
-    is_picked = all(registries.candidates(each) is not None for each in made) and any(
-        map(is_mentioned, spec.LAYER_WORDS)
-    )
+    if any(map(_is_seen, made)):
+        part = next((part for each in made for part in _picked_parts(each)), None)
+        return ModeLayer(spec.EITHER, part) if part and _may_be_project_model(ref) else None
+    is_picked = all(registries.candidates(each) is not None for each in made) and _may_be_project_model(ref)
     return ModeLayer(spec.EITHER, made[0].value if is_picked else None)
+
+
+def _may_be_project_model(ref: Ref) -> bool:
+    """The user chooses among the project's models, of which some have such layers. A loss is picked in the same way."""
+    return any(map(is_mentioned, spec.LAYER_WORDS)) and trainable.weights(ref) is not trainable.Weights.UNKNOWN
+
+
+def _picked_parts(instance: Ref) -> Iterator[Value]:
+    """What a wrapper's constructor builds by a name that we cannot look up."""
+    cls = objects.class_of(instance)
+    if cls is None or not classes.is_module_class(cls) or classes.method(classes.lineage(cls), "train"):
+        return
+    for frame in attributes.construction(instance):
+        built = (each for each in frame.function.body.calls if not (callee_name(each) or each.is_discarded))
+        yield from (each for each in built if registries.candidates(Ref(each, frame)) == () and not _is_unused(each))
 
 
 def _is_seen(source: Ref) -> bool:
@@ -169,8 +185,14 @@ def _name_behind(ref: Ref, call: Call) -> str:
     """The layer class that a parameter such as `norm_layer` holds."""
     if not isinstance(call.func, Name | Attr) or (isinstance(call.func, Attr) and not objects.is_self(call.func.base)):
         return ""
-    names = (qualified_name(each) for each in sources.local_sources(ref.at(call.func)))
+    held = (each.value for each in sources.local_sources(ref.at(call.func)))
+    names = (_partial_of(each) if isinstance(each, Call) else qualified_name(each) for each in held)
     return next(filter(spec.mode_dependent_layers, names), "")
+
+
+def _partial_of(call: Call) -> str:
+    is_plain = callee_name(call) == "functools.partial" and call.args and "track_running_stats" not in call.keywords
+    return qualified_name(call.args[0]) if is_plain else ""
 
 
 def _in_instance(instance: Ref, cls: Class, frames: Sequence[Frame] = ()) -> ModeLayer | None:
@@ -195,7 +217,10 @@ def _inherited_layer(instance: Ref, cls: Class) -> ModeLayer | None:
     """Of a declared base class whose source we do not read."""
     if any(is_installed(each.module) for each in classes.lineage(cls)):
         return None
-    bases = (base for base in classes.library_bases(cls) if not base.startswith("torch."))
+    forward = classes.method(classes.lineage(cls), "forward")
+    # A frozen batch norm keeps only the fields of torch's.
+    is_kept = forward is None or forward.mentions("training") or forward.mentions("super")
+    bases = (base for base in classes.library_bases(cls) if is_kept or not base.startswith("torch."))
     what = next(filter(None, map(spec.mode_dependent_layers, bases)), None)
     is_replaced = any(attributes.methods_mentioning(classes.lineage(cls), "norm_layer"))
     return ModeLayer(what, instance.value) if what == spec.BATCH_NORM and not is_replaced else None
@@ -236,10 +261,19 @@ def _built_by(ref: Ref) -> ModeLayer | None:
         return None if ".functional." in name else _in_library_call(ref, call) or _in_installed_source(ref, call)
     if picked := registries.constructions(ref):
         return _any(map(mode_layer, picked))
+    if isinstance(call.func, Call | Item) and registries.candidates(ref):
+        return _in_object(ref)
+    if isinstance(call.func, Name) and resolve(call.func) is None and (found := _any(map(_built_in, _builders(ref)))):
+        return found
     is_helper = call.name == "__init__" or isinstance(resolve(call.func), Function)
     if is_helper or (call.receiver and objects.is_self(call.receiver)):
         return _any(map(_built_in, calls.callees(ref))) or _in_library_call(ref, call)
     return _in_library_call(ref, call)
+
+
+def _builders(ref: Ref) -> Iterator[Frame]:
+    """The functions that a variable may hold, as one that is taken from a table of factories does."""
+    return (frame for frame in calls.callees(ref) if frame.function.owner is None)
 
 
 def _is_unused(call: Value) -> bool:
@@ -264,7 +298,7 @@ def _is_on_request(read: Value) -> bool:
 
 
 def _applied_in(function: Function, instance: Ref) -> ModeLayer | None:
-    """Dropout that a method applies by function, and switches with `self.training`."""
+    """Dropout or noise that a method applies by function, and switches with `self.training`."""
     if not function.mentions("training"):
         return None
     frame = calls.enter(function, None, None, instance)
@@ -272,4 +306,15 @@ def _applied_in(function: Function, instance: Ref) -> ModeLayer | None:
         is_switched = any(isinstance(each, Attr) and each.name == "training" for each in call.arguments)
         if is_switched and spec.dropout_rate(callee_name(call)) and (found := _in_library_call(Ref(call, frame), call)):
             return found
+        if call.name in spec.NOISE and _runs_only_in_training(call):
+            return ModeLayer("random sampling", call)
     return None
+
+
+def _runs_only_in_training(call: Call) -> bool:
+    """`self.training` alone decides whether it runs."""
+    tests = list(constants.conditions(call))
+    return bool(tests) and all(
+        outcome and isinstance(test, Attr) and test.name == "training" and objects.is_self(test.base)
+        for test, outcome in tests
+    )

@@ -52,7 +52,7 @@ def callers(function: Function) -> Callers:
 def _callers(function: Function) -> Callers:
     name = function.name
     is_special = name.startswith("__") and name.endswith("__") and name != "__init__"
-    if function.is_module_level or function.body_of or is_special or name in _CALLED_IMPLICITLY:
+    if function.is_module_level or function.body_of or is_special or _is_called_implicitly(function):
         return Callers()
     if is_installed(function.module) or any(map(function.is_decorated, ("property", "cached_property", "setter"))):
         return Callers()
@@ -65,6 +65,13 @@ def _callers(function: Function) -> Callers:
     is_complete = search.is_complete and not search.possible and not (search.has_broken_caller or search.escapes)
     found = search.frames, search.possible, is_complete, search.has_broken_caller, search.escapes
     return Callers(*found, search.indirect, search.namesakes)
+
+
+def _is_called_implicitly(function: Function) -> bool:
+    """Nothing but the project calls the `forward` of a plain class, such as a trainer."""
+    if function.name == "forward" and function.owner:
+        return not classes.is_plain(function.owner)
+    return function.name in _CALLED_IMPLICITLY
 
 
 def uses_of_callable(function: Value) -> uses.Uses:

@@ -11,7 +11,7 @@ from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.derived import Proxy
 from torchwise.flow.ir.inquiry import Frame, Ref, fact
 from torchwise.flow.ir.installed import is_installed
-from torchwise.flow.ir.values import Attr, Call, Defined, Element, Imported, Item, Name, Param, Value
+from torchwise.flow.ir.values import Attr, Call, Choice, Defined, Element, Imported, Item, Name, Param, Value
 from torchwise.flow.resolve import classes, containers, installed, kinds, objects, sources
 from torchwise.flow.resolve.names import callee_name, is_defined_in_project, resolve
 from torchwise.spec.kinds import Kind
@@ -45,16 +45,24 @@ def helpers_called(ref: Ref) -> Sequence[Frame]:
     if not call.name:
         return ()
     is_named = is_defined_in_project(call.name) or not isinstance(resolve(call.func), str | None)
-    return [frame for frame in callees(ref) if frame.function.name != "forward"] if is_named else ()
+    return [frame for frame in callees(ref) if not _is_modules_forward(frame.function)] if is_named else ()
+
+
+def _is_modules_forward(function: Function) -> bool:
+    return function.name == "forward" and not (function.owner and classes.is_plain(function.owner))
 
 
 def _picks_function(ref: Ref, func: Value) -> bool:
-    """`steps[name]`, directly or through a variable, where all entries are the project's functions."""
+    """`steps[name]`, or a variable that holds such an entry or a named function, where all are the project's."""
     given = [each.value for each in func.definitions if each] if isinstance(func, Name) else [func]
-    if not any(isinstance(each, Item) for each in given):
+    if not any(isinstance(each, Item | Choice) or _is_function_name(each) for each in given):
         return False
     found = [each.value for each in sources.local_sources(ref.at(func))]
     return bool(found) and all(isinstance(each, Defined) and isinstance(each.target, Function) for each in found)
+
+
+def _is_function_name(value: Value) -> bool:
+    return isinstance(value, Name | Attr) and isinstance(resolve(value), Function)
 
 
 def enter(function: Function, call: Call | None, caller: Frame | None, receiver: Ref | None) -> Frame:

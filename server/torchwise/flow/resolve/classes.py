@@ -13,9 +13,9 @@ from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.sharing import shared
-from torchwise.flow.ir.values import Defined, Definition, Item
+from torchwise.flow.ir.values import Defined, Definition, Item, Name, Value
 from torchwise.flow.resolve import installed
-from torchwise.flow.resolve.names import files_naming, resolve
+from torchwise.flow.resolve.names import files_naming, outer_definitions, qualified_name, resolve
 from torchwise.spec.kinds import Kind, kind_made_by
 from torchwise.spec.names import canonical
 from torchwise.spec.pytorch.modules import OTHER_FORWARD_PACKAGES
@@ -99,6 +99,11 @@ def is_module_class(cls: Class) -> bool:
     return instance_kind(cls) is Kind.MODULE
 
 
+def is_plain(cls: Class) -> bool:
+    """It inherits from no library's class, so nothing but the project calls its methods."""
+    return set(library_bases(cls)) <= {"object", "abc.ABC"}
+
+
 def fields(cls: Class) -> list[str]:
     """The annotated names of a dataclass or NamedTuple, in the order of its constructor."""
     nodes = [statement.node for each in reversed(lineage(cls)) for statement in each.scope.body.statements]
@@ -110,9 +115,19 @@ def fields(cls: Class) -> list[str]:
 def _bases(cls: Class) -> Iterator[Class | str]:
     for value in cls.scope.body.bases:
         target = resolve(value.base if isinstance(value, Item) else value)
+        if target is None and (options := _library_options(value)):
+            yield from options
+            continue
         yield canonical(target) if isinstance(target, str) else target if isinstance(target, Class) else UNKNOWN_BASE
     if cls.scope.body.is_broken:
         yield UNKNOWN_BASE
+
+
+def _library_options(base: Value) -> list[str]:
+    """For a variable that holds one of several of torch's classes of one kind, such as the chosen optimizer."""
+    names = [qualified_name(each.value) for each in outer_definitions(base)] if isinstance(base, Name) else []
+    made = {kind_made_by(each) for each in names}
+    return names if len(made) == 1 and made <= {Kind.OPTIMIZER, Kind.SCHEDULER} else []
 
 
 def _is_third_party(base: str) -> bool:

@@ -78,6 +78,10 @@ def next_result(ref: Ref) -> Sequence[Ref]:
     assert isinstance(call, Call)
     if call.name == "next" and call.args and callee_name(call) == "next":
         return (element_of(ref.at(call.args[0])),)
+    if call.name in ("next", "__next__") and call.receiver and not call.arguments:
+        iterator = ref.at(call.receiver)
+        is_builtin = all(callee_name(each) == "iter" for each in sources.local_sources(iterator))
+        return (element_of(iterator),) if is_builtin else ()
     if call.name in ("get", "pop") and call.receiver:
         key = call.args[0].value if call.args and isinstance(call.args[0], Const) else ANY_KEY
         held = [select((source, key)) for source in sources.local_sources(ref.at(call.receiver))]

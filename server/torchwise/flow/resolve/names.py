@@ -14,7 +14,7 @@ from torchwise.flow.ir.derived import Proxy
 from torchwise.flow.ir.inquiry import Ref, current, remembered
 from torchwise.flow.ir.installed import installed_package
 from torchwise.flow.ir.source_files import Module
-from torchwise.flow.ir.values import Attr, Call, Defined, Definition, Imported, Name, Param, Value
+from torchwise.flow.ir.values import Attr, Call, Const, Defined, Definition, Imported, Name, Param, Value
 from torchwise.spec.names import LIBRARIES, canonical
 from torchwise.spec.tables.operations import LAYERS, OPERATIONS
 from torchwise.text.words import attribute_word, class_word, definition_word, star_word
@@ -185,9 +185,24 @@ def _submodule(package: Package, name: str) -> Package | None:
 
 def _package_definitions(package: Package, name: str) -> Sequence[Definition]:
     module = current().program.module(package.path) if package.path.endswith(".py") else None
-    if module is None or (module.star_imports and not module.global_definitions(name) and _submodule(package, name)):
+    if module is None:
         return ()
+    if module.star_imports and not module.global_definitions(name) and (inner := _submodule(package, name)):
+        return (
+            _namesake_in(inner, name)
+            if any(each.module.rpartition(".")[2] == name for each in module.star_imports)
+            else ()
+        )
     return global_definitions((module, name))
+
+
+def _namesake_in(submodule: Package, name: str) -> Sequence[Definition]:
+    """After `from .resnet import *`, the function `resnet` hides the submodule that defines it."""
+    module = current().program.module(submodule.path) if submodule.path.endswith(".py") else None
+    found = [each for each in module.global_definitions(name) if isinstance(each.value, Defined)] if module else []
+    listed = (each.value.walk() for each in module.global_definitions("__all__")) if module and found else ()
+    is_offered = [any(isinstance(each, Const) and each.value == name for each in names) for names in listed]
+    return found if any(is_offered) or not is_offered else ()
 
 
 def _star_imported(module: Module, name: str) -> Sequence[Definition]:

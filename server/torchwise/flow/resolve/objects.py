@@ -12,7 +12,10 @@ from torchwise.flow.resolve.classes import lineage, method
 from torchwise.flow.resolve.names import callee_name, resolve
 from torchwise.spec.names import MODULE_WRAPPERS, PREPARING_METHODS, RETURN_THEIR_MODULE
 
-_RETURN_THEIR_ARGUMENT = MODULE_WRAPPERS | {"torch.nn.SyncBatchNorm.convert_sync_batchnorm"}
+_RETURN_THEIR_ARGUMENT = MODULE_WRAPPERS | {
+    "torch.nn.SyncBatchNorm.convert_sync_batchnorm",
+    "apex.parallel.convert_syncbn_model",
+}
 
 
 @fact(on_cycle=())
@@ -169,4 +172,6 @@ def _class_object(source: Ref) -> Class | None:
 
 
 def _prepares(call: Call) -> bool:
+    if call.name == "initialize":
+        return callee_name(call) == "apex.amp.initialize"
     return call.name in PREPARING_METHODS and call.receiver is not None and not is_self(call.receiver)

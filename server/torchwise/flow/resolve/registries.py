@@ -9,11 +9,13 @@ from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class, Function
 from torchwise.flow.ir.derived import call_instead
 from torchwise.flow.ir.inquiry import Ref, current, fact
-from torchwise.flow.ir.values import Attr, Call, Const, Defined, Item, Name, Value
+from torchwise.flow.ir.values import Attr, Call, Const, Defined, Element, Item, Name, Part, Value
 from torchwise.flow.resolve import classes, constants, containers, installed, objects, sources
 from torchwise.flow.resolve.names import Package, callee_name, global_definitions, located, qualified_name, resolve
 from torchwise.spec.names import makes_module
 from torchwise.spec.pytorch import modules as spec
+from torchwise.spec.pytorch.modes import is_always_pretrained
+from torchwise.spec.topics import Topic, suggests
 
 
 def constructions(ref: Ref) -> Sequence[Ref]:
@@ -45,15 +47,44 @@ def candidates(maker: Ref) -> Sequence[Class | Function] | None:
         return None
     if callee_name(call) in spec.BUILD_FROM_CONFIG:
         return _targets(maker, call)
+    if callee_name(call) == "eval":
+        return ()
     if isinstance(call.func, Attr) and call.name == spec.REGISTRY_BUILDER:
         is_registry = any(getattr(each.value, "name", "") == spec.REGISTRY for each in _locally(maker, call.func.base))
         return () if is_registry else None
-    if resolve(call.func) is not None or (isinstance(call.func, Attr) and not objects.is_self(call.func.base)):
+    if resolve(call.func) is not None:
         return None
-    picks = [_picked_by(each) for each in _locally(maker, call.func)]
+    if isinstance(call.func, Attr) and not objects.is_self(call.func.base):
+        is_builder = not suggests(call.name, Topic.LOADING) and not is_always_pretrained(f".{call.name}")
+        return () if is_builder and _is_found_by_name(maker.at(call.func.base)) else None
+    options = (each for each in _locally(maker, call.func) if not isinstance(each.value, Const))
+    picks = [_picked_by(each) for each in options]
     if not picks or None in picks:
-        return None
+        way = sources.trail(maker.at(call.func), into_callers=False)
+        return () if any(map(_reads_registry, way)) else None
     return list(dict.fromkeys(each for pick in picks for each in pick or ())) if all(picks) else ()
+
+
+def _is_found_by_name(holder: Ref) -> bool:
+    """A file or class that a string names: `import_module(name)`, `eval(name)` or `sys.modules[name]`."""
+    found = [each.value for each in sources.local_sources(holder)]
+    return bool(found) and all(
+        callee_name(each) in spec.IMPORT_BY_NAME | spec.LOOK_UP_BY_NAME
+        or (isinstance(each, Item) and qualified_name(each.base) == "sys.modules")
+        for each in found
+    )
+
+
+def _reads_registry(step: Ref) -> bool:
+    """It looks a name up in the project's own registry class, or goes through the members of a file found by name."""
+    value = step.value
+    listing = value.base.base if isinstance(value, Part) and isinstance(value.base, Element) else None
+    members = listing.receiver if isinstance(listing, Call) and listing.name == "items" else None
+    if isinstance(members, Attr) and members.name == "__dict__":
+        return _is_found_by_name(step.at(members.base))
+    holder, _ = _lookup(step) or (None, None)
+    held = _locally(step, holder) if holder else ()
+    return any(isinstance(each.value, Call) and each.value.name == spec.REGISTRY for each in held)
 
 
 def _locally(ref: Ref, value: Value) -> Sequence[Ref]:
@@ -111,8 +142,9 @@ def _picked_by(source: Ref) -> Sequence[Class | Function] | None:
     if callee_name(holder) == "globals":
         return _models_in(Package("", 0, value.function.module, value.function.module.path))
     held = _locally(source, holder)
-    is_open = (callee_name(each) in spec.IMPORT_BY_NAME or _is_filled_elsewhere(each) for each in held)
-    return () if held and all(is_open) else None
+    if len(held) == 1 and isinstance(package := resolve(held[0].value), Package):
+        return _models_in(package)
+    return () if _is_found_by_name(source.at(holder)) or (held and all(map(_is_filled_elsewhere, held))) else None
 
 
 def _is_filled_elsewhere(holder: Ref) -> bool:

@@ -31,6 +31,7 @@ from torchwise.flow.ir.values import (
 from torchwise.flow.resolve import attributes, callers, calls, classes, kinds, objects, sources
 from torchwise.flow.resolve.containers import ANY_KEY, ITERATION_WRAPPERS, is_slice
 from torchwise.flow.resolve.names import callee_name, outer_definitions, resolve
+from torchwise.spec.tables.operations import TENSOR_METHODS
 
 #: The keys under which a value lies in nested containers, outermost last.
 Wrapping = tuple[Hashable, ...]
@@ -214,9 +215,11 @@ def _outside_reads(subject: tuple[Class, str]) -> Sequence[Attr]:
 
 @shared(on_cycle=())
 def _reads_on_others(code: Function, name: str) -> Sequence[Attr]:
-    """Each `something.name` in a file, other than `self.name`."""
+    """Each `something.name` in a file, other than `self.name` and a tensor's method, such as `mask.sum()`."""
     functions = (inner for root in code.module.mentioning(name) for inner in root.with_nested())
     reads = (read for function in functions for read in function.body.reads_of(name))
+    if name in TENSOR_METHODS:
+        reads = (read for read in reads if not (isinstance(read.parent, Call) and read.parent.func is read))
     return [read for read in reads if isinstance(read, Attr) and not objects.is_self(read.base)]
 
 

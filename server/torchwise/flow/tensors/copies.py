@@ -74,8 +74,10 @@ def _walked_batch(source: Ref) -> Ref | None:
 
 
 def _is_spread_into_model(read: Ref) -> bool:
-    """`model(**batch)`, `model(*batch)` or `model(batch["x"])`."""
+    """`model(**batch)`, `model(*batch)`, `model(batch["x"])` or `model(batch)`."""
     use = read.value.parent
+    if isinstance(use, Call):
+        return _is_model_input(read) and kinds.is_module(read.at(use.func))
     call = use.parent if isinstance(use, Element) or (isinstance(use, Item) and use.base is read.value) else None
     if use is None or not isinstance(call, Call) or not _is_model_input(read.at(use)):
         return False

@@ -8,14 +8,17 @@ from typing import NamedTuple
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.grad_mode import Mode, grad_mode
 from torchwise.flow.control import nesting
-from torchwise.flow.ir.inquiry import Ref, current, fact
+from torchwise.flow.ir.allowance import first
+from torchwise.flow.ir.budgets import Budget
+from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Const, Item, Name, Value
-from torchwise.flow.models import modes
+from torchwise.flow.models import modes, trainable
 from torchwise.flow.models.mode_layers import ModeLayer, possible_mode_layer
 from torchwise.flow.resolve import calls, constants, kinds, objects, roles
-from torchwise.flow.resolve.names import is_defined_in_project, resolve
+from torchwise.flow.resolve.names import is_attribute_in_project, is_defined_in_project, resolve
 from torchwise.flow.training import events
 from torchwise.flow.training.events import Action
+from torchwise.spec.pytorch.modes import RUNNING_METHODS
 from torchwise.spec.tables.operations import TENSOR_METHODS
 from torchwise.text.words import definition_word
 
@@ -72,7 +75,7 @@ def may_run_model(call: Call) -> bool:
         return False
     if objects.is_self(func.base):
         return not objects.is_own_method(func)
-    return _may_be_member_of_module(func.name)
+    return func.name in RUNNING_METHODS or is_attribute_in_project(func.name) or _may_be_member_of_module(func.name)
 
 
 @fact(on_cycle=())
@@ -84,13 +87,38 @@ def passes(ref: Ref) -> Sequence[Pass]:
     if kinds.is_module(called):
         return [Pass(ref, called)]
     methods = [frame for frame in calls.callees(ref) if roles.module_class(frame.function)] if call.receiver else []
+    if not methods and call.receiver and _runs_unseen_model(ref.at(call.receiver), call.name):
+        return [Pass(ref, ref.at(call.receiver))]
     inner = (Ref(each, frame) for frame in methods for each in frame.function.body.calls if _may_run_part(each))
     return [found for each in inner for found in passes(each) if not constants.is_dead(each)]
 
 
+def _runs_unseen_model(receiver: Ref, method: str) -> bool:
+    """We cannot tell the Module's class, but each method of this name that it may have runs layers."""
+    if objects.is_self(receiver.value):
+        return False
+    if method in RUNNING_METHODS and kinds.is_module(receiver):
+        return True
+    if not _may_be_member_of_module(method) or objects.classes_of(receiver):
+        return False
+    return _always_runs_layers(method) and trainable.weights(receiver) >= trainable.Weights.LIKELY
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _always_runs_layers(method: str) -> bool:
+    program = current().program
+    modules = filter(None, map(program.module, first(Budget.FILES, program.files_mentioning(definition_word(method)))))
+    namesakes = [root for each in modules for root in each.mentioning(method) if root.name == method]
+    own = [each for each in namesakes if roles.module_class(each)]
+    return bool(own) and all(any(_may_run_part(call) and passes(Ref(call)) for call in each.body.calls) for each in own)
+
+
 def model_of(call: Call) -> Value:
-    """The expression for the model: `model` in `model(x)` and in `model.predict(x)`."""
-    return call.func if call.receiver is None or objects.is_self(call.receiver) else call.receiver
+    """`model` in `model(x)`, `model.predict(x)` and `model.encoder(x)`, but `agent.actor` in `agent.actor(x)`."""
+    if call.receiver is None or objects.is_self(call.receiver):
+        return call.func
+    is_held = may_run_model(call) and kinds.is_module(call.func) and not kinds.is_module(call.receiver)
+    return call.func if is_held else call.receiver
 
 
 def stretch(call: Call) -> list[Call]:

@@ -29,6 +29,7 @@ _ALWAYS = [
     (re.compile(pattern + "$"), layers)
     for pattern, layers in (
         (r"torch\.nn\.(?:Lazy|Sync)?BatchNorm(?:\dd)?", BATCH_NORM),
+        (r"torch\.nn\.(?:modules\.batchnorm\.)?_BatchNorm", BATCH_NORM),
         (r"torch\.nn\.RReLU", "a random activation"),
         *declared(lambda each: each.mode_layers.items()),
     )
@@ -56,6 +57,12 @@ DROPOUT_HEAD = "classifier"
 LAYER_WORDS = (
     *("Dropout", "Dropout2d", "dropout", "DropPath", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"),
 )
+#: Functions and methods that draw random numbers.
+NOISE = frozenset(
+    {"randn", "randn_like", "rand", "rand_like", "normal", "normal_", "bernoulli", "bernoulli_", "rsample"}
+)
+#: Methods by which a library's model runs itself.
+RUNNING_METHODS = frozenset({"generate"})
 #: A package whose models are commonly looked up by name.
 MODEL_ZOO = "torchvision.models"
 

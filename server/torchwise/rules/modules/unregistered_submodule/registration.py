@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchwise.flow.control import conditions
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.derived import element_of
 from torchwise.flow.ir.inquiry import Ref, current
@@ -72,7 +73,7 @@ def unregistered(store: Store) -> Unregistered | None:
     keeps_own_books = any(read.function.name in _BOOKKEEPING and read.function.owner for read in reads)
     if keeps_own_books or _hides_one(store, found, entries, reads):
         return None
-    lost = [each for each in stateful if not _is_looked_after(each)]
+    lost = [each for each in stateful if not _is_looked_after(each, store)]
     return Unregistered(found, entries, inner, held, lost, reads) if lost else None
 
 
@@ -101,14 +102,15 @@ def _has_state(source: Ref) -> bool:
 
 
 def _shows_weights(member: Ref) -> bool:
-    """We cannot see its class, but the program reads its weights."""
+    """We cannot see its class, but the program calls it, and copies it or reads its weights."""
     if not isinstance(member.value, Call) or members.content(member) is not Content.UNKNOWN:
         return False
     if callee_name(member).startswith("torch.") or not kinds.kinds(member) <= {Kind.MODULE, Kind.UNKNOWN}:
         return False
     takers = (use.consumer for use in activations.module_uses(member).uses if not use.wrapping)
     reads_weights = any(isinstance(each, Attr) and each.name in _WEIGHT_NAMES for each in takers)
-    return reads_weights and bool(activations.calls_of(member))
+    # Only something with a state of its own is worth copying.
+    return (reads_weights or callee_name(member) == "copy.deepcopy") and bool(activations.calls_of(member))
 
 
 def _is_fixed_data(value: Value) -> bool:
@@ -213,7 +215,7 @@ def _is_borrowed(entries: Sequence[Entry]) -> bool:
     return all(any(isinstance(each.value, Attr) for each in sources.trail(entry.value)) for entry in entries)
 
 
-def _is_looked_after(member: Ref) -> bool:
+def _is_looked_after(member: Ref, store: Store) -> bool:
     """It, or its `parameters()`, is or may be registered elsewhere, or is frozen or trained by hand."""
     own = activations.module_uses(member)
     stages = layers.possible_stages(member) if callee_name(member) == layers.SEQUENTIAL else []
@@ -221,12 +223,18 @@ def _is_looked_after(member: Ref) -> bool:
     taken = [use for each in (own, *parts) for use in each.uses]
     listings = [use.ref.at(call) for use in taken if (call := use.method_call) and call.name == "parameters"]
     for found in (own, *(uses.follow(each, _same_items) for each in listings)):
-        if any(map(_registers, found.passages)):
+        if any(_registers(use) and not _is_alternative(use, store) for use in found.passages):
             return True
-        if any(_registers(use) or _may_register(use) or _freezes(use) or _is_optimised(use) for use in found.uses):
+        beside = (use for use in found.uses if not _is_alternative(use, store))
+        if any(_registers(use) or _may_register(use) or _freezes(use) or _is_optimised(use) for use in beside):
             return True
     made = (call for frame in attributes.construction(member) for call in frame.function.body.calls)
     return any(map(_makes_optimizer, made))
+
+
+def _is_alternative(use: uses.Use, store: Store) -> bool:
+    """It stands in another branch of the constructor."""
+    return use.consumer.function is store.function and conditions.exclude_each_other(use.consumer, store)
 
 
 def _same_items(use: uses.Use) -> Iterator[Ref]:

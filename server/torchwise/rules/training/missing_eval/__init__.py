@@ -2,9 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchwise.flow.control import nesting
 from torchwise.flow.control.object_state import Setting
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Ref, fact, remembered
+from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
 from torchwise.flow.ir.values import Call
 from torchwise.flow.models import modes
 from torchwise.flow.models.modes import Mode
@@ -18,9 +19,12 @@ from torchwise.rules.training.missing_eval import oversight, purpose, repair
 _WORDS = {"no_grad", "inference_mode", "set_grad_enabled", "volatile", "load_state_dict", "item", "numpy", "cpu"}
 _WORDS |= {"data", "detach", "tolist", "argmax", "max", "topk", "softmax", "sigmoid", "generate", "predict"}
 _WORDS |= {"cross_entropy", "nll_loss", "mse_loss", "train"}
+_SWITCHES = ("no_grad", "inference_mode")
 
 
-@rule(Severity.WARNING, needs={*_WORDS, "return"}, fixes=["eval", "eval-and-restore"], yields_to=["wrong-call"])
+@rule(
+    Severity.WARNING, needs={*_WORDS, "return", "forward"}, fixes=["eval", "eval-and-restore"], yields_to=["wrong-call"]
+)
 def missing_eval(call: Call) -> Iterator[Finding]:
     """A model with dropout or batch norm is evaluated in train mode.
 
@@ -78,10 +82,14 @@ def missing_eval(call: Call) -> Iterator[Finding]:
 
 @remembered(on_cycle=False, in_any_run=True)
 def _may_evaluate(function: Function) -> bool:
-    """By its own words, or as a helper that returns the output in a file which turns autograd off."""
+    """By its own words, or as a helper that a file names which turns autograd off."""
     if function.is_module_level or any(map(function.mentions, _WORDS)):
         return True
-    return any(map(function.module.mentioning, ("no_grad", "inference_mode")))
+    if any(map(function.module.mentioning, _SWITCHES)):
+        return True
+    mentioning = current().program.files_mentioning
+    naming = set(mentioning(function.name)) if not roles.module_class(function) else set()
+    return any(not naming.isdisjoint(mentioning(word)) for word in _SWITCHES)
 
 
 @fact(on_cycle=None)
@@ -104,8 +112,9 @@ def _train_mode(run: Run) -> Setting[Mode] | None:
         return None
     setting = min(settings, key=lambda each: each.is_creation)
     is_in_model = roles.module_class(setting.at.value.function) is not None
-    if setting.is_creation:  # a part of a larger model gets that one's mode
-        is_doubtful = reached.is_open or reached.is_unseen or is_in_model or run.layer.origin is None
+    if setting.is_creation:  # a part of a larger model gets that one's mode, unless we see the whole one made
+        is_part = roles.module_class(nesting.sites(setting.at)[-1].value.function) is not None
+        is_doubtful = reached.is_open or reached.is_unseen or is_part or run.layer.origin is None
         return None if is_doubtful or roles.module_class(run.site.value.function) else setting
     # Whoever calls a model's method chooses the mode, and is told there.
     return setting if is_in_model or not roles.module_class(run.site.value.function) else None

@@ -6,7 +6,7 @@ from torchwise.flow.autograd.fate import fate
 from torchwise.flow.autograd.grad_mode import local_grad_mode
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Binding, Call, Const, Delete, Part, Read, Value
+from torchwise.flow.ir.values import Binding, Call, Const, Delete, Param, Part, Read, Value
 from torchwise.flow.resolve import constants, sources, uses
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import events, loaders, model_runs
@@ -27,7 +27,11 @@ def is_plainly_training(call: Ref) -> bool:
     """Its own function backpropagates the result, which spares the search for callers."""
     is_possible = call.value.function.mentions("backward") and not local_grad_mode(call)
     backward = fate(call).backward if is_possible else None
-    return backward is not None and backward.value.function is call.value.function
+    if backward is None or backward.value.function is not call.value.function:
+        return False
+    # A function that training and validation share is told by its callers which it is.
+    tests = (nesting.test_of(each) for each in conditions.extra_guards(backward, call))
+    return not any(isinstance(part.value, Param) for test in tests for part in nesting.ingredients(test))
 
 
 def suits_train_mode(run: Run) -> bool:

@@ -9,11 +9,11 @@ from torchwise.fixes.fix import unsafe
 from torchwise.flow.control import conditions, nesting, timeline
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Defined, Value
+from torchwise.flow.ir.values import Call, Defined, Store, Value
 from torchwise.flow.resolve import kinds, objects, roles, sources
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.training import ownership, repetition
-from torchwise.flow.training.events import Action, Event, action, closure_of, event, events_beside
+from torchwise.flow.training.events import Action, Event, action, closure_of, event, events_beside, is_gradient
 from torchwise.flow.training.watch import Gradients
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.training.missing_zero_grad import by_hand
@@ -79,7 +79,8 @@ def _at_backward(call: Call) -> Iterator[Finding]:
 
 
 def _between_steps(step: Event, watch: Gradients, subject: Call) -> Finding | None:
-    backwards = watch.last(step.at, Action.BACKWARD, Action.OVERWRITE).only(Action.BACKWARD)
+    anew = watch._replace(accepts=lambda each: not _adjusts_gradient(each))
+    backwards = anew.last(step.at, Action.BACKWARD, Action.OVERWRITE).only(Action.BACKWARD)
     if step.subject is None or any(_is_engine(each, step.subject) for each in backwards):
         return None
     for backward in sorted(backwards, key=lambda each: each.at.value.order):
@@ -93,6 +94,14 @@ def _between_steps(step: Event, watch: Gradients, subject: Call) -> Finding | No
                     else None
                 )
     return None
+
+
+def _adjusts_gradient(found: Event) -> bool:
+    """It scales or clamps a gradient, which then still holds those of earlier batches."""
+    step = found.at.value
+    if found.action is not Action.OVERWRITE:
+        return False
+    return any(map(is_gradient, step.value.walk())) if isinstance(step, Store) else getattr(step, "name", "") == "mul_"
 
 
 def _parts(optimizer: Ref, watch: Gradients) -> Iterator[tuple[Ref, Gradients]]:

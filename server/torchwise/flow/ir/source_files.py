@@ -95,7 +95,7 @@ class Module:
             self.error, pieces = error, []
         old_units, old_names = self.units, self._global_signatures() if self.code.is_interpreted else None
         is_first = self.code.members is None
-        old_words = self.code.words
+        old_words, old_roots = self.code.words, self.roots
         rebuild = _Rebuild(self, self._known_functions)
         rebuild.scope(self.code, self.code.unit, pieces, ())
         self.units, self._known_functions = rebuild.owners, rebuild.functions
@@ -106,6 +106,8 @@ class Module:
         for unit in old_units.keys() ^ self.units.keys() if not is_first else ():
             root = old_units.get(unit) or self.units[unit]
             changed |= {unit, root}
+            for word in unit.words:
+                self._mentions.pop(word, None)
             if root is self.code:
                 continue
             # A function has one unit, so a word that is in both of its versions has not moved.
@@ -114,11 +116,10 @@ class Module:
         if not is_first:
             moved_words[self.code] = old_words ^ self.code.words
             changed.update((self.code, "has", word) for word in moved_words[self.code])
-        for word in frozenset[str]().union(*moved_words.values()):
-            self._mentions.pop(word, None)
-            changed.add((self, "mentions", word))
-        if self.code in rebuild.changed:
+        changed.update((self, "mentions", word) for words in moved_words.values() for word in words)
+        if self.roots != old_roots:
             self._mentions.clear()
+        if self.code in rebuild.changed:
             self._renames = None
             if old_names is not None:
                 changed |= self.top_level.update(self.code.members or ())

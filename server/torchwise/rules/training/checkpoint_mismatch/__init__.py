@@ -157,7 +157,8 @@ def _into_state(given: Ref, call: Call, saved: Content) -> Finding | None:
             certainty=Certainty.PRESUMED if kind is Kind.UNKNOWN else Certainty.PROVEN,
         )
     theirs, ours = prefixes(saved.owner) if saved.owner else None, prefixes(receiver)
-    if theirs == ours == {()} and saved.owner and not is_lenient and (name := holding_attribute(saved.owner, receiver)):
+    are_bare = theirs == ours == frozenset({()})
+    if are_bare and saved.owner and not is_lenient and (name := holding_attribute(saved.owner, receiver)):
         theirs = frozenset({(name,)})
     if not (theirs and ours) or theirs & ours:
         return None

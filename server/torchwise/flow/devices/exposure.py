@@ -95,7 +95,8 @@ def _sets_up(function: Function) -> bool:
     sites = [frame.call.function for frame in callers.callers(function).frames if frame.call]
     if sites:
         return all(roles.module_class(each) and _sets_up(each) for each in sites)
-    return not (any(each.value for each in function.body.returns) or function.mentions("backward"))
+    is_at_work = function.mentions("backward") or suggests(function.name, Topic.EVALUATION)
+    return not (is_at_work or any(each.value for each in function.body.returns))
 
 
 def exports(function: Function) -> bool:

@@ -113,11 +113,19 @@ def loadings(module: Ref) -> Iterator[Ref]:
 
 
 def _held_weights(module: Ref) -> Weights:
-    found = [_made_with(each) for each in objects.prototypes(module)]
-    if Weights.UNKNOWN in found and Weights.TRAINABLE not in found and _is_used_as_model(module):
+    made = objects.prototypes(module)
+    found = [_made_with(each) for each in made]
+    is_open = Weights.UNKNOWN in found and Weights.TRAINABLE not in found
+    if is_open and (all(map(_is_loaded, made)) or _is_used_as_model(module)):
         return Weights.LIKELY
     highest = max(found, default=Weights.UNKNOWN)
     return min(highest, Weights.UNKNOWN) if Weights.NONE in found else highest
+
+
+def _is_loaded(source: Ref) -> bool:
+    """A Module that comes with trained weights has some, whatever its class."""
+    call = source.value
+    return isinstance(call, Call) and call.name == "from_pretrained"
 
 
 @fact(on_cycle=Weights.NONE)

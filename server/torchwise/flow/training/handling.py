@@ -115,9 +115,17 @@ def _same_object(use: Use) -> Iterator[Ref]:
     yield from (each for each in results if objects.unwrapped(each) == use.ref)
 
 
+def _is_for_framework(step: Value) -> bool:
+    """It returns from the optimizer hook, and the project has no trainer of its own that calls that."""
+    hook = step.function
+    if not (isinstance(step, Return) and hook.owner and hooks.is_hook(hook, OPTIMIZER_HOOK)):
+        return False
+    return not list(_outside_reads(hook.owner, OPTIMIZER_HOOK))
+
+
 def _is_ignored(escape: Value, passages: Sequence[Use]) -> bool:
     """The optimizer hook returns it in a dict, under a key that the framework does not read."""
-    if not (isinstance(escape, Return) and hooks.is_hook(escape.function, OPTIMIZER_HOOK)):
+    if not _is_for_framework(escape):
         return False
     keys = [use.wrapping[-1] if use.wrapping else None for use in passages if use.consumer is escape]
     return bool(keys) and all(isinstance(each, str) and each not in GETTERS.values() for each in keys)
@@ -126,7 +134,7 @@ def _is_ignored(escape: Value, passages: Sequence[Use]) -> bool:
 def _getters(made: Ref, escape: Value) -> Iterator[tuple[Ref, Wrapping] | None]:
     """Where the program gets back what a hook has returned to a framework that steps nothing itself."""
     owner = escape.function.owner
-    is_handed = isinstance(escape, Return) and hooks.is_manual(escape.function, OPTIMIZER_HOOK)
+    is_handed = _is_for_framework(escape) and hooks.is_manual(escape.function, OPTIMIZER_HOOK)
     if not (is_handed and owner) or _may_step_for(owner) or is_mentioned(SCHEDULER_LIST):
         yield None
         return

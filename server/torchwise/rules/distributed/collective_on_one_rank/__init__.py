@@ -8,7 +8,7 @@ from torchwise.flow.control import ranks
 from torchwise.flow.control.ranks import Side
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Branch, Call, Value
+from torchwise.flow.ir.values import Branch, Call, Defined, Value
 from torchwise.flow.resolve import roles
 from torchwise.flow.resolve.library_objects import member_name
 from torchwise.rules.distributed.collective_on_one_rank.collectives import Reach, may_lead_to_collective, reached
@@ -90,6 +90,13 @@ def _calls_under(branch: Branch) -> list[Call]:
     return list(filter(may_lead_to_collective, calls))
 
 
+def _deferred(branch: Branch) -> list[Call]:
+    """The calls in the functions that it defines, which a server or a thread may run."""
+    defined = (each.target for each in branch.contents() if isinstance(each, Defined))
+    functions = (inner for each in defined if isinstance(each, Function) for inner in each.with_nested())
+    return [call for each in functions for call in each.body.calls if may_lead_to_collective(call)]
+
+
 def _raises(node: cst.If) -> bool:
     suites = (each for each in (node.body, node.orelse and node.orelse.body) if each)
     lines = (each.body[-1] for each in suites)
@@ -104,7 +111,8 @@ def _is_matched(reach: Reach, scope: Branch | Function, side: Side) -> bool:
     function = scope if isinstance(scope, Function) else scope.function
     if isinstance(scope, Branch):
         twins = (each for each in scope.statement.values if isinstance(each, Branch) and each.test is scope.test)
-        if any(any(reached(_calls_under(each), other, is_certain=False)) for each in twins if each is not scope):
+        possible = (call for each in twins if each is not scope for call in (*_calls_under(each), *_deferred(each)))
+        if any(reached(possible, other, is_certain=False)):
             return True
     name = getattr(reach.collective.value, "name", "")
     roots = (root for word in (name, reach.site.name) for root in function.module.mentioning(word))

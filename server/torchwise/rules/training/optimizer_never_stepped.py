@@ -5,6 +5,7 @@ from itertools import islice
 
 from torchwise.fixes import training
 from torchwise.fixes.fix import unsafe
+from torchwise.flow.autograd import backward_passes
 from torchwise.flow.autograd.fate import fate
 from torchwise.flow.control import conditions, nesting
 from torchwise.flow.ir.inquiry import Ref
@@ -162,12 +163,18 @@ def _never_used(made: Ref, named: Value) -> Iterator[Finding]:
     for module in ownership.weights_of(made).holders:
         runs = (call for each in objects.objects(module) for call in activations.calls_of(each))
         backward = next((found for each in runs if (found := fate(each).backward)), None)
-        if backward and not _has_rival(made, module) and not _may_use_gradients([backward]):
+        if backward and not (_is_trial(backward) or _has_rival(made, module) or _may_use_gradients([backward])):
             yield Finding(
                 made,
                 f"{quote(named)} is never stepped, so the weights of {quote(module)} stay as they are",
                 related=[Related(backward, "No step applies these gradients")],
             )
+
+
+def _is_trial(backward: Ref) -> bool:
+    """Its loops never reach a second batch, as in a test of whether the model fits in memory."""
+    found = backward_passes.pass_at(backward) if nesting.loops_around(backward) else None
+    return found is not None and not any(backward_passes.repeating_loops(found))
 
 
 def _why_framework_is_idle(made: Ref) -> str:

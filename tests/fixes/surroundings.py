@@ -34,7 +34,8 @@ def surrounded(program, rows, random):
     around = random.choice(AROUND if "\n" in text else AROUND + ON_ONE_LINE)
     lines = around.format(text, _indented(text)).replace("\n", f"\n{margin}")
     whole = before + lines + after
-    return PRELUDE + random.choice(SCOPES).format(whole, _indented(whole), _indented(_indented(whole))) + "\n"
+    scopes = SCOPES[:-1] if "lambda" in program else SCOPES  # a closure cannot see a class body's names
+    return PRELUDE + random.choice(scopes).format(whole, _indented(whole), _indented(_indented(whole))) + "\n"
 
 
 AROUND = [

@@ -23,13 +23,17 @@ def described(value):
         return [value, str(value.dtype), value.device.type]
     if isinstance(value, list | tuple):
         return [described(each) for each in value]
-    return value if isinstance(value, int | float | str) else None
-same = [same, described(NOTES), sorted({each for each in NOTES if isinstance(each, str)})]
+    if isinstance(value, str):
+        return value.rpartition("/")[2]  # each run has a temporary folder of its own
+    return value if isinstance(value, int | float) else None
+same = [same, described(NOTES), sorted({described(each) for each in NOTES if isinstance(each, str)})]
 """
 _BROKEN_EDIT = ("NameError", "UnboundLocalError", "SyntaxError", "IndentationError")
 
 
-@pytest.mark.parametrize("section", [each for each in SECTIONS if "Trap" not in each.values[0].fields])
+@pytest.mark.parametrize(
+    "section", [each for each in SECTIONS if not {"Trap", "Needs CUDA"} & {*each.values[0].fields}]
+)
 def test_fixes_in_other_surroundings(section, runner):
     rows = _rows_at_stake(section)
     assert rows
@@ -46,7 +50,8 @@ def test_fixes_in_other_surroundings(section, runner):
             assert is_same(after.get("same"), before["same"]), _report(
                 "a safe fix changes results", program, safe, after
             )
-        if not before.get("error", "").startswith(_BROKEN_EDIT):
+        may_lose_a_name = "error" in before and "except Exception" in program  # by a fault that has no fix
+        if not (before.get("error", "").startswith(_BROKEN_EDIT) or may_lose_a_name):
             _check_unsafe(before, _run(runner, section, unsafe), program, unsafe)
 
 

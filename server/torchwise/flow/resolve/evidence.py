@@ -32,6 +32,7 @@ _TORCH_LIKE = {*(f"{name}()" for name in _SAME_KIND), "device", "requires_grad"}
 _ARRAY_METHODS = "item numpy mean sum reshape transpose squeeze flatten argmax max min abs view repeat size tolist"
 _ARRAY_LIKE = {*(f"{name}()" for name in _ARRAY_METHODS.split()), "shape", "ndim", "<arithmetic>", "<indices>"}
 _MODULE_ONLY = {"parameters()", "named_parameters()", "modules()", "named_modules()", "register_forward_hook()"}
+_MODE_ARGUMENTS = {"train": 1, "eval": 0}
 _MODULE_LIKE = {"<called>", "train()", "state_dict()", "load_state_dict()", "to()", "cuda()", "zero_grad()"}
 _TAKE_A_TENSOR = frozenset({"eq", "ne", "masked_fill", "masked_fill_", "masked_select", "mm", "bmm", "matmul", "mul"})
 _NUMERIC_OPERATORS = frozenset({"-", "/", "@", "**", "*", "+", "<", "<=", ">", ">=", "~", "&"})
@@ -155,6 +156,8 @@ def _signs(value: Value) -> Iterator[str]:
         return
     if isinstance(use, Attr):
         call = use.parent if isinstance(use.parent, Call) and use.parent.func is use else None
+        if call and len(call.arguments) > _MODE_ARGUMENTS.get(use.name, len(call.arguments)):
+            return  # a model of another sort, which is given its data
         yield f"{use.name}()" if call else use.name
         if call and use.name == "forward":
             yield "<called>"

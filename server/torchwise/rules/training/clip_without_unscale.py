@@ -113,9 +113,18 @@ def _fix(clip: Event, scaled: Event, following: list[Event]) -> Fix | None:
         is_level = not conditions.extra_guards(clip.at, later.at)
         moved = statements.move(later.at.value.statement, above=statement) if is_level else None
         return unsafe("move", "Unscale the gradients first", moved)
+    if _may_unscale_unseen(clip):
+        return None
     text = f"{operand_text(later.scaler.value)}.unscale_({later.subject.value.text})"
     return unsafe("insert", "Unscale the gradients first", statements.insert_above(statement, text))
 
 
 def _share_backward(step: Event, backward: Event) -> bool:
     return backward in Gradients().last(step.at, Action.BACKWARD, first_turn=True).events
+
+
+def _may_unscale_unseen(clip: Event) -> bool:
+    """A second `unscale_` would raise, and a closure or a callback may hold the first."""
+    root = clip.at.value.function.root
+    inner = (each for each in root.with_nested() if each is not clip.at.value.function)
+    return root.mentions("unscale_") and any(each.body.reads_of("unscale_") for each in inner)

@@ -118,7 +118,7 @@ def _needed_by(saver: Saver, change: Ref) -> tuple[Ref, Certainty] | None:
     node = (saver.node,)
     for found in backward_passes.passes_around(change):
         if timeline.runs_before(change, found.ref) and (way := backward_passes.reached(found).get(node)):
-            return found.ref, way
+            return None if conditions.is_failure_expected(found.ref) else (found.ref, way)
     function = change.value.function
     if not (function.name == "training_step" or roles.is_on_forward_path(function)) or _is_mode_tested(change.value):
         return None

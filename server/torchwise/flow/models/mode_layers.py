@@ -63,7 +63,9 @@ def possible_mode_layer(ref: Ref) -> ModeLayer | None:
 
 def _may_be_project_model(ref: Ref) -> bool:
     """The user chooses among the project's models, of which some have such layers. A loss is picked in the same way."""
-    return any(map(is_mentioned, spec.LAYER_WORDS)) and trainable.weights(ref) is not trainable.Weights.UNKNOWN
+    if not any(map(is_mentioned, spec.LAYER_WORDS)):
+        return False
+    return trainable.weights(ref) is not trainable.Weights.UNKNOWN or any(trainable.loadings(ref))
 
 
 def _picked_parts(instance: Ref) -> Iterator[Value]:

@@ -55,7 +55,8 @@ def _is_modules_forward(function: Function) -> bool:
 def _picks_function(ref: Ref, func: Value) -> bool:
     """`steps[name]`, or a variable that holds such an entry or a named function, where all are the project's."""
     given = [each.value for each in func.definitions if each] if isinstance(func, Name) else [func]
-    if not any(isinstance(each, Item | Choice) or _is_function_name(each) for each in given):
+    is_handed_in = ref.frame is not None and any(isinstance(each, Param) for each in given)
+    if not (is_handed_in or any(isinstance(each, Item | Choice) or _is_function_name(each) for each in given)):
         return False
     found = [each.value for each in sources.local_sources(ref.at(func))]
     return bool(found) and all(isinstance(each, Defined) and isinstance(each.target, Function) for each in found)

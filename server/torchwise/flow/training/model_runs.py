@@ -47,7 +47,10 @@ def runs(call: Ref) -> Iterator[Run]:
     # The object of a global depends on the caller.
     if any(possible_mode_layer(module) or _is_global(module.value) for _, module in passes(call)):
         for site in nesting.contexts(call):
-            yield from (Run(site, *each, layer) for each in passes(site) if (layer := possible_mode_layer(each.module)))
+            # A method may run one part in many places, as a decoder's does. All are in the same mode.
+            parts = {getattr(each.module.value, "path", None) or each.module: each for each in reversed(passes(site))}
+            found = (each for each in passes(site) if each in parts.values())
+            yield from (Run(site, *each, layer) for each in found if (layer := possible_mode_layer(each.module)))
 
 
 def is_outer_call(call: Value) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchwise.flow.control import nesting
 from torchwise.flow.control.object_state import Setting
+from torchwise.flow.ir.allowance import attempt
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
 from torchwise.flow.ir.values import Call
@@ -75,7 +76,7 @@ def missing_eval(call: Call) -> Iterator[Finding]:
             ),
             Related(run.layer.origin, f"It has {run.layer.what}"),
         ],
-        fixes=[repair.switch_to_eval(call, run)],
+        fixes=[attempt(lambda each: repair.switch_to_eval(call, each), run, None)],
         severity=Severity.HINT if oversight.is_asked_for(run, setting) or purpose.is_never_read(call) else None,
     )
 

@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from torchwise.fixes import fitting
 from torchwise.fixes.fix import Fix, unsafe
+from torchwise.flow.control.versions import is_version_guarded
 from torchwise.flow.ir.certainty import proven_if
 from torchwise.flow.ir.definitions import Function
-from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.source_files import Module
 from torchwise.flow.ir.values import Call, Statement, Value
 from torchwise.flow.resolve import roles
 from torchwise.flow.resolve.names import callee_name
-from torchwise.flow.tensors.python_types import proof
 from torchwise.flow.tensors.tracing.machine import Fault
 from torchwise.flow.tensors.tracing.runs import faults_in
 from torchwise.rules.rule import Finding, Related, quote
@@ -75,8 +74,10 @@ def traced_types(code: Code, flaw: Flaw, own: Callable[[Value], Iterable[Finding
         # A Sequential that is only tried out is judged where it is called.
         if callee_name(fault.sites[0]) == "torch.nn.Sequential":
             return False
+        last = fault.sites[-1]
+        is_sure = bool(last.function.module.mentioning("torch")) and not any(map(is_version_guarded, fault.sites))
         values = (each for site in fault.sites for each in site.statement.values)
-        return proof.must_run_as_written(Ref(fault.sites[-1])) and not any(list(own(each)) for each in values)
+        return is_sure and not any(list(own(each)) for each in values)
 
     return misfits(code, flaw, only=is_new)
 

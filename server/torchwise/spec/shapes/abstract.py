@@ -112,6 +112,11 @@ class Tensor:
         return None if self.is_open else len(self.shape)
 
     @property
+    def is_surely_tensor(self) -> bool:
+        """What only its methods showed to be a tensor has no dtype, and may be an array."""
+        return not self.is_array and self.dtype is not None
+
+    @property
     def text(self) -> str:
         sizes = ["…"] * self.is_open + [str(each) for each in self.shape]
         return f"({', '.join(sizes)}{',' * (self.rank == 1)})"

@@ -199,7 +199,15 @@ def permute(input: Any, *given: Any, dims: Any = None) -> Tensor:
     return x.arranged((whole.shape[at] for at in axes(whole, order)), is_open=False)
 
 
-@op("transpose swapaxes swapdims")
+@method("transpose")
+def _transpose_method(input: Any, *dims: Any, **named: Any) -> Tensor:
+    if tensor(input).is_surely_tensor and (len(dims) > 2 or any(isinstance(each, tuple | list) for each in dims)):
+        raise MisfitError(Flaw.CALL, "swaps just two dimensions of a tensor; use `permute`", input)
+    return transpose(input, *dims, **named)
+
+
+@declare("transpose", "torch")
+@op("swapaxes swapdims")
 def transpose(input: Any, dim0: Any, dim1: Any) -> Tensor:
     x = tensor(input)
     if x.is_open and not all(-len(x.shape) <= integer(each) < 0 for each in (dim0, dim1)):

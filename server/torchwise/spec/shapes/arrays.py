@@ -6,7 +6,7 @@ from typing import Any
 
 from torchwise.spec.shapes import arranging, elementwise, joining, products, reducing
 from torchwise.spec.shapes.abstract import Many, Record, Some, Tensor, Unknown
-from torchwise.spec.shapes.declaring import closed, declare, flag, size, sizes, tensor
+from torchwise.spec.shapes.declaring import broadcast, closed, declare, flag, size, sizes, tensor
 from torchwise.spec.shapes.factories import arange, from_data, highest, made
 from torchwise.spec.shapes.faults import UnsureError
 from torchwise.spec.shapes.indexing import subscript
@@ -90,6 +90,7 @@ _draw("rand randn")(lambda *shape: _drawn(shape or None, "float64"))
 _draw("random random_sample standard_normal")(lambda size=None, dtype=None: _drawn(size, chosen(dtype, "float64")))
 _draw("normal uniform")(_between)
 _draw("randint integers")(_integers)
+_draw("choice")(lambda a, size=None, *_, **__: _drawn(size, "int64") if isinstance(a, int | Formula) else Unknown())
 _draw("permutation")(lambda x: made((x,), "int64") if isinstance(x, int | Formula) else array(x))
 
 
@@ -140,6 +141,21 @@ for _names, _declaration in (_SHARED | {"copy": elementwise.itself, "tolist": re
     declare(_names, "ndarray")(_declaration)
 
 
+@declare("dot", "numpy", "ndarray")
+def _dot(a: Any, b: Any) -> Tensor:
+    """Beyond matrices it is no `matmul`."""
+    if not all(isinstance(each, Tensor) and each.rank in (1, 2) for each in (a, b)):
+        raise UnsureError
+    return products.matmul(array(a), array(b))
+
+
+@declare("where", "numpy")
+def _where(condition: Any, x: Any, y: Any) -> Tensor:
+    return broadcast(array(condition), x, y).typed(
+        array([x, y]).dtype if all(isinstance(each, int | float) for each in (x, y)) else None
+    )
+
+
 def _joining(declaration: Any) -> Any:
     def join(arrays: Any, *given: Any, **named: Any) -> Any:
         if isinstance(arrays, Many):
@@ -166,6 +182,12 @@ def _frame(*shape: Any) -> Record:
 def _read_table(*_: Any, **options: Any) -> Record:
     if not options.keys().isdisjoint(("chunksize", "iterator", "sheet_name", "squeeze")):
         raise UnsureError
+    return _frame(fresh("rows"), fresh())
+
+
+@declare("DataFrame", "pandas")
+def _table_of(*_: Any, **__: Any) -> Record:
+    """Columns may be added in place."""
     return _frame(fresh("rows"), fresh())
 
 

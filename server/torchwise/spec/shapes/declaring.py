@@ -98,6 +98,9 @@ def per_axis(given: Any, count: int) -> tuple[Size | None, ...]:
         raise MisfitError(
             Flaw.SHAPE, f"works along {count} of the dimensions, but one setting has {len(listed)} numbers"
         )
+    for each in listed:
+        if isinstance(each, float):
+            size(each)
     return tuple(each if isinstance(each, int | Formula) else None for each in listed) * (count // len(listed))
 
 

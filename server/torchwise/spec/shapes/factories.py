@@ -37,6 +37,13 @@ def _new_filled(input: Any, *shape: Any, size: Any = None, dtype: Any = None, **
     return made(shape or (size,), chosen(dtype, tensor(input).dtype))
 
 
+@method("new")
+def _new(input: Any, *shape: Any, **_: Any) -> Tensor:
+    """One argument may be data."""
+    dtype = tensor(input).dtype
+    return made(shape, dtype) if len(shape) > 1 else anything(dtype)
+
+
 @declare("full", "torch")
 def _full(size: Any, fill_value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
     result = made((size,), chosen(dtype, from_data(fill_value).dtype))
@@ -137,7 +144,14 @@ def _normal(mean: Any, std: Any = 1.0, size: Any = None, *, dtype: Any = None, *
     return tensor(x).typed(x.dtype)
 
 
-@declare("tensor as_tensor asarray from_numpy", "torch")
+@declare("from_numpy", "torch")
+def _from_numpy(ndarray: Any) -> Tensor:
+    if isinstance(ndarray, Tensor) and ndarray.is_surely_tensor:
+        raise MisfitError(Flaw.CALL, "needs a NumPy array, but gets a tensor", ndarray)
+    return _tensor(ndarray)
+
+
+@declare("tensor as_tensor asarray", "torch")
 def _tensor(data: Any, dtype: Any = None, *_: Any, **__: Any) -> Tensor:
     _need_block(data)
     found = from_data(data)

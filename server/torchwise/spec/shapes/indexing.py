@@ -92,12 +92,13 @@ def assign(x: Tensor, index: Any, value: Any) -> None:
 
 
 def _index(given: Any, x: Tensor) -> Any:
+    parts = (given.start, given.stop, given.step) if isinstance(given, slice) else (given,)
+    if not x.is_array and (inexact := [each for each in parts if isinstance(each, float)]):
+        raise MisfitError(Flaw.CALL, f"needs integer indices, but gets the float {inexact[0]}")
     if given is None or given is ... or isinstance(given, slice | Formula) or given is Some.NUMBER:
         return given
     if isinstance(given, int) and not isinstance(given, bool):
         return given
-    if isinstance(given, float) and not x.is_array:
-        raise MisfitError(Flaw.CALL, f"needs integer indices, but gets the float {given}")
     found = from_data(given)
     is_listed = isinstance(given, list | tuple | Many | range)
     if isinstance(given, Tensor) and is_float(found.dtype) and not x.is_array:
@@ -131,6 +132,14 @@ def _length(cut: slice, whole: Size) -> Size:
         return fresh()
     if (start, stop) == (-1, None) or (stop is not None and stop - (start or 0) == 1 and stop != 0):
         return 1
+    if (
+        isinstance(start, Formula)
+        and isinstance(stop, Formula)
+        and isinstance(width := stop - start, int)
+        and width > 1
+    ):
+        # A window that slides along is short only at the end.
+        return fresh(usual=width) if (usual(whole) or 0) >= width else fresh()
     is_trimmed = isinstance(start or 0, int) and isinstance(stop or 0, int) and (start or 0) >= 0 >= (stop or 0)
     return whole - (start or 0) + (stop or 0) if is_trimmed and stop != 0 else fresh()
 

@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torchwise.spec.shapes.abstract import Layer, Record, Tensor
-from torchwise.spec.shapes.declaring import closed, layer, need_float, need_rank, per_axis, size, tensor
+from torchwise.spec.shapes.declaring import (
+    LAYERS,
+    closed,
+    declare,
+    layer,
+    need_float,
+    need_rank,
+    per_axis,
+    size,
+    tensor,
+)
 from torchwise.spec.shapes.faults import Flaw, MisfitError, Setting, UnsureError
 from torchwise.spec.shapes.promotion import chosen, is_float
 from torchwise.spec.shapes.sizes import Size, fresh
@@ -185,3 +195,19 @@ def _to_image(mode: Any = None) -> Layer:
 @layer("ToDtype", "torchvision.transforms.v2")
 def _to_dtype(dtype: Any, scale: Any = False) -> Layer:
     return Layer(lambda input: input.typed(chosen(dtype, None)) if isinstance(input, Tensor) else input)
+
+
+def _as_function(transform: str) -> Any:
+    return lambda img, *given, **named: LAYERS[f"torchvision.transforms.{transform}"](*given, **named).run(img)
+
+
+for _name, _class in {
+    "to_tensor": "ToTensor",
+    "to_pil_image": "ToPILImage",
+    "resize": "Resize",
+    "center_crop": "CenterCrop",
+    "normalize": "Normalize",
+    "hflip": "RandomHorizontalFlip",
+    "vflip": "RandomVerticalFlip",
+}.items():
+    declare(_name, "torchvision.transforms.functional")(_as_function(_class))

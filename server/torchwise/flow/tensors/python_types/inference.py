@@ -124,6 +124,8 @@ def _arithmetic(ref: Ref, op: Op) -> Types:
 
 
 def _property(ref: Ref, read: Attr) -> Types:
+    if read.name == "saved_tensors" and read.function.name == "backward":
+        return (Typed(table.TUPLE, ref),)
     if read.name not in table.PROPERTY_NAMES:
         return None
     name = table.PROPERTIES.get(name_of(ref.at(read.base)), {}).get(read.name)

@@ -125,8 +125,9 @@ def _returned(ref: Ref, function: Function) -> Types:
     if not frames or any(each.function is not function for each in frames) or body.is_generator or function.is_async:
         return None
     if not any(step.value for step in body.returns):
+        is_final = function.name == "forward" or function.owner is None
         returns_at_all = body.exit.before and not classes.is_abstract(function)
-        return (Typed(table.NONE, Ref(body.entry)),) if returns_at_all and function.name == "forward" else None
+        return (Typed(table.NONE, Ref(body.entry)),) if returns_at_all and is_final else None
     return agreed(inference.types(each) for frame in frames for each in calls.returned(frame)) or None
 
 

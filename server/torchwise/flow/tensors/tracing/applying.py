@@ -8,7 +8,7 @@ from typing import Any
 
 from torchwise.flow.ir.inquiry import current
 from torchwise.flow.ir.values import Call, Item, Name, Op, Value
-from torchwise.flow.tensors.tracing import refusals
+from torchwise.flow.tensors.tracing import joining, refusals
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Library, Listing, Scope, Table
 from torchwise.flow.tensors.tracing.options import PARSER, Options
@@ -35,7 +35,7 @@ _TENSORS_ONLY = frozenset(
 UNFIT = (UnsureError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
 _SETTING_DEFAULTS = ("set_default_dtype", "set_default_tensor_type")
 _ALIKE_IN_NUMPY = frozenset(
-    {"reshape", "subscript", "transpose", "matmul", "add", "sub", "mul", "div", "imshow", "ToPILImage"}
+    {"reshape", "subscript", "transpose", "matmul", "add", "sub", "mul", "div", "imshow", "ToPILImage", "to_pil_image"}
 )
 _DEEPEST = 6
 
@@ -82,7 +82,8 @@ def method(m: Machine, scope: Scope, receiver: Any, name: str, given: Arguments,
             return receiver.member("shape", ".shape").member(dim, f"[{dim}]").size
         if name == "size" and not given.values:
             return receiver.member("shape", ".shape")
-        if name in MODULE_CONVERSIONS or (name not in _TENSORS_ONLY and not _is_flattening(name, given, scope)):
+        is_sized = name == "new" and len(given.args) > 1 and any(map(joining.is_integer, given.args))
+        if name in MODULE_CONVERSIONS or not (name in _TENSORS_ONLY or is_sized or _is_flattening(name, given, scope)):
             return Unknown(meaning=receiver.meaning if name in MODULE_CONVERSIONS else None)
     if isinstance(receiver, Tensor) and name.endswith("_") and f"Tensor.{name}" not in OPERATIONS:
         return _in_place(m, scope, receiver, name, given, site)

@@ -22,7 +22,7 @@ from torchwise.flow.tensors.tracing import (
     modules,
     statements,
 )
-from torchwise.flow.tensors.tracing.machine import Machine
+from torchwise.flow.tensors.tracing.machine import Doubt, Machine
 from torchwise.flow.tensors.tracing.objects import (
     Arguments,
     Bound,
@@ -85,7 +85,7 @@ def unseen(m: Machine, dotted: str, given: Arguments, site: Value) -> Unknown:
 def enter(m: Machine, closure: Closure, given: Arguments, site: Value | None) -> Any:
     function = closure.function
     body = function.body
-    is_followed = not (body.is_broken or function.is_async or (body.is_generator and site)) and (
+    is_followed = not (body.is_broken or function.is_async) and (
         site is None or all(map(_is_transparent, body.decorators))
     )
     is_affordable = m.has_time and allows(Budget.CALL_DEPTH, len(m.functions) // 2) and m.functions.count(function) < 4
@@ -106,11 +106,15 @@ def enter(m: Machine, closure: Closure, given: Arguments, site: Value | None) ->
     m.functions.append(function)
     m.sites += [site] if site else []
     try:
+        if body.is_generator:  # it is run to its end at once, although its caller may stop it anywhere
+            m.doubt(Doubt.TURNS)
         _run(m, scope)
     finally:
         m.functions.pop()
         del m.sites[len(m.sites) - bool(site) :], m.doubts[depth:]
         m.autocast = autocast
+    if body.is_generator:
+        return Many(joining.join_all(m, scope.yielded))
     return joining.join_all(m, [*scope.returned, *([None] if scope.is_live else [])])
 
 

@@ -28,8 +28,8 @@ from torchwise.spec.shapes.sizes import Formula, Role, Size, fresh, usual, with_
 from torchwise.spec.shapes.vision import DATA_SETS
 
 _DATA = "torch.utils.data."
-_TENSORS, _SUBSET = f"{_DATA}TensorDataset", f"{_DATA}Subset"
-MAKERS = frozenset({_TENSORS, _SUBSET, f"{_DATA}DataLoader", f"{_DATA}random_split", *DATA_SETS})
+_TENSORS, _SUBSET, _JOINED = f"{_DATA}TensorDataset", f"{_DATA}Subset", f"{_DATA}ConcatDataset"
+MAKERS = frozenset({_TENSORS, _SUBSET, _JOINED, f"{_DATA}DataLoader", f"{_DATA}random_split", *DATA_SETS})
 _LOADER_SETTINGS = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn")
 
 
@@ -58,6 +58,8 @@ def make(m: Machine, dotted: str, given: Arguments, site: Value) -> Any:
         m.put(made, "tensors", tuple(given.args))
         first = given.get(0)
         m.put(made, Key.LENGTH, first.shape[0] if isinstance(first, Tensor) and first.rank else fresh())
+    elif dotted == _JOINED:
+        m.put(made, "datasets", iterating.items_of(m, given.get(0, "datasets"), site))
     elif dotted in DATA_SETS:
         lengths, is_training = DATA_SETS[dotted].lengths, given.get(1, "train", True)
         m.put(made, Key.LENGTH, lengths[not is_training] if lengths and isinstance(is_training, bool) else fresh())
@@ -80,6 +82,8 @@ def _check_loader(m: Machine, settings: dict[str, Any], site: Value) -> None:
     if settings.get("shuffle") is True and any(_is_made(site, each) for each in ("sampler", "batch_sampler")):
         m.report(MisfitError(Flaw.CALL, "takes a sampler or `shuffle=True`, but not both"), site, None, None)
     dataset, size = settings.get("dataset"), settings.get("batch_size")
+    if isinstance(size, float):
+        m.report(MisfitError(Flaw.CALL, f"needs an integer batch size, but gets {size}"), site, None, None)
     items = m.get(dataset, Key.ITEMS) if isinstance(dataset, Listing) else dataset
     is_plain = settings.keys() <= {"dataset", "batch_size", "shuffle", "num_workers", "pin_memory"}
     is_one_batch = is_plain and isinstance(items, tuple) and isinstance(size, int) and len(items) <= size
@@ -117,6 +121,9 @@ def length(m: Machine, held: Any, site: Value) -> Size:
     if isinstance(held, Instance):
         own = held.cls and classes.method(classes.lineage(held.cls), "__len__")
         found = calling.enter(m, Closure(own), Arguments([held]), site) if own else m.get(held, Key.LENGTH)
+        if own and (type(found) is tuple or isinstance(found, float)):
+            text = f"needs an integer from `{held.name}.__len__`, but gets a {type(found).__name__}"
+            m.report(MisfitError(Flaw.CALL, text), site, None, None)
         if own or Key.ITEMS not in m.state(held):
             is_changed = held.base in DATA_SETS and not m.state(held).keys().isdisjoint(("data", "targets"))
             return found if joining.is_integer(found) and not is_changed else fresh()
@@ -147,6 +154,8 @@ def sample(m: Machine, dataset: Any, site: Value, index: Any = None) -> Any:
         return Unknown()
     if dataset.base == _SUBSET:
         return _without_labels(sample(m, m.get(dataset, "dataset"), site))
+    if dataset.base == _JOINED and isinstance(parts := m.get(dataset, "datasets"), tuple):
+        return joining.join_all(m, (_without_labels(sample(m, each, site)) for each in parts))
     if dataset.base == _TENSORS and isinstance(held := m.get(dataset, "tensors"), tuple):
         return tuple(_row(each) if isinstance(each, Tensor) and each.rank else Unknown() for each in held)
     return _picture(m, dataset, site, is_collated=index is None) if dataset.base in DATA_SETS else Unknown()
@@ -219,5 +228,7 @@ def _collated(m: Machine, one: Any, size: Size, site: Value, depth: int = 0) -> 
     if depth < 4 and isinstance(one, tuple | Listing) and isinstance(items := iterating.items_of(m, one, site), tuple):
         return m.listing([_collated(m, each, size, site, depth + 1) for each in items])
     if depth < 4 and isinstance(one, Table) and (entries := m.entries(one)) is not None:
-        return m.table({key: _collated(m, each, size, site, depth + 1) for key, each in entries.items()})
+        table = m.table({key: _collated(m, each, size, site, depth + 1) for key, each in entries.items()})
+        table.is_batch = True
+        return table
     return Unknown()

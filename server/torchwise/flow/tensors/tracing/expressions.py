@@ -165,6 +165,10 @@ def _opaque(m: Machine, scope: Scope, value: Opaque) -> Any:
     node, parts = value.node, [evaluate(m, scope, each) for each in value.parts]
     if isinstance(node, cst.Slice):
         return slice(*(parts.pop(0) if each else None for each in (node.lower, node.upper, node.step)))
+    if isinstance(node, cst.Yield):
+        given = next((each.value for each in value.function.body.returns if each.node is node), None)
+        items, rest = _spread(m, scope, [given]) if given else ([None], [])
+        scope.yielded += [*items, *rest]
     if not isinstance(node, cst.FormattedString):
         return Some.TEXT if isinstance(node, cst.ConcatenatedString) else Unknown()
     fields = [each for each in node.parts if isinstance(each, cst.FormattedStringExpression)]

@@ -118,7 +118,8 @@ def _holder(m: Machine, first: Any, second: Any, depth: int) -> Any:
         lengths = {each.length if isinstance(each, Many) else len(each) for each in (first, second)}
         return Many(reduce(lambda a, b: join(m, a, b, depth), items), lengths.pop() if len(lengths) == 1 else None)
     if isinstance(first, Listing) and isinstance(second, Listing):
-        return m.listing(join(m, m.get(first, Key.ITEMS), m.get(second, Key.ITEMS), depth))
+        joined = join(m, m.get(first, Key.ITEMS), m.get(second, Key.ITEMS), depth)
+        return m.listing(Many(joined) if isinstance(joined, Unknown) else joined)
     if isinstance(first, Table) and isinstance(second, Table):
         ours, theirs = m.state(first), m.state(second)
         common = {key: join(m, held, theirs[key], depth) for key, held in ours.items() if key in theirs}

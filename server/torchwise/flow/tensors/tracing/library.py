@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchwise.flow.ir.values import Value
-from torchwise.flow.tensors.tracing import applying, calling, data, modules, options, python, refusals, statements
+from torchwise.flow.ir.values import Call, Name, Value
+from torchwise.flow.tensors.tracing import (
+    applying,
+    calling,
+    data,
+    expressions,
+    modules,
+    options,
+    python,
+    refusals,
+    statements,
+    summaries,
+)
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Scope
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, canonical
@@ -13,6 +24,7 @@ from torchwise.spec.pytorch.modules import REPARAMETRISERS
 from torchwise.spec.pytorch.python_types import TRACERS
 from torchwise.spec.shapes.abstract import Dtype, Record, Tensor, Unknown
 from torchwise.spec.shapes.catalogue import OPERATIONS
+from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.promotion import FLOATING
 from torchwise.spec.tables.operations import OPERATIONS as KNOWN_OPERATIONS
 
@@ -33,6 +45,10 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
         return data.make(m, dotted, given, site)
     if dotted == f"{_EMBEDDING}.from_pretrained" and isinstance(first, Tensor) and first.rank == 2:
         return modules.construct(m, _EMBEDDING, Arguments(list(first.shape), {"dtype": first.dtype or Unknown()}), site)
+    if dotted == "torchvision.transforms.Lambda" and len(given.args) == 1:
+        return first
+    if dotted.startswith("torch.optim.") and isinstance(site, Call):
+        _check_parameters(m, scope, site)
     if dotted == options.PARSER:
         return Record(options.PARSER, site.function)
     if dotted.endswith(".autocast"):
@@ -55,6 +71,15 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
     if dotted in KNOWN_OPERATIONS:
         return applying.operation(m, dotted, given, site)
     return calling.unseen(m, dotted, given, site)
+
+
+def _check_parameters(m: Machine, scope: Scope, optimizer: Call) -> None:
+    given = optimizer.argument(0, "params")
+    owner = given.receiver if isinstance(given, Call) and given.name == "parameters" else None
+    model = expressions.look_up(m, scope, owner) if isinstance(owner, Name) else None
+    if isinstance(model, Instance) and summaries.has_no_parameters(m, model):
+        text = f"gets no parameters: `{model.name}` keeps no layer with weights and no `nn.Parameter` as an attribute"
+        m.report(MisfitError(Flaw.CALL, text), optimizer, None, None)
 
 
 def _examples(dotted: str, given: Arguments, site: Value) -> list[Tensor]:

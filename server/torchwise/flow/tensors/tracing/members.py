@@ -56,6 +56,7 @@ def attribute(m: Machine, base: Any, name: str, site: Value) -> Any:
     if isinstance(base, Library):
         return library_value(f"{base.dotted}.{name}")
     if isinstance(base, Instance):
+        refusals.check_layer_attribute(m, base, name, site)
         stored = data.stored(m, base, name, site) if base.base in DATA_SETS else None
         return stored or instances.attribute(m, base, name, site)
     if isinstance(base, Unknown):
@@ -89,6 +90,8 @@ def item(m: Machine, base: Any, index: Any, site: Value) -> Any:
         return applying.declared(m, "subscript", arrays.record_item, Arguments([base, index]), site)
     if isinstance(base, Table) or (isinstance(base, Instance) and base.base in modules.DICTS):
         found = m.get(base, index, _MISSING) if isinstance(index, str | int) else _MISSING
+        if found is _MISSING and isinstance(base, Table) and base.is_batch and isinstance(index, str | int):
+            _report_key(m, base, site)
         if found is not _MISSING or isinstance(index, str | int):
             return Unknown() if found is _MISSING else found
         return joining.join_all(m, (m.entries(base) or {}).values())
@@ -104,9 +107,19 @@ def item(m: Machine, base: Any, index: Any, site: Value) -> Any:
     return m.listing(found) if isinstance(base, Listing) else modules.like_container(m, base, found, site)
 
 
+def _report_key(m: Machine, batch: Table, site: Value) -> None:
+    if keys := m.entries(batch):
+        text = f"has no entry in a batch with the keys {', '.join(map(repr, keys))}"
+        m.report(MisfitError(Flaw.CALL, text), site, None, None)
+
+
 def _check_position(m: Machine, base: Any, index: Any, site: Value) -> None:
     if isinstance(index, Tensor):
         scalars.as_index(m, index, site)
+    elif isinstance(index, str) and isinstance(base, Listing | tuple):
+        items = iterating.items_of(m, base, site)
+        if isinstance(items, tuple) and any(isinstance(each, Tensor) for each in items):
+            m.report(MisfitError(Flaw.CALL, f"looks a name up in {refusals.foreign(base)}"), site, None, None)
     elif isinstance(base, tuple) and isinstance(index, int) and not -len(base) <= index < len(base):
         is_shape = isinstance(site, Item) and iterating.measured_by(site.base) and all(map(joining.is_integer, base))
         if is_shape and m.home.mentioning("torch"):
@@ -134,6 +147,8 @@ def store(m: Machine, scope: Scope, step: Store, value: Any) -> None:
         if target.name == "data" and not (isinstance(value, Tensor) and joining.covers(m, base, value)):
             _replace_data(m, scope, target, base)
     else:
+        if isinstance(base, Instance) and base.is_module:
+            refusals.check_parameter(m, base, target.name, value, step)
         set_attribute(m, base, target.name, value)
     m.see(target, value)
 

@@ -10,7 +10,7 @@ from typing import Any
 from torchwise.flow.ir.values import Value
 from torchwise.flow.tensors.tracing import applying, builtin_methods, calling, instances, iterating, joining, refusals
 from torchwise.flow.tensors.tracing.machine import Machine
-from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Mutable, Scope, Table
+from torchwise.flow.tensors.tracing.objects import Arguments, Bound, Closure, Instance, Key, Mutable, Scope, Table
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.shapes.abstract import Layer, Many, Tensor, Unknown
 from torchwise.spec.shapes.catalogue import EXPOSED_SETTINGS, LAYERS
@@ -93,6 +93,8 @@ def method(m: Machine, scope: Scope, module: Instance, name: str, given: Argumen
         return forward(m, scope, module, given, site)
     if name in RETURN_THEIR_MODULE and module.is_module:
         _convert_by(m, module, name, given)
+        if name == "apply" and isinstance(first, Closure | Bound) and not module.is_supposed:
+            _apply(m, scope, module, first, site)
         return module
     if name in _REGISTERING:
         return _register(m, module, name, given.get(0, "name"), given.values[1] if len(given.values) > 1 else Unknown())
@@ -180,6 +182,13 @@ def convert(m: Machine, module: Instance, dtype: str) -> None:
                 m.put(part, key, _weight(held.shape, dtype, held.origin, is_open=held.is_open))
 
 
+def _apply(m: Machine, scope: Scope, module: Instance, function: Closure | Bound, site: Value) -> None:
+    """One part of each kind shows whether an initialiser can take them all."""
+    kinds = {(each.base, each.cls, m.state(each).get("bias", each) is None): each for each in parts(m, module)}
+    for part in kinds.values():
+        calling.call(m, scope, function, Arguments([part]), site)
+
+
 def _convert_by(m: Machine, module: Instance, name: str, given: Arguments) -> None:
     if name in ("to", "type"):
         found = chosen(applying.plain(m, given.get(0 if name == "type" else None, "dtype")), "")
@@ -217,6 +226,8 @@ def _build_layer(m: Machine, module: Instance, given: Arguments, site: Value) ->
     m.put(module, Key.DTYPE, dtype := _default_dtype(m, given))
     for name, shape in layer.weights.items():
         m.put(module, name, _weight(shape, dtype, site))
+    if "bias" not in layer.weights and module.base.startswith(("torch.nn.Conv", "torch.nn.Linear")):
+        m.put(module, "bias", None)
     for name, held in (dict(zip(_parameter_names(declaration), given.args, strict=False)) | given.kwargs).items():
         if name in EXPOSED_SETTINGS:
             m.put(module, name, held)

@@ -43,7 +43,8 @@ class Listing(Mutable):
 
 
 class Table(Mutable):
-    pass
+    #: A loader has collated it, so it has just the keys of a sample.
+    is_batch = False
 
 
 class Instance(Mutable):
@@ -86,6 +87,7 @@ class Scope:
     names: dict[str, Any] = field(default_factory=dict)
     is_live: bool = True
     returned: list[Any] = field(default_factory=list)
+    yielded: list[Any] = field(default_factory=list)
     #: For each open loop, the names at each `break` and at each `continue`.
     jumps: list[tuple[list[dict[str, Any]], list[dict[str, Any]]]] = field(default_factory=list)
     receiver: Any = None

@@ -24,6 +24,7 @@ from torchwise.flow.tensors.tracing.objects import (
     Table,
 )
 from torchwise.spec.shapes.abstract import Dtype, Many, Meaning, Ranked, Some, Tensor, Unknown
+from torchwise.spec.shapes.catalogue import LAYERS
 from torchwise.spec.shapes.elementwise import need_in_place
 from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.losses import need_pairs
@@ -137,12 +138,8 @@ def _on_tensors(m: Machine, op: Op, first: Any, second: Any) -> Any:
     if not all(isinstance(each, Tensor | Unknown | bool) or is_number(each) for each in (first, second)):
         _check_sequence(m, op, first, second)
         return Unknown()
-    if op.operator == "-" and isinstance(first, Tensor) and isinstance(second, Tensor) and _is_error_term(op):
-        try:
-            if not (first.is_array or second.is_array):
-                need_pairs(first, second)
-        except MisfitError as misfit:
-            m.report(misfit, op, None, op.operands[misfit.culprit is second])
+    if op.operator == "-" and _is_error_term(op):
+        _check_pairs(m, op, first, second)
     result = applying.operation(m, f"torch.{_ARITHMETIC[op.operator][1]}", Arguments([first, second]), op)
     if not isinstance(result, Tensor):
         return result
@@ -158,9 +155,26 @@ def _on_tensors(m: Machine, op: Op, first: Any, second: Any) -> Any:
     return result
 
 
+def _check_pairs(m: Machine, op: Op, first: Any, second: Any) -> None:
+    try:
+        if all(isinstance(each, Tensor) and not each.is_array for each in (first, second)):
+            need_pairs(first, second)
+    except MisfitError as misfit:
+        m.report(misfit, op, None, op.operands[misfit.culprit is second])
+
+
+def _is_winner(x: Any) -> bool:
+    """A column of predicted classes. Other columns are compared with a row on purpose, for a mask of pairs."""
+    return isinstance(x, Tensor) and x.rank == 2 and getattr(x.origin, "name", "") in ("topk", "max", "argmax")
+
+
 def _check_sequence(m: Machine, op: Op, first: Any, second: Any) -> None:
     """A list may be extended by a tensor, and repeated as often as one integer says."""
     x, other = (first, second) if isinstance(first, Tensor) else (second, first)
+    if isinstance(other, Instance) and other.is_module and other.base in LAYERS and not other.cls:
+        m.report(
+            MisfitError(Flaw.CALL, f"computes with a {other.name}, which is a layer and no tensor"), op, None, None
+        )
     if x.is_array or not isinstance(other, Listing | tuple) or (op.in_place and other is first):
         return
     if op.operator == "*":
@@ -218,6 +232,8 @@ def _comparison(m: Machine, op: Op, first: Any, second: Any) -> Any:
             return Unknown()
         if isinstance(result := applying.operation(m, "torch.eq", Arguments([first, second]), op), Tensor):
             result.meaning = meaning
+        if symbol == "==" and any(map(_is_winner, (first, second))):
+            _check_pairs(m, op, first, second)
         return result
     if is_integer(first) and is_integer(second) and isinstance(gap := first - second, int):
         return _COMPARISONS[symbol](gap, 0)

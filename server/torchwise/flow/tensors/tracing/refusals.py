@@ -7,16 +7,19 @@ from collections import OrderedDict
 from functools import cache
 from typing import Any
 
-from torchwise.flow.ir.values import Value
+from torchwise.flow.ir.values import Attr, Call, Op, Store, Value
+from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Listing, Loader, Table
-from torchwise.spec.pytorch.python_types import ARRAY, TENSOR
+from torchwise.spec.pytorch.python_types import ARRAY, OTHER_NAMES, TENSOR
 from torchwise.spec.shapes.abstract import Many, Ranked, Record, Tensor
 from torchwise.spec.shapes.arrays import FRAME
-from torchwise.spec.shapes.catalogue import OPERATIONS
+from torchwise.spec.shapes.catalogue import LAYERS, OPERATIONS
 from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.sequences import PACKED
+from torchwise.spec.shapes.sizes import Formula
 from torchwise.spec.shapes.vision import IMAGE
+from torchwise.spec.tables.operations import OPERATIONS as KNOWN_OPERATIONS
 from torchwise.spec.tables.signatures import members
 
 _RECORDS = {FRAME: "a pandas table", IMAGE: "a PIL image", PACKED: "a packed sequence"}
@@ -25,6 +28,9 @@ _JOINING = ("torch.cat", "torch.concat", "torch.stack")
 _WRAPPING = ("torch.autograd.Variable", "torch.nn.Parameter")
 #: A `torch.Size` and the results of `max` are tuples too.
 _OF_TUPLES = frozenset({*dir(tuple), "numel", "values", "indices"})
+_OF_SOME_LAYERS = frozenset({"weight", "bias", "in_features", "out_features", "in_channels", "out_channels"})
+#: In a file with one of these, what was a Parameter may be none any more.
+_UNREGISTERING = ("_parameters", "delattr", "weight_norm", "spectral_norm", "Buffer", "prune")
 _NOT_OF_PACKED = frozenset({"size", "shape", "view", "reshape", "contiguous", "permute", "transpose", "squeeze"})
 
 
@@ -40,10 +46,12 @@ def foreign(value: Any) -> str | None:
     )
 
 
-def is_refused(m: Machine, values: list[Any], site: Value, layer: Instance | None = None) -> bool:
+def is_refused(
+    m: Machine, values: list[Any], site: Value, layer: Instance | None = None, *, takes_no_number: bool = False
+) -> bool:
     """Reports the first that is no tensor."""
     for each in values:
-        if what := foreign(each):
+        if what := foreign(each) or (takes_no_number and isinstance(each, int | float | Formula) and "a number"):
             culprit = each if isinstance(each, Tensor) else None
             m.report(MisfitError(Flaw.CALL, f"needs a tensor, but gets {what}", culprit), site, layer, None)
             return True
@@ -55,7 +63,9 @@ def by_layer(m: Machine, layer: Instance, given: Arguments, site: Value) -> bool
     if not name.startswith(("torch.nn.", "torchvision.models.")) or name.endswith("Identity"):
         return False
     inputs = given.args[: 2 if name.endswith("Loss") else 1]
-    return is_refused(m, [each for each in inputs if not (name in _RECURRENT and _is_packed(each))], site, layer)
+    return is_refused(
+        m, [each for each in inputs if not (name in _RECURRENT and _is_packed(each))], site, layer, takes_no_number=True
+    )
 
 
 def by_function(m: Machine, dotted: str, given: Arguments, site: Value) -> bool:
@@ -65,11 +75,26 @@ def by_function(m: Machine, dotted: str, given: Arguments, site: Value) -> bool:
         return is_refused(
             m, [items.item] if isinstance(items, Many) else list(items) if isinstance(items, tuple) else [], site
         )
-    return is_refused(m, given.args[: _tensors_taken(dotted)], site)
+    count = _tensors_taken(dotted)
+    return is_refused(m, given.args[:count], site, takes_no_number=count == 2)
 
 
 def check_attribute(m: Machine, owner: Any, name: str, site: Value) -> None:
     """Only a tensor's own names are judged."""
+    if isinstance(owner, Tensor) and (meant := OTHER_NAMES.get((TENSOR, name))) and owner.is_surely_tensor:
+        m.report(
+            MisfitError(Flaw.ATTRIBUTE, f"fails, since a tensor has no `{name}`; use `{meant}`", owner),
+            site,
+            None,
+            None,
+        )
+    if (
+        owner is None
+        and isinstance(site, Attr)
+        and getattr(site.base, "name", "") == "bias"
+        and isinstance(site.base, Attr)
+    ):
+        m.report(MisfitError(Flaw.ATTRIBUTE, "fails on a layer that has no bias"), site, None, None)
     what = foreign(owner)
     if what is None or name.startswith("_") or name not in members(TENSOR):
         return
@@ -84,6 +109,33 @@ def check_attribute(m: Machine, owner: Any, name: str, site: Value) -> None:
     if is_missing:
         text = f"fails, since {what} has no `{name}`"
         m.report(MisfitError(Flaw.ATTRIBUTE, text, owner if isinstance(owner, Tensor) else None), site, None, None)
+
+
+def check_layer_attribute(m: Machine, layer: Instance, name: str, site: Value) -> None:
+    if name not in _OF_SOME_LAYERS or layer.cls or not layer.base.startswith("torch.nn."):
+        return
+    state = m.state(layer)
+    is_known = layer.base in LAYERS or Key.NAMES in state
+    if (
+        is_known
+        and name not in state
+        and Key.OPEN not in state
+        and members(layer.base)
+        and name not in members(layer.base)
+    ):
+        m.report(MisfitError(Flaw.ATTRIBUTE, f"fails, since a {layer.name} has no `{name}`"), site, layer, None)
+
+
+def check_parameter(m: Machine, module: Instance, name: str, value: Any, step: Store) -> None:
+    """Only what is surely new counts, since a cast or a move may hand the Parameter itself back."""
+    old, made = m.state(module).get(name), step.value
+    if not (isinstance(old, Tensor) and old.is_registered and isinstance(value, Tensor)) or name in module.optional:
+        return
+    row = KNOWN_OPERATIONS.get(callee_name(made)) if isinstance(made, Call) else None
+    is_new = (isinstance(made, Op) and not made.in_place) or (row and row.is_factory and row.name != "as_tensor")
+    is_buffer = any(isinstance(key, tuple) and name in key for key in m.state(module))
+    if is_new and not is_buffer and not any(map(step.function.module.mentioning, _UNREGISTERING)):
+        m.report(MisfitError(Flaw.CALL, "is a parameter, and takes no plain tensor"), step.target, None, None)
 
 
 def _is_packed(value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from torchwise.flow.resolve import classes
 from torchwise.flow.tensors.tracing import instances, modules
 from torchwise.flow.tensors.tracing.machine import AFTER_ALL, Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Scope
@@ -49,3 +50,18 @@ def parameter_count(m: Machine, module: Instance) -> int | None:
     counts = [None if x.is_open else product(x.shape) for x in weights.values()]
     known = [each for each in counts if isinstance(each, int)]
     return sum(known) if len(known) == len(counts) else None
+
+
+def has_no_parameters(m: Machine, module: Instance) -> bool:
+    """Its own constructor has run, and left nothing that is or may hold a parameter."""
+    if not (module.is_module and module.cls and module.base == "torch.nn.Module") or module.is_supposed:
+        return False
+    state, lineage = m.state(module), classes.lineage(module.cls)
+    is_plain = all(each is None or isinstance(each, int | float | str | Tensor | Instance) for each in state.values())
+    has_own = classes.method(lineage, "__init__") and not classes.method(lineage, "parameters")
+    return (
+        bool(is_plain and has_own)
+        and Key.OPEN not in state
+        and not module.unseen.members.keys() - {"parameters"}
+        and parameter_count(m, module) == 0
+    )

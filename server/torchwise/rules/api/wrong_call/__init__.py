@@ -30,6 +30,7 @@ def wrong_call(subject: Call | Item | Part | Collection | Store | Function | Sta
     - a list or a function in `nn.Sequential`, a model given to an optimizer, and transforms in an impossible order;
     - `x.shape()`, `loader[0]`, `next(loader)`, `x[::-1]`, and a criterion that is overwritten by its result;
     - a tensor as a dict's key, in `np.mean`, or assigned to a layer's `weight`;
+    - `requires_grad` assigned on a tensor that is no leaf, and an optimizer for a model with no parameters;
     - a setting that is refused, such as a dropout rate of 20, a float size, or a sampler beside `shuffle=True`.
 
     Signatures come from torch itself. A form that an older release accepted is left to `removed-api`.
@@ -73,7 +74,7 @@ def _by_types(value: Value) -> Iterator[Finding]:
         yield from operations.tensor_keys(value)
         return
     elif isinstance(value, Store):
-        found = operations.parameter_fault(value)
+        found = operations.parameter_fault(value) or operations.flag_fault(value)
     elif isinstance(value, Item):
         found = operations.index_fault(value)
     else:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
-from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.autograd import graph
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Collection, Const, Definition, Item, Name, Op, Part, Store, Value
@@ -78,6 +79,27 @@ def parameter_fault(store: Store) -> Finding | None:
     if not (proof.is_proven(target.base) and proof.is_proven(value)) or store.function.module.mentioning("delattr"):
         return None
     return Finding(value, f"{quote(target)} is a parameter, and takes no plain tensor; wrap it in `nn.Parameter`")
+
+
+def flag_fault(store: Store) -> Finding | None:
+    """Only a leaf lets its `requires_grad` be assigned. If a caller turns autograd off, all are leaves."""
+    target = store.target
+    if not (isinstance(target, Attr) and target.name == "requires_grad" and isinstance(target.base, Name | Item)):
+        return None
+    made = [each.value for each in sources.local_sources(target.base)]
+    if not (made and all(map(_is_computed, made))):
+        return None
+    if not (all(map(graph.is_attached, made)) and graph.is_attached(target.base) and graph.is_proven(Ref(target.base))):
+        return None
+    message = f"{quote(target.base)} is computed from a tensor that requires gradients, and only a leaf takes this flag"
+    return Finding(target, f"{message}; use `detach()`", certainty=Certainty.PRESUMED)
+
+
+def _is_computed(value: Value) -> bool:
+    """Other operations, such as `to`, may hand the leaf itself back."""
+    if isinstance(value, Item):
+        return inference.name_of(value.base) == table.TENSOR
+    return (isinstance(value, Op) and not value.in_place) or (isinstance(value, Call) and bool(targets.called(value)))
 
 
 def _is_factory(name: str) -> bool:

@@ -6,11 +6,12 @@ from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call
 from torchwise.flow.resolve import attributes, classes
-from torchwise.flow.tensors.python_types import members, proof, targets
-from torchwise.rules.modules.broken_protocol import datasets, special_methods
+from torchwise.flow.tensors.python_types import inference, members, proof, targets
+from torchwise.rules.modules.broken_protocol import autograd_functions, datasets, special_methods
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.wording import described, origin_of
 from torchwise.spec.pytorch import python_types as table
+from torchwise.spec.tables.signatures import Misfit
 
 
 @rule(Severity.ERROR, fixes=["respell"])
@@ -24,6 +25,9 @@ def broken_protocol(subject: Class | Call) -> Iterator[Finding]:
 
     A DataLoader needs `__getitem__` and, without a sampler, `__len__`. Its default collation stacks tensors, arrays and
     numbers, and raises on a PIL image, None or an object of your own, as when a dataset gets no `transform`.
+
+    An autograd Function is run by `apply`, and its `backward` returns a gradient or None for each input. A Module's
+    `eval()` calls its `train`, so a training loop cannot have that name.
 
     ## Example
     ```python
@@ -47,8 +51,31 @@ def broken_protocol(subject: Class | Call) -> Iterator[Finding]:
     """
     if isinstance(subject, Class):
         yield from special_methods.misplaced(subject)
-    elif (found := _without_forward(subject) or datasets.fault(subject)) and proof.must_run_as_written(Ref(subject)):
+        yield from autograd_functions.too_few_gradients(subject)
+        return
+    found = (
+        _without_forward(subject)
+        or datasets.fault(subject)
+        or _without_switch(subject)
+        or autograd_functions.called_as_instance(subject)
+    )
+    if found and proof.must_run_as_written(Ref(subject)):
         yield found
+
+
+def _without_switch(call: Call) -> Finding | None:
+    """`eval()` runs `self.train(False)`."""
+    owner = inference.type_of(call.receiver) if call.name == "eval" and call.receiver else None
+    cls = owner.cls if owner and owner.name == table.INSTANCE else None
+    if not (cls and call.receiver and targets.base_of(cls) == table.MODULE and targets.inherits(cls, "eval")):
+        return None
+    own = targets.method_of(cls, "train", targets.Role.METHOD)
+    if not (
+        own and own.function and isinstance(own.signatures[0].bind(1, ()), Misfit) and proof.is_proven(call.receiver)
+    ):
+        return None
+    message = f"{quote(call)} runs `train(False)`, but `{cls.name}` has a `train` of its own with other parameters"
+    return Finding(call, message, [Related(own.function, "It is defined here", is_witness=False)])
 
 
 def _without_forward(call: Call) -> Finding | None:

@@ -10,6 +10,7 @@ from torchwise.flow.resolve.library_objects import declared_base
 from torchwise.rules.rule import Finding, Severity, rule
 from torchwise.spec.libraries import lightning
 from torchwise.spec.releases.library_changes import (
+    COSMETIC_HOOKS,
     EPOCH_END_ARGUMENTS,
     EPOCH_END_HOOKS,
     OPTIMIZER_INDEX,
@@ -33,7 +34,8 @@ def removed_hook(method: Function) -> Iterator[Finding]:
     `training_step` that takes `optimizer_idx` is refused too: several optimizers now need manual optimization.
 
     The version is the installed one, unless the project's pins rule that out. A hook that raises is an error if the
-    version is known. Otherwise the newest is assumed, and it is a warning.
+    version is known. Otherwise the newest is assumed, and it is a warning. A hook that only served the progress bar
+    is a hint.
 
     ## Example
     ```python
@@ -77,9 +79,8 @@ def removed_hook(method: Function) -> Iterator[Finding]:
         raises = True
     else:
         return
-    yield Finding(
-        method, message, severity=Severity.ERROR if raises and is_known else None, certainty=proven_if(is_known)
-    )
+    level = Severity.HINT if method.name in COSMETIC_HOOKS else Severity.ERROR if raises and is_known else None
+    yield Finding(method, message, severity=level, certainty=proven_if(is_known))
 
 
 def _base(method: Function, owner: Class) -> str:

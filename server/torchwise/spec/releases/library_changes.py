@@ -91,6 +91,8 @@ _HOOK_SUCCESSORS = {
     "on_hpc_save": "on_save_checkpoint",
     "on_hpc_load": "on_load_checkpoint",
 }
+#: Without these, only the progress bar looks different.
+COSMETIC_HOOKS = frozenset({"get_progress_bar_dict"})
 #: From this release on, Lightning refuses a training hook that takes this parameter.
 OPTIMIZER_INDEX_DROPPED: Version = (2, 0)
 OPTIMIZER_INDEX = "optimizer_idx"

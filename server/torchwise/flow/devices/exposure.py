@@ -35,11 +35,11 @@ def exposed(found: Devices) -> Device | None:
     reached = [each for each in passed if each.where is Where.NAMED or _is_module_bound(each)]
     if not reached and all(each.gpu is not Gpu.NO for each in passed):
         reached = [each for each in found if _is_generic_helper(each)]
-        reached += (each for device in found for each in _chosen_by_constructor(device) if not has_cpu(passed))
+        reached += (each for device in found for each in chosen_by_constructor(device) if not has_cpu(passed))
     return max(reached, key=lambda each: each.gpu, default=None)
 
 
-def _chosen_by_constructor(device: Device) -> Devices:
+def chosen_by_constructor(device: Device) -> Devices:
     """For the device of `self`: the GPU to which its class moves each new instance."""
     subject = device.subject.value if device.subject and device.where is Where.FOLLOWS else None
     cls = roles.module_class(subject.function) if isinstance(subject, Param) and subject.is_receiver else None

@@ -93,7 +93,8 @@ def _device(tensor: Ref) -> Device | None:
     if device and device.certainty < Certainty.PROVEN and not _is_traced(tensor):
         return None
     if device and device.subject and device.where is Where.FOLLOWS:
-        return device if _expects_gpu(device.subject.value) else None
+        is_meant = _expects_gpu(device.subject.value) or any(map(exposure.chosen_by_constructor, found))
+        return device if is_meant else None
     return device
 
 

@@ -14,6 +14,7 @@ from torchwise.flow.resolve.containers import is_slice, takes_only_numbers
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.resolve.uses import Use
 from torchwise.spec.kinds import Kind
+from torchwise.spec.names import LAYER_TENSORS
 from torchwise.spec.pytorch import autograd as spec
 from torchwise.spec.tables.operations import TENSOR_METHODS, Result
 
@@ -53,7 +54,9 @@ def fate(ref: Ref) -> Fate:
     """Follows this one expression. For all the reads of a variable, ask about the value that is assigned to it."""
     found = Fate()
     followed = uses.follow(ref, lambda use: _results(use, found), until=lambda: found.backward is not None)
-    found.uses, found.escapes = followed.uses, followed.escapes
+    found.uses = followed.uses
+    for each in followed.escapes:
+        (found.cuts if _fills_data(each.value) else found.escapes).append(each)
     found.stores = [use.ref.at(use.consumer) for use in followed.passages if _is_attribute_store(use.consumer)]
     found.kept = [use.ref.at(use.consumer) for use in (*followed.passages, *followed.uses) if _collects(use)]
     found.backward = found.backward or next((each for each in found.escapes if _is_hooks_loss(each.value)), None)
@@ -113,6 +116,13 @@ def selects_indices(value: Value) -> bool:
         return False
     index = value.index.value if isinstance(value.index, Const) else value.index
     return index in (1, -1) and call.name in spec.RETURN_INDICES
+
+
+def _fills_data(value: Value) -> bool:
+    """`layer.weight.data = x` and `layer.weight.data[rows] = x` take only the numbers."""
+    target = value.target if isinstance(value, Store) else value
+    holder = target.base if isinstance(target, Attr) and target.name == "data" else None
+    return isinstance(holder, Attr) and holder.name in LAYER_TENSORS
 
 
 def _is_attribute_store(value: Value) -> bool:

@@ -124,8 +124,9 @@ def _parts(value: Value) -> Sequence[Value]:
     if not isinstance(value, Op):
         return ()
     if value.operator == "*":
-        if any(kinds.kind(each) is Kind.NUMBER for each in value.operands):
-            return value.operands
+        # Asking what kind a term is would mean reading the model.
         computed = [each for each in value.operands if not _is_setting(each)]
-        return computed if len(computed) == 1 else ()
+        if len(computed) == 1:
+            return computed
+        return value.operands if any(kinds.kind(each) is Kind.NUMBER for each in value.operands) else ()
     return value.operands if value.operator in ("+", "-") else value.operands[:1] if value.operator == "/" else ()

@@ -55,7 +55,7 @@ def possible_mode_layer(ref: Ref) -> ModeLayer | None:
     if not made:
         return None
     if any(map(_is_seen, made)):
-        part = next((part for each in made for part in _picked_parts(each)), None)
+        part = next(filter(None, map(_picked_part, made)), None)
         return ModeLayer(spec.EITHER, part) if part and _may_be_project_model(ref) else None
     is_picked = all(registries.candidates(each) is not None for each in made) and _may_be_project_model(ref)
     return ModeLayer(spec.EITHER, made[0].value if is_picked else None)
@@ -68,14 +68,19 @@ def _may_be_project_model(ref: Ref) -> bool:
     return trainable.weights(ref) is not trainable.Weights.UNKNOWN or any(trainable.loadings(ref))
 
 
-def _picked_parts(instance: Ref) -> Iterator[Value]:
-    """What a wrapper's constructor builds by a name that we cannot look up."""
+@fact(on_cycle=None)
+def _picked_part(instance: Ref) -> Value | None:
+    """A part, at any depth, that is built by a name that we cannot look up."""
     cls = objects.class_of(instance)
     if cls is None or not classes.is_module_class(cls) or classes.method(classes.lineage(cls), "train"):
-        return
+        return None
     for frame in attributes.construction(instance):
-        built = (each for each in frame.function.body.calls if not (callee_name(each) or each.is_discarded))
-        yield from (each for each in built if registries.candidates(Ref(each, frame)) == () and not _is_unused(each))
+        built = (each for each in frame.function.body.stores if isinstance(each.value, Call))
+        for store in (each for each in built if not (callee_name(each.value) or _is_unused(each.value))):
+            for maker in objects.objects(Ref(store.value, frame)):
+                if found := maker.value if registries.candidates(maker) == () else _picked_part(maker):
+                    return found
+    return None
 
 
 def _is_seen(source: Ref) -> bool:

@@ -152,6 +152,11 @@ PATCHERS: tuple[str, ...] = (
 PATCHERS += ("fx", "__torch_function__", "tensordict", "DTensor")
 #: A name of one of these is often looked for in another.
 SIBLINGS = ("torch", "torch.nn", "torch.nn.functional", "torch.optim", "torch.optim.lr_scheduler", "torch.utils.data")
+#: `torch.functional` is often imported for `torch.nn.functional`, with which it shares only these names.
+IN_BOTH_FUNCTIONALS = frozenset(
+    {"TYPE_CHECKING", "Tensor", "boolean_dispatch", "handle_torch_function", "torch"}
+    | {"has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"}
+)
 NAMESPACES = frozenset({*SIBLINGS, "torch.cuda", "torch.nn.init", "torch.utils", "torch.distributions"})
 #: What Keras, scikit-learn, pandas, lists, datasets or Modules have, and is looked for on something else.
 MISPLACED = frozenset(

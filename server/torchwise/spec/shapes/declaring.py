@@ -88,6 +88,8 @@ def sizes(given: Sequence[Any]) -> tuple[Size, ...]:
     """Those of `f(2, 3)` and of `f((2, 3))`."""
     if len(given) == 1 and isinstance(given[0], Unknown | Many | Tensor):
         raise UnsureError
+    if len(given) > 1 and any(type(each) is tuple for each in given):
+        raise MisfitError(Flaw.CALL, "gets a whole shape as one of several sizes")
     return tuple(map(size, given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given))
 
 

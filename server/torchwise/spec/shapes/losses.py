@@ -18,6 +18,7 @@ from torchwise.spec.shapes.declaring import (
     need_shape,
     tensor,
 )
+from torchwise.spec.shapes.elementwise import need_alternatives
 from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.promotion import VAGUE, floated, is_float, is_whole, promoted
 from torchwise.spec.shapes.sizes import Role, role_of, usual
@@ -155,6 +156,8 @@ def _by_index(input: Any, target: Any, *, ignore_index: Any = -100, weight: Any 
 def _cross_entropy(input: Any, target: Any, **options: Any) -> Tensor:
     """A float target of the scores' own shape holds probabilities."""
     x, y = tensor(input), tensor(target)
+    if x.rank == y.rank == 2 and is_float(y.dtype) and y.shape[1] == 1:
+        need_alternatives(x, 1, "the loss is always 0", None)
     is_other_rank = None not in (x.rank, y.rank) and x.rank != y.rank
     if is_whole(y.dtype) or is_other_rank or (x.is_open and y.rank == 1 and len(x.shape) > 1):
         return _by_index(x, y, **options)

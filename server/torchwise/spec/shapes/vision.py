@@ -72,9 +72,15 @@ class Classifier(NamedTuple):
 
     @property
     def trunk(self) -> tuple[Layer, ...]:
-        """A ResNet's children before its head. Strides are often changed in place, so positions are left unknown."""
+        """Its children before the head. Strides are often changed in place, so positions are left unknown."""
+        if pooled := _POOLED.get(self.features):
+            return _stage(pooled[0], None), _stage(*pooled)
         widths = (64, 64, 64, 64, *(self.features >> shift for shift in (3, 2, 1, 0)))
         return (*(_stage(each, None) for each in widths), _stage(self.features, 1)) if self.head == "fc" else ()
+
+
+#: The channels and the side of the maps that VGG and AlexNet flatten, by the number of their features.
+_POOLED = {25088: (512, 7), 9216: (256, 6)}
 
 
 def _stage(channels: int, side: int | None) -> Layer:
@@ -116,6 +122,8 @@ def _transform(names: str) -> Any:
 
     def register(change: Any) -> None:
         def make(*given: Any, **named: Any) -> Layer:
+            if given and isinstance(given[0], Record):
+                raise MisfitError(Flaw.CALL, "is a class: construct the transform, and then call it on the picture")
             # PIL numbers its filters from 0 to 5.
             if change is _resized and len(given) > 1 and isinstance(given[1], int) and given[1] > 5:
                 raise MisfitError(Flaw.CALL, f"takes {given[1]} for its interpolation; pass both sizes as one tuple")

@@ -20,6 +20,8 @@ from torchwise.flow.tensors.tracing import (
     joining,
     library,
     modules,
+    operators,
+    refusals,
     statements,
 )
 from torchwise.flow.tensors.tracing.machine import Doubt, Machine
@@ -29,13 +31,16 @@ from torchwise.flow.tensors.tracing.objects import (
     Closure,
     Instance,
     Library,
+    Listing,
     Method,
     Mutable,
     Scope,
+    Table,
 )
 from torchwise.flow.tensors.tracing.options import Options
 from torchwise.spec.pytorch.bystanders import is_bystander
 from torchwise.spec.shapes.abstract import Many, Record, Tensor, Unknown
+from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.promotion import FLOATING
 
 _TRANSPARENT = re.compile(
@@ -62,6 +67,13 @@ def call(m: Machine, scope: Scope, callee: Any, given: Arguments, site: Value) -
         return call(m, scope, callee.callee, whole, site)
     if isinstance(callee, Class):
         return instances.construct(m, callee, given, site)
+    # An empty one holds a place until something is put there.
+    if (
+        isinstance(callee, Listing | Table)
+        and operators.truth(m, callee)
+        and any(isinstance(each, Tensor | Record) for each in given.args)
+    ):
+        m.report(MisfitError(Flaw.CALL, f"calls {refusals.foreign(callee)}"), site, None, None)
     return unseen(m, "", given, site)
 
 

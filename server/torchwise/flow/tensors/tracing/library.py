@@ -18,10 +18,11 @@ from torchwise.flow.tensors.tracing import (
     summaries,
 )
 from torchwise.flow.tensors.tracing.machine import Machine
-from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Scope
+from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Scope
 from torchwise.spec.names import MODULE_WRAPPERS, PARALLEL_WRAPPERS, canonical
 from torchwise.spec.pytorch.modules import REPARAMETRISERS
 from torchwise.spec.pytorch.python_types import TRACERS
+from torchwise.spec.shapes import outputs
 from torchwise.spec.shapes.abstract import Dtype, Record, Tensor, Unknown
 from torchwise.spec.shapes.catalogue import OPERATIONS
 from torchwise.spec.shapes.faults import Flaw, MisfitError
@@ -49,6 +50,12 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
         return first
     if dotted.startswith("torch.optim.") and isinstance(site, Call):
         _check_parameters(m, scope, site)
+    if given.is_exact and outputs.gives_outputs(dotted, set(given.kwargs)):
+        calling.unseen(m, dotted, given, site)
+        model = Instance(m.now, None, dotted.removesuffix(".from_pretrained"), site)
+        model.is_module = True
+        m.put(model, Key.LAYER, outputs.GIVING_OUTPUTS)
+        return model
     if dotted == options.PARSER:
         return Record(options.PARSER, site.function)
     if dotted.endswith(".autocast"):

@@ -12,6 +12,7 @@ from torchwise.flow.tensors.tracing import applying, builtin_methods, calling, i
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Bound, Closure, Instance, Key, Mutable, Scope, Table
 from torchwise.spec.names import RETURN_THEIR_MODULE
+from torchwise.spec.pytorch.vision_data import missing_parts
 from torchwise.spec.shapes.abstract import Layer, Many, Tensor, Unknown
 from torchwise.spec.shapes.catalogue import EXPOSED_SETTINGS, LAYERS
 from torchwise.spec.shapes.elementwise import dtype_after
@@ -118,7 +119,7 @@ def note_assignment(m: Machine, module: Instance, name: str, value: Any) -> None
         if not (name in state and isinstance(value, Tensor) and joining.covers(m, state[name], value)):
             m.put(module, Key.LAYER, _with_weight(module, state.get(name), value) if name == "weight" else Unknown())
     elif isinstance(trunk := state.get(_TRUNK), Classifier) and name != trunk.head:
-        if name != "conv1":
+        if name != "conv1" and name not in missing_parts(module.base):
             m.put(module, _TRUNK, Unknown())
     elif module.base == SEQUENTIAL and isinstance(children := state.get(Key.ITEMS), tuple | Many):
         names = state.get(Key.NAMES)
@@ -244,6 +245,8 @@ def _fill_container(m: Machine, container: Instance, given: Arguments, site: Val
         children = tuple(given.args if named is None else named.values())
         m.put(container, Key.NAMES, tuple(named or [None] * len(children)))
     else:
+        if container.base in COMPOSERS and isinstance(first, Instance) and first.base in LAYERS:
+            m.report(MisfitError(Flaw.CALL, "needs a list of transforms, but gets one"), site, None, None)
         children = () if first is None else iterating.items_of(m, first, site)
     set_children(m, container, children)
 

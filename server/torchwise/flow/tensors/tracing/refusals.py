@@ -11,18 +11,26 @@ from torchwise.flow.ir.values import Attr, Call, Op, Store, Value
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors.tracing.machine import Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Listing, Loader, Table
+from torchwise.spec.pytorch import python_types as table
 from torchwise.spec.pytorch.python_types import ARRAY, OTHER_NAMES, TENSOR
-from torchwise.spec.shapes.abstract import Many, Ranked, Record, Tensor
+from torchwise.spec.pytorch.vision_data import TRANSFORMS
+from torchwise.spec.shapes.abstract import Many, Ranked, Record, Some, Tensor
 from torchwise.spec.shapes.arrays import FRAME
 from torchwise.spec.shapes.catalogue import LAYERS, OPERATIONS
 from torchwise.spec.shapes.faults import Flaw, MisfitError
+from torchwise.spec.shapes.outputs import OUTPUTS
 from torchwise.spec.shapes.sequences import PACKED
 from torchwise.spec.shapes.sizes import Formula
 from torchwise.spec.shapes.vision import IMAGE
 from torchwise.spec.tables.operations import OPERATIONS as KNOWN_OPERATIONS
 from torchwise.spec.tables.signatures import members
 
-_RECORDS = {FRAME: "a pandas table", IMAGE: "a PIL image", PACKED: "a packed sequence"}
+_RECORDS = {
+    FRAME: "a pandas table",
+    IMAGE: "a PIL image",
+    PACKED: "a packed sequence",
+    OUTPUTS: "a model's collection of outputs",
+}
 _RECURRENT = ("torch.nn.LSTM", "torch.nn.GRU", "torch.nn.RNN")
 _JOINING = ("torch.cat", "torch.concat", "torch.stack")
 _WRAPPING = ("torch.autograd.Variable", "torch.nn.Parameter")
@@ -31,7 +39,8 @@ _OF_TUPLES = frozenset({*dir(tuple), "numel", "values", "indices"})
 _OF_SOME_LAYERS = frozenset({"weight", "bias", "in_features", "out_features", "in_channels", "out_channels"})
 #: In a file with one of these, what was a Parameter may be none any more.
 _UNREGISTERING = ("_parameters", "delattr", "weight_norm", "spectral_norm", "Buffer", "prune")
-_NOT_OF_PACKED = frozenset({"size", "shape", "view", "reshape", "contiguous", "permute", "transpose", "squeeze"})
+_PLAIN_TYPES = {tuple: table.TUPLE, Listing: table.LIST, Table: table.DICT, str: table.STRING}
+_OF_TENSORS_ONLY = frozenset({"size", "shape", "view", "reshape", "contiguous", "permute", "transpose", "squeeze"})
 
 
 def foreign(value: Any) -> str | None:
@@ -60,12 +69,28 @@ def is_refused(
 
 def by_layer(m: Machine, layer: Instance, given: Arguments, site: Value) -> bool:
     name = layer.base
+    if name in TRANSFORMS and not layer.cls:
+        return _by_transform(m, layer, given.get(0), site)
     if not name.startswith(("torch.nn.", "torchvision.models.")) or name.endswith("Identity"):
         return False
     inputs = given.args[: 2 if name.endswith("Loss") else 1]
     return is_refused(
         m, [each for each in inputs if not (name in _RECURRENT and _is_packed(each))], site, layer, takes_no_number=True
     )
+
+
+def _by_transform(m: Machine, transform: Instance, picture: Any, site: Value) -> bool:
+    if isinstance(picture, Tensor):
+        kind = TENSOR if picture.is_surely_tensor else ARRAY if foreign(picture) else ""
+    elif isinstance(picture, Record):
+        kind = table.IMAGE if picture.kind == IMAGE else ""
+    else:
+        kind = _PLAIN_TYPES.get(type(picture), table.STRING if picture is Some.TEXT else "")
+    takes = TRANSFORMS[transform.base].takes
+    if is_refused := bool(kind) and kind not in takes:
+        needs = " or ".join(table.DESCRIPTIONS[each] for each in sorted(takes))
+        m.report(MisfitError(Flaw.CALL, f"needs {needs}, but gets {table.DESCRIPTIONS[kind]}"), site, transform, None)
+    return is_refused
 
 
 def by_function(m: Machine, dotted: str, given: Arguments, site: Value) -> bool:
@@ -102,9 +127,13 @@ def check_attribute(m: Machine, owner: Any, name: str, site: Value) -> None:
         is_missing = name not in members(ARRAY)
     elif isinstance(owner, Listing | Table):
         is_missing = not hasattr(list if isinstance(owner, Listing) else OrderedDict, name)
+    elif isinstance(owner, Loader):
+        return
     else:
         is_missing = (
-            name not in _OF_TUPLES if isinstance(owner, tuple) else _is_packed(owner) and name in _NOT_OF_PACKED
+            name not in _OF_TUPLES
+            if isinstance(owner, tuple)
+            else owner.kind in (PACKED, OUTPUTS) and name in _OF_TENSORS_ONLY
         )
     if is_missing:
         text = f"fails, since {what} has no `{name}`"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchwise.fixes import expressions
 from torchwise.fixes.fix import unsafe
 from torchwise.flow.control.versions import torch_versions
-from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.certainty import Certainty, proven_if
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Call, Delete, Statement, Value
@@ -18,7 +18,7 @@ from torchwise.rules.misfits import traced_types
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
 from torchwise.rules.wording import described, nearest, origin_of
 from torchwise.spec.pytorch import python_types as table
-from torchwise.spec.pytorch.vision_data import TRANSFORMS, TRANSFORMS_HOME
+from torchwise.spec.pytorch.vision_data import TRANSFORMS, TRANSFORMS_HOME, missing_parts
 from torchwise.spec.releases.api_change import NEWEST_TORCH
 from torchwise.spec.releases.deprecations import changes_to
 from torchwise.spec.shapes.faults import Flaw
@@ -43,7 +43,7 @@ def unknown_attribute(subject: Attr | Function | Statement) -> Iterator[Finding]
     The line raises AttributeError. Either the name is misspelt, or the object is not what it was taken for: a NumPy
     array, a batch that is still a list, the pair that an LSTM returns, a state dict, or the None of a `forward` with
     no `return`. An initialiser that picks layers by their class's name fails in the same way on a block whose name
-    happens to match.
+    happens to match. A new head under a name that a torchvision model does not use raises nothing, and is never run.
 
     A class of yours is judged only if all of its bases can be seen, and it neither computes attributes nor is given
     any from outside. In a method that nothing calls it is a hint. A name that an older torch had is left to
@@ -86,6 +86,8 @@ def _by_types(read: Value) -> Iterator[Finding]:
         return
     taker = read.parent
     is_written = read.path is None and (isinstance(taker, Delete) or getattr(taker, "target", None) is read)
+    if is_written and read.name in ("fc", "classifier"):
+        yield from _unused_head(read)
     if is_written and (
         read.name != "requires_grad" or inference.name_of(read.base) not in (table.TUPLE, table.GENERATOR)
     ):
@@ -98,6 +100,24 @@ def _by_types(read: Value) -> Iterator[Finding]:
         yield from _of_namespace(read, namespace)
     else:
         yield from _of_value(read)
+
+
+def _unused_head(target: Attr) -> Iterator[Finding]:
+    """A classifier is given a head under the name that another family uses, and nothing calls that."""
+    owner = inference.type_of(target.base)
+    if owner is None or target.name not in missing_parts(owner.name) or not proof.is_proven(target.base):
+        return
+    roots = target.function.module.mentioning(target.name)
+    reads = (read for root in roots for each in root.with_nested() for read in each.body.attributes_named(target.name))
+    others = (each for each in reads if getattr(each.parent, "target", None) is not each)
+    if all(
+        getattr(each.parent, "name", "") in ("parameters", "in_features")
+        for each in others
+        if each.order > target.order or each.function is not target.function
+    ):
+        head = "fc" if target.name == "classifier" else "classifier"
+        message = f"{quote(target.base)} has no `{target.name}`, so this head is never run; its own is `{head}`"
+        yield Finding(expressions.name_place(target), message, [origin_of(owner)], certainty=Certainty.PRESUMED)
 
 
 def _of_self(read: Attr) -> Iterator[Finding]:
@@ -122,6 +142,14 @@ def _of_self(read: Attr) -> Iterator[Finding]:
 
 def _of_namespace(read: Attr, namespace: str) -> Iterator[Finding]:
     """Only a name that resembles one of torch's, since backends and newer releases add others."""
+    if (
+        namespace == "torch.functional"
+        and read.name in signatures.members("torch.nn.functional") - table.IN_BOTH_FUNCTIONALS
+    ):
+        if _is_unguarded(read) and proof.is_proven(read.base):
+            message = f"`{namespace}` has no attribute `{read.name}`; it is in `torch.nn.functional`"
+            yield _finding(read, message, None, is_proven=True)
+        return
     if namespace not in table.NAMESPACES or not members.library_lacks(namespace, read.name):
         if (meant := _class_in_other_case(read, namespace)) and _is_unguarded(read) and proof.is_proven(read.base):
             yield _finding(read, f"`{namespace}` has no class `{read.name}`", meant, is_proven=True)
@@ -143,7 +171,8 @@ def _of_namespace(read: Attr, namespace: str) -> Iterator[Finding]:
 def _class_in_other_case(read: Attr, namespace: str) -> str | None:
     """As in `optim.adam(...)`, which names the file that defines `Adam`."""
     is_called = isinstance(read.parent, Call) and read.parent.func is read
-    if not is_called or namespace not in ("torch.optim", TRANSFORMS_HOME):
+    is_base = read.function.body_of is not None and read in read.function.body.bases
+    if not (is_called or is_base) or namespace not in ("torch.optim", "torch.utils.data", TRANSFORMS_HOME):
         return None
     known = signatures.members(namespace) or {each.rpartition(".")[2] for each in TRANSFORMS}
     twins = (each for each in sorted(known) if each[0].isupper() and each.lower() == read.name.lower())

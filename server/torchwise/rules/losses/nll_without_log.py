@@ -61,7 +61,12 @@ def _add_log_softmax(group: Sequence[LossCall]) -> Fix | None:
     if any(scores.scale(each.input) is not Scale.LOGITS for each in group):
         return None
     edits = (
-        expressions.append(each.input.value, f".log_softmax(dim={0 if shapes.rank(each.input) == 1 else 1})")
-        for each in group
+        expressions.append(each.input.value, f".log_softmax(dim={0 if _is_one_sample(each) else 1})") for each in group
     )
     return unsafe("add-log-softmax", "Apply `log_softmax`", *edits)
+
+
+def _is_one_sample(loss: LossCall) -> bool:
+    call = loss.call.value
+    target = call.argument(1, "target") if isinstance(call, Call) else None
+    return shapes.rank(loss.input) == 1 or (target is not None and shapes.rank(loss.call.at(target)) == 0)

@@ -189,8 +189,10 @@ def _new_tensor(input: Any, data: Any, dtype: Any = None, **_: Any) -> Tensor:
 
 
 def _legacy(dtype: str, *, is_generic: bool) -> Any:
-    def make(*given: Any, **_: Any) -> Tensor:
+    def make(*given: Any, size: Any = None, **named: Any) -> Tensor:
         """Integers are sizes, and anything else is data. A tuple may be either."""
+        if not given and (size is not None or named.keys() - {"device"}):
+            return anything(dtype) if size is None else made((size,), dtype)
         if len(given) == 1 and isinstance(x := given[0], Tensor) and not x.is_array and is_generic:
             return x.cast(x.dtype)
         if len(given) == 1 and not (isinstance(given[0], int | Formula) or given[0] is Some.NUMBER):

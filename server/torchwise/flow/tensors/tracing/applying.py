@@ -47,7 +47,7 @@ def operation(m: Machine, name: str, given: Arguments, site: Value) -> Any:
     if name not in OPERATIONS:
         return finished(m, name, otherwise or Unknown(), [], site)
     result = declared(m, name.rpartition(".")[2], OPERATIONS[name], given, site, otherwise)
-    if name.startswith("numpy.") and isinstance(result, Tensor):
+    if name.startswith(("numpy.", "generator.")) and isinstance(result, Tensor):
         result.is_array = True
     if isinstance(result, Tensor) and result.is_array:
         is_made = MADE_BY.get(name) == ARRAY or name.startswith(("Tensor.", "numpy.random.", "generator."))

@@ -31,6 +31,8 @@ def construct(m: Machine, cls: Class, given: Arguments, site: Value) -> Any:
     if classes.method(classes.lineage(cls), "__new__"):
         return calling.unseen(m, "", given, site)
     instance = blank(m, cls, site)
+    if m.supposing:
+        supposing.adopt(m.supposing, instance)
     initialise(m, instance, given, site)
     return instance
 
@@ -44,7 +46,7 @@ def blank(m: Machine, cls: Class, site: Value | None) -> Instance:
 
 def attribute(m: Machine, instance: Instance, name: str, site: Value) -> Any:
     lineage = classes.lineage(instance.cls) if instance.cls else ()
-    if instance.is_supposed and not classes.method(lineage, name):
+    if supposing.has_unseen_past(instance) and not classes.method(lineage, name):
         supposing.settle(m, instance, name)
     held = m.get(instance, name, _MISSING)
     if held is not _MISSING:
@@ -90,7 +92,7 @@ def inherited(m: Machine, start: Super, name: str, site: Value) -> Any:
 
 
 def set_attribute(m: Machine, instance: Instance, name: str, value: Any) -> None:
-    if instance.is_supposed:
+    if supposing.has_unseen_past(instance):
         supposing.settle(m, instance, name)
     if instance.cls and classes.method(classes.lineage(instance.cls), "__setattr__"):
         value = Unknown()

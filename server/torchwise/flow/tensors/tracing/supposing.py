@@ -6,12 +6,12 @@ from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class
 from torchwise.flow.ir.inquiry import TooComplexError
 from torchwise.flow.ir.sharing import shared
-from torchwise.flow.ir.values import Store, Value
+from torchwise.flow.ir.values import Call, Op, Store, Value
 from torchwise.flow.resolve import attributes, classes
 from torchwise.flow.tensors.tracing import instances, modules, script
 from torchwise.flow.tensors.tracing.machine import BEFORE_ALL, Machine
 from torchwise.flow.tensors.tracing.objects import Arguments, Instance, Key, Listing, Table
-from torchwise.spec.shapes.abstract import Unknown
+from torchwise.spec.shapes.abstract import Tensor, Unknown
 from torchwise.spec.shapes.promotion import FLOATING
 
 
@@ -23,10 +23,19 @@ def supposed(m: Machine, cls: Class) -> Instance:
     return instance
 
 
+def adopt(whole: Instance, part: Instance) -> None:
+    """What the constructor of a supposed instance makes may have had any of its own methods called since."""
+    part.settled, part.constructors = set(), whole.constructors
+
+
+def has_unseen_past(instance: Instance) -> bool:
+    return instance.is_supposed or instance.settled is not None
+
+
 def settle(m: Machine, instance: Instance, name: str) -> None:
     """Readies an attribute to be read or assigned. What the class's other methods may change is unknown."""
     assert instance.cls is not None
-    if m.supposing is instance:
+    if m.supposing and m.supposing.constructors is instance.constructors:
         return
     if instance.settled is None:
         is_in_full = m.seen is not None or any(each.name == "forward" for each in m.functions)
@@ -41,8 +50,18 @@ def settle(m: Machine, instance: Instance, name: str) -> None:
         return
     instance.settled.add(name)
     if _may_change(m, instance, name):
-        with m.apart(BEFORE_ALL):
-            m.put(instance, name, Unknown(f"self.{name}"))
+        with m.apart(m.epoch):
+            m.put(instance, name, _after_any_change(m, instance, name))
+
+
+def _after_any_change(m: Machine, instance: Instance, name: str) -> Tensor | Unknown:
+    """A parameter stays one, unless it is set to None."""
+    assert instance.cls is not None
+    held, steps = m.state(instance)[name], attributes.assignments(classes.lineage(instance.cls), name)
+    is_kept = all(isinstance(each, Store) and isinstance(each.value, Call | Op) for each in steps)
+    if isinstance(held, Tensor) and held.is_registered and is_kept:
+        return Tensor(is_open=True, is_registered=True)
+    return Unknown(f"self.{name}")
 
 
 def _construct(m: Machine, instance: Instance) -> None:

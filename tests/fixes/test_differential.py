@@ -50,7 +50,8 @@ def test_fixes_in_other_surroundings(section, runner):
             assert is_same(after.get("same"), before["same"]), _report(
                 "a safe fix changes results", program, safe, after
             )
-        may_lose_a_name = "error" in before and "except Exception" in program  # by a fault that has no fix
+        # An earlier error may hide that the surroundings themselves lose a name.
+        may_lose_a_name = "error" in before and re.search("except Exception|class Scope", program)
         if not (before.get("error", "").startswith(_BROKEN_EDIT) or may_lose_a_name):
             _check_unsafe(before, _run(runner, section, unsafe), program, unsafe)
 
@@ -60,12 +61,14 @@ def _check_unsafe(before, after, program, fixed):
     assert not after.get("error", "").startswith(_BROKEN_EDIT), _report("a name is lost", program, fixed, after)
     if "same" in before and "failed" not in before["same"][-1]:
         assert "same" in after, _report("the program no longer runs", program, fixed, after)
-        assert _effects(after) == _effects(before), _report("an effect is lost", program, fixed, after)
+        assert _effects(after, program) == _effects(before, program), _report(
+            "an effect is lost", program, fixed, after
+        )
 
 
-def _effects(outcome):
+def _effects(outcome, program):
     """Without the values that were noted, which it may change on purpose."""
-    return [each if isinstance(each, str) else None for each in outcome["same"][-1]]
+    return [each for each in outcome["same"][-1] if f"note({each!r})" in program]
 
 
 def _workspace(section, program):

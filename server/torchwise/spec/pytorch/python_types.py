@@ -93,6 +93,8 @@ SIGNATURES = {
 }
 #: Their result has the type of their first argument.
 KEEP_TYPE = frozenset({"copy.deepcopy", "numpy.reshape", "numpy.transpose"})
+#: What `save_pretrained` calls a state dict.
+WEIGHTS_FILE = "pytorch_model.bin"
 #: It gives two parts of each argument, of that argument's type.
 SPLITTER = "sklearn.model_selection.train_test_split"
 

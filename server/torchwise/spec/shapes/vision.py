@@ -175,7 +175,8 @@ def _to_tensor(dtype: str) -> Any:
     def run(pic: Any) -> Tensor:
         if isinstance(pic, Record) and pic.kind == IMAGE:
             return Tensor(pic.held.shape, pic.held.dtype and dtype)
-        if isinstance(pic, Tensor) and pic.is_array and pic.rank in (2, 3):
+        if isinstance(pic, Tensor) and pic.is_array and not pic.is_open:
+            need_rank(pic, 2, 3)
             return Tensor((*(pic.shape[2:] or (1,)), *pic.shape[:2]), dtype if pic.dtype == "uint8" else pic.dtype)
         return Tensor((fresh("C"), fresh("H"), fresh("W")))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Attr, Call
+from torchwise.flow.ir.values import Attr, Call, Const
 from torchwise.flow.resolve import calls, classes, constants, layers, objects
 from torchwise.flow.resolve.names import callee_name
 from torchwise.flow.tensors.python_types import batches, inference, targets
@@ -82,7 +82,11 @@ def _of_library(ref: Ref, call: Call, name: str) -> Types:
 
 
 def _loaded(ref: Ref, call: Call) -> Types:
-    """A dict, if that is all that this file saves under the same path."""
+    """A dict, if that is all that this file saves under the same path, or if transformers gives files this name."""
+    if isinstance(named := call.args[0] if call.args else None, Const) and str(named.value).endswith(
+        table.WEIGHTS_FILE
+    ):
+        return (Typed(table.DICT, ref),)
     roots = call.function.module.mentioning("save")
     path = constants.constant(call.args[0]) if roots else None
     functions = (inner for root in roots for inner in root.with_nested()) if path else ()

@@ -35,7 +35,21 @@ _TENSORS_ONLY = frozenset(
 UNFIT = (UnsureError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
 _SETTING_DEFAULTS = ("set_default_dtype", "set_default_tensor_type")
 _ALIKE_IN_NUMPY = frozenset(
-    {"reshape", "subscript", "transpose", "matmul", "add", "sub", "mul", "div", "imshow", "ToPILImage", "to_pil_image"}
+    {
+        "reshape",
+        "subscript",
+        "transpose",
+        "matmul",
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "imshow",
+        "ToTensor",
+        "to_tensor",
+        "ToPILImage",
+        "to_pil_image",
+    }
 )
 _DEEPEST = 6
 

@@ -10,7 +10,7 @@ import libcst as cst
 from torchwise.flow.ir.allowance import allows
 from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.definitions import Class
-from torchwise.flow.ir.values import Binding, Call, Param, Value
+from torchwise.flow.ir.values import Binding, Call, Name, Param, Value
 from torchwise.flow.resolve.names import callee_name, qualified_name
 from torchwise.flow.tensors.tracing import (
     applying,
@@ -67,6 +67,8 @@ def call(m: Machine, scope: Scope, callee: Any, given: Arguments, site: Value) -
         return call(m, scope, callee.callee, whole, site)
     if isinstance(callee, Class):
         return instances.construct(m, callee, given, site)
+    if joining.is_number(callee) and isinstance(site, Call) and isinstance(site.func, Name):
+        m.report(MisfitError(Flaw.CALL, "is a number here, which cannot be called"), site, None, None)
     # An empty one holds a place until something is put there.
     if (
         isinstance(callee, Listing | Table)

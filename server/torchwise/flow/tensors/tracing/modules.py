@@ -14,7 +14,7 @@ from torchwise.flow.tensors.tracing.objects import Arguments, Bound, Closure, In
 from torchwise.spec.names import RETURN_THEIR_MODULE
 from torchwise.spec.pytorch.vision_data import missing_parts
 from torchwise.spec.shapes.abstract import Layer, Many, Tensor, Unknown
-from torchwise.spec.shapes.catalogue import EXPOSED_SETTINGS, LAYERS
+from torchwise.spec.shapes.catalogue import EXPOSED_SETTINGS, LAYERS, OPERATIONS
 from torchwise.spec.shapes.elementwise import dtype_after
 from torchwise.spec.shapes.faults import Flaw, MisfitError
 from torchwise.spec.shapes.promotion import CASTS, FLOATING, chosen, is_float
@@ -131,7 +131,9 @@ def note_assignment(m: Machine, module: Instance, name: str, value: Any) -> None
 
 
 def _with_weight(layer: Instance, old: Any, new: Any) -> Layer | Unknown:
-    """A convolution whose kernels have lost a dimension can take nothing."""
+    """A Linear follows its new weight. A convolution whose kernels have lost a dimension can take nothing."""
+    if layer.base == "torch.nn.Linear" and not layer.cls and isinstance(new, Tensor) and new.rank == 2:
+        return Layer(lambda input: OPERATIONS["torch.nn.functional.linear"](input, Tensor(new.shape)))
     is_known = isinstance(old, Tensor) and isinstance(new, Tensor) and ".Conv" in layer.base and not layer.cls
     if not (is_known and new.rank is not None and new.rank < 3 <= len(old.shape)):
         return Unknown()

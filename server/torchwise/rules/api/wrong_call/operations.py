@@ -34,6 +34,8 @@ def call_fault(ref: Ref, call: Call) -> Finding | None:
     if isinstance(func, Attr) and not objects.is_self(func.base):
         if func.name in table.TENSOR_VALUES or func.name in ("size", "view"):
             return _value_called(call, func)
+        if func.name == "step" and not call.arguments and call.function.module.mentioning("LBFGS"):
+            return _without_closure(call, func)
         if func.name in _OF_INSTANCES:
             return _class_for_instance(call, func) or _added_generators(call)
     elif isinstance(func, Name) and func.name in ("next", "len", "super"):
@@ -55,6 +57,14 @@ def member_complaint(owner: Typed, read: Attr) -> str | None:
     if call and table.PROPERTIES.get(owner.name, {}).get(read.name):
         return f"whose `{read.name}` is no method"
     return f"which has no `{read.name}`" if members.lacks(owner, read.name) else None
+
+
+def _without_closure(call: Call, func: Attr) -> Finding | None:
+    owner = inference.type_of(func.base)
+    if not (owner and owner.name == "torch.optim.LBFGS" and proof.is_proven(func.base)):
+        return None
+    message = f"{quote(func.base)} is an LBFGS, whose `step` needs a closure that computes the loss"
+    return Finding(call, message, [origin_of(owner)])
 
 
 def _delegated(call: Call) -> Finding | None:

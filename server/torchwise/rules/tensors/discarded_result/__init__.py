@@ -14,7 +14,7 @@ from torchwise.flow.resolve import kinds, layers, objects, roles
 from torchwise.flow.resolve.names import callee_name, is_mentioned
 from torchwise.flow.tensors import purity
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
-from torchwise.rules.tensors.discarded_result import consequence, library_calls, on_purpose
+from torchwise.rules.tensors.discarded_result import consequence, copies, library_calls, on_purpose
 
 _COMBINE_SEVERAL = frozenset(
     {"where", "einsum", "meshgrid", "normal", "cosine_similarity", "pairwise_distance", "cdist"}
@@ -29,6 +29,7 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     `x.to(device)`, `x.float()`, `x.view(..)` and every other operation without a trailing underscore return their
     result and leave `x` as it was. As a statement they do nothing, and nothing warns you: the mask is never applied,
     or the batch stays on the CPU. So it is with `self.dropout(x)` in a `forward`.
+    Indexing with a list or a mask makes a copy, so `x[x < 0].zero_()` is lost too.
     A Module is different. `model.to(device)` moves its parameters in place.
 
     `torch.compile(model)`, Accelerate's `prepare` and Fabric's `setup` return wrappers, and the originals go on
@@ -58,7 +59,7 @@ def discarded_result(value: Call | Op) -> Iterator[Finding]:
     ## When to ignore
     When the operation runs only to be timed, to warm up the GPU, or to see whether it raises.
     """
-    if isinstance(value, Call) and (found := library_calls.dropped_wrapper(value)):
+    if isinstance(value, Call) and (found := library_calls.dropped_wrapper(value) or copies.changed_copy(value)):
         yield found
         return
     whole = _dropped_expression(value)

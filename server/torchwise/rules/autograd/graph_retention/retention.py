@@ -97,7 +97,9 @@ def _retained(total: Accumulation, loops: Sequence[Loop]) -> Retention | None:
         return Retention(total, origin, backward, future, is_short_lived) if piles_up else None
     # A function that backpropagates in its other branch does not leave that to its callers.
     is_unused = future.uses and future.is_never_differentiated and not (future.stores and is_lasting)
-    is_repeated = called_module(origin) and any(loop.holds(site) for loop in loops)
+    # A Module that is given nothing computes a weight, and has no activations.
+    is_pass = called_module(origin) and getattr(origin.value, "arguments", None)
+    is_repeated = is_pass and any(loop.holds(site) for loop in loops)
     is_cause = is_repeated and (is_unused or _trains_otherwise(step)) and not _is_recurrent(total.added)
     return Retention(total, origin, None, future, is_short_lived) if is_cause else None
 

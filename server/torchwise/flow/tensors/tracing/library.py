@@ -70,7 +70,7 @@ def call(m: Machine, scope: Scope, written: str, given: Arguments, site: Value) 
             calling.call(m, scope, first, Arguments(examples), site)
         if dotted in MODULE_WRAPPERS or "quantiz" in dotted:
             return calling.unseen(m, "", given, site)
-    if dotted.startswith("torch.nn.init.") and isinstance(first, Tensor):
+    if dotted.startswith("torch.nn.init.") and "calculate" not in dotted and isinstance(first, Tensor):
         first.top = first.meaning = None
         return first
     if dotted == "torch.utils.checkpoint.checkpoint" and given.is_exact:

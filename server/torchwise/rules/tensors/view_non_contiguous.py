@@ -3,26 +3,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchwise.fixes import expressions
-from torchwise.fixes.fix import safe
+from torchwise.fixes.fix import Fix, safe
 from torchwise.flow.ir.certainty import proven_if
+from torchwise.flow.ir.definitions import Function
 from torchwise.flow.ir.inquiry import Ref
-from torchwise.flow.ir.values import Call, Param
+from torchwise.flow.ir.values import Call, Param, Statement
 from torchwise.flow.resolve import activations, sources
 from torchwise.flow.tensors import checks, purity, shapes
 from torchwise.flow.tensors.layout import Layout, layout
 from torchwise.flow.tensors.operands import sizes_in
 from torchwise.flow.tensors.reshaping import Shape, product
+from torchwise.rules.misfits import traced_besides
 from torchwise.rules.rule import Finding, Related, Severity, quote, rule
+from torchwise.spec.shapes.faults import Flaw
 
 
 @rule(Severity.ERROR, on={"view"}, fixes=["reshape"])
-def view_non_contiguous(call: Call) -> Iterator[Finding]:
+def view_non_contiguous(subject: Call | Function | Statement) -> Iterator[Finding]:
     """`view` merges dimensions that `permute` or `transpose` has separated.
 
     ## Why it matters
     `view` never copies, so it can merge only dimensions that lie next to each other in memory, in the same order.
     `permute` and `transpose` change the order without moving any data. Merging across that change raises
-    "view size is not compatible with input tensor's size and stride".
+    "view size is not compatible with input tensor's size and stride". The output of an RNN with `batch_first=True` is
+    such a transposed tensor.
 
     ## Example
     ```python
@@ -44,6 +48,16 @@ def view_non_contiguous(call: Call) -> Iterator[Finding]:
     When one of the dimensions always has size 1, or the tensor arrives transposed or in channels-last format. The
     known callers are looked at. Where they do not settle it, the finding is a warning.
     """
+    if isinstance(subject, Call):
+        return _by_its_layout(subject)
+    return traced_besides(subject, Flaw.VIEW, _by_its_layout, lambda call: [_reshape(call)])
+
+
+def _reshape(call: Call) -> Fix | None:
+    return safe("reshape", "Use `reshape`", expressions.rename(call, "reshape"))
+
+
+def _by_its_layout(call: Call) -> Iterator[Finding]:
     if call.receiver is None or not call.args:
         return
     receiver = Ref(call.receiver)
@@ -60,7 +74,7 @@ def view_non_contiguous(call: Call) -> Iterator[Finding]:
                 f"`view` cannot merge the dimensions that {quote(expressions.name_place(found.origin.value))} "
                 f"reordered, and raises{'' if is_proven else ' unless they have size 1'}",
                 related=[Related(found.origin, "The dimensions are reordered here")],
-                fixes=[safe("reshape", "Use `reshape`", expressions.rename(call, "reshape"))],
+                fixes=[_reshape(call)],
                 certainty=proven_if(is_proven and not purity.is_caught(call)),
                 witnesses=[context],
             )

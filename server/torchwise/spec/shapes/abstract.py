@@ -77,6 +77,8 @@ class Tensor:
     meaning: Meaning | None = None
     #: For what a recurrent layer gave: the axis that the layer took for the batch.
     batch_axis: int | None = None
+    #: The very output of a batch-first recurrent layer, whose memory runs along time first.
+    is_time_major: bool = False
     #: The tensor that was flattened to give its last size.
     merged: Tensor | None = None
     #: The places that gave it its shape and its dtype.

@@ -45,7 +45,6 @@ _SMALLEST_IMAGE = 8
 
 
 @op("reshape")
-@method("view")
 def reshape(input: Any, *given: Any, shape: Any = None, size: Any = None) -> Tensor:
     x, asked = tensor(input), sizes(given or (shape or size,))
     if asked.count(-1) > 1:
@@ -74,6 +73,16 @@ def reshape(input: Any, *given: Any, shape: Any = None, size: Any = None) -> Ten
     _need_same_order(x, asked, wanted)
     result = x.arranged(wanted)
     result.merged = x if len(wanted) == 2 < len(x.shape) else None
+    return result
+
+
+@method("view")
+def _view(input: Any, *given: Any, **named: Any) -> Tensor:
+    x, result = tensor(input), reshape(input, *given, **named)
+    is_spread = x.is_time_major and x.rank == 3 and all((usual(each) or 0) > 1 for each in x.shape)
+    if is_spread and len(result.shape) < 3:
+        text = "cannot merge the dimensions of what a batch-first recurrent layer gave, which lies time first in memory"
+        raise MisfitError(Flaw.VIEW, text, x, is_presumed=not isinstance(x.shape[1], int))
     return result
 
 

@@ -27,6 +27,7 @@ class Flaw(enum.Enum):
     TARGET_DTYPE = enum.auto()
     ZERO_DIM = enum.auto()
     ITEM = enum.auto()
+    VIEW = enum.auto()
     BACKWARD = enum.auto()
     #: One value for each channel, which batch normalisation refuses in training mode only.
     LONE_SAMPLE = enum.auto()

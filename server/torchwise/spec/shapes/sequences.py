@@ -85,6 +85,7 @@ def _recurrent(gates: int, input_size: Any, hidden_size: Any, num_layers: Any = 
         _need_state(hx, states, x)
         output, last = x.shaped((*x.shape[:-1], given * directions)), tuple(map(x.shaped, states))
         output.batch_axis = 1 - flag(batch_first) if x.rank == 3 and not is_packed else None
+        output.is_time_major = output.batch_axis == 0
         for each in (output, *last):
             each.is_presumed = x.is_presumed
         return Record(PACKED, output) if is_packed else output, last if gates == 4 else last[0]

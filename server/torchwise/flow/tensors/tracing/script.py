@@ -203,7 +203,17 @@ def _can_change(module: Module, held: Any) -> bool:
         return has_values or any(map(module.code.mentions, ("data", *sorted(RESHAPE_IN_PLACE))))
     if isinstance(held, Class):
         return not classes.is_module_class(held)
-    return isinstance(held, Mutable | Options | Loader)
+    if isinstance(held, Loader):
+        # Its readers are looked at only where one may assign to it, or each would depend on all the others.
+        return _has_assignment_through_loader(module)
+    return isinstance(held, Mutable | Options)
+
+
+@remembered(on_cycle=False, in_any_run=True)
+def _has_assignment_through_loader(module: Module) -> bool:
+    roots = (root for word in ("collate_fn", "dataset") for root in module.mentioning(word) if root.is_module_level)
+    reads = (read for root in roots for word in ("collate_fn", "dataset") for read in root.body.attributes_named(word))
+    return any(isinstance(end.parent, Store) and end.parent.target is end for end in map(_end_of_chain, reads))
 
 
 def _after_changes(

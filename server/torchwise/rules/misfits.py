@@ -75,6 +75,9 @@ def traced_types(code: Code, flaw: Flaw, own: Callable[[Value], Iterable[Finding
         if callee_name(fault.sites[0]) == "torch.nn.Sequential":
             return False
         last = fault.sites[-1]
+        # A flag in a callee may be just what tells this caller's kind of argument from another's.
+        if fault.is_presumed and any(each.guards() for each in fault.sites[1:]):
+            return False
         is_sure = bool(last.function.module.mentioning("torch")) and not any(map(is_version_guarded, fault.sites))
         values = (each for site in fault.sites for each in site.statement.values)
         return is_sure and not any(list(own(each)) for each in values)

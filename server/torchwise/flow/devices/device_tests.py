@@ -62,6 +62,12 @@ def is_in_host_branch(ref: Ref) -> bool:
     return _admit_only_host((ref.at(test), outcome) for test, outcome in constants.conditions(ref.value))
 
 
+def is_off_gpu(ref: Ref) -> bool:
+    """A branch round it is surely not taken where the GPU is used."""
+    tests = ((ref.at(test), outcome) for test, outcome in constants.conditions(ref.value))
+    return any(reads_device(test) and outcome_on_gpu(test) is (not outcome) for test, outcome in tests)
+
+
 def is_under_device_test(ref: Ref) -> bool:
     return any(reads_device(ref.at(guard.test)) for guard in ref.value.guards())
 

@@ -83,6 +83,8 @@ def from_upstream(ref: Ref, own: Devices = UNKNOWN) -> Devices:
     if len(options) == 1:
         return options[0][1]
     options = [option for option in options if not _is_passed_by(option[0])] or options
+    if fetched := _fetched_from_gpu(options):
+        return fetched
     found = union(option[1] for option in options)
     if isinstance(ref.value, Item | Element) and has_cpu(found) and not all_cpu(found):
         return UNKNOWN  # we cannot tell which entry is read
@@ -100,6 +102,13 @@ def _is_passed_by(option: Ref) -> bool:
     asked = (test for test, outcome in constants.conditions(option.value) if outcome and isinstance(test, Attr))
     on_gpu = (option.at(each.base) for each in asked if each.name == "is_cuda")
     return constants.is_dead(option) or any(all_cpu(devices(each)) for each in on_gpu)
+
+
+def _fetched_from_gpu(options: Sequence[tuple[Ref, Devices]]) -> Devices:
+    """`x.cpu() if x.is_cuda else x`: the branch for a GPU gives the CPU, and in the others it is there already."""
+    fetched = [held for _, held in options if all_cpu(held) and not any(each.is_default for each in held)]
+    others = [option for option, held in options if not all_cpu(held)]
+    return union(fetched) if fetched and others and all(map(device_tests.is_off_gpu, others)) else ()
 
 
 def is_open(ref: Ref) -> bool:

@@ -21,6 +21,7 @@ from torchwise.flow.ir.values import (
     Op,
     Param,
     Part,
+    Value,
 )
 from torchwise.flow.models import trainable
 from torchwise.flow.resolve import (
@@ -114,13 +115,19 @@ def _builds_weights(instance: Ref) -> bool:
 def _may_move_input(function: Function) -> bool:
     for call in (call for inner in function.with_nested() for call in inner.body.calls):
         if call.receiver and (targets.is_move(call) or call.name == "type_as"):
-            if targets.destination(call) is not None and not all_cpu(placement.devices(call.receiver)):
+            if targets.destination(call) is not None and not _is_made_on_cpu(call.receiver):
                 return True
         elif callee_name(call).startswith("torch.nn.parallel.") or any(
             _may_move_input(frame.function) for frame in calls.callees(call)
         ):
             return True
     return False
+
+
+def _is_made_on_cpu(value: Value) -> bool:
+    """Unlike an input that has been brought there."""
+    found = placement.devices(value)
+    return all_cpu(found) and all(each.is_default for each in found)
 
 
 def _followed(operand: Ref, meeting: meetings.Meeting) -> Param | None:

@@ -295,13 +295,24 @@ def _is_unused(call: Value) -> bool:
     if not objects.is_self(holder.target.base) or not classes.method([owner], "forward"):
         return False
     reads = attributes.self_reads(classes.lineage(owner), holder.target.name)
-    return all(read is holder.target or _is_on_request(read) for read in reads)
+    return all(read is holder.target or is_on_request(read) for read in reads)
 
 
-def _is_on_request(read: Value) -> bool:
-    """It stands under `if is_training`, where that is a parameter of the method."""
-    flags = (test for test, outcome in constants.conditions(read) if outcome and isinstance(test, Name))
-    return any(isinstance(each.value, Param) for flag in flags for each in sources.local_sources(flag))
+def is_on_request(read: Value) -> bool:
+    """It stands under `if is_training`, where that is a parameter of the method, or a mode of the class's own."""
+    flags = [test for test, outcome in constants.conditions(read) if outcome]
+    names = (each for each in flags if isinstance(each, Name))
+    is_argument = any(isinstance(each.value, Param) for name in names for each in sources.local_sources(name))
+    return is_argument or any(map(_is_own_mode, flags))
+
+
+def _is_own_mode(flag: Value) -> bool:
+    """An attribute that a method other than the constructor switches off."""
+    owner = flag.function.owner
+    if not (owner and isinstance(flag, Attr) and objects.is_self(flag.base)):
+        return False
+    stores = (each for each in attributes.assignments(classes.lineage(owner), flag.name) if isinstance(each, Store))
+    return any(each.function.name != "__init__" and getattr(each.value, "value", None) is False for each in stores)
 
 
 def _applied_in(function: Function, instance: Ref) -> ModeLayer | None:

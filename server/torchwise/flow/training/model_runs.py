@@ -13,7 +13,7 @@ from torchwise.flow.ir.budgets import Budget
 from torchwise.flow.ir.inquiry import Ref, current, fact, remembered
 from torchwise.flow.ir.values import Attr, Call, Const, Item, Name, Value
 from torchwise.flow.models import modes, trainable
-from torchwise.flow.models.mode_layers import ModeLayer, possible_mode_layer
+from torchwise.flow.models.mode_layers import ModeLayer, is_on_request, possible_mode_layer
 from torchwise.flow.resolve import calls, constants, kinds, objects, roles
 from torchwise.flow.resolve.names import is_attribute_in_project, is_defined_in_project, resolve
 from torchwise.flow.training import events
@@ -49,7 +49,7 @@ def runs(call: Ref) -> Iterator[Run]:
         for site in nesting.contexts(call):
             # A method may run one part in many places, as a decoder's does. All are in the same mode.
             parts = {getattr(each.module.value, "path", None) or each.module: each for each in reversed(passes(site))}
-            found = (each for each in passes(site) if each in parts.values())
+            found = (each for each in passes(site) if each in parts.values() and not is_on_request(each.forward.value))
             yield from (Run(site, *each, layer) for each in found if (layer := possible_mode_layer(each.module)))
 
 

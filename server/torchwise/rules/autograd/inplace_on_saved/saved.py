@@ -56,7 +56,8 @@ def savers(change: Change, where: Ref) -> Iterator[Saver]:
         if nodes.saves(ref) & Saves.RESULT and ref in sources.upstream(ref):
             yield from _recorded(ref, is_exact=not nodes.may_save_copies(ref))
         if isinstance(ref.value, Definition):
-            for read in ref.value.reads:
+            # A read in the next turn of a loop comes after the change.
+            for read in (each for each in ref.value.reads if ref.value not in each.carried):
                 yield from _saved_by_reader(ref.at(read), step)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torchwise.flow.control import nesting, paths
 from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Attr, Branch, Call, Definition, Element, Item, Op, Return, Store, Value
@@ -27,7 +29,7 @@ def done_to(snapshot: Snapshot) -> tuple[Value | None, Value] | None:
     outlives_call = bool(elsewhere) or any(isinstance(each, Return) for each in relying) or _is_attribute(keeper)
     for context in nesting.contexts(keeper) if relying else ():
         for change in _changes(context, snapshot, relying, into_callers=outlives_call):
-            if use := _use_after(change, snapshot, relying):
+            if use := _use_after(change, snapshot, relying, followed.uses):
                 return change.value, use
     # An object keeps a record in order to go on training, whether or not we see that.
     is_kept = is_best and isinstance(keeper, Store) and attributes.enclosing_class(keeper.function)
@@ -106,8 +108,16 @@ def _makes_anew(step: Ref, snapshot: Snapshot) -> bool:
     return bool(definition.loops()) and not is_same
 
 
-def _use_after(change: Ref, snapshot: Snapshot, relying: list[Value]) -> Value | None:
+def _use_after(change: Ref, snapshot: Snapshot, relying: list[Value], every_use: Sequence[uses.Use]) -> Value | None:
     steps = {paths.step_of(each): each for each in relying}
     replaced_at = None if snapshot.is_history else snapshot.keeper
-    found = paths.look_ahead(change, lambda step: step.value in steps or step.value is replaced_at)
-    return next((steps[hit.value] for hit in found.hits if hit.value in steps), None)
+
+    def is_use(step: Ref) -> bool:
+        """Another call of the same helper may be given another snapshot."""
+        if step.value not in steps:
+            return False
+        ways = {each.ref.frame and each.ref.frame.call for each in every_use if each.consumer is steps[step.value]}
+        return not ways or step.frame is None or not ways.isdisjoint((None, step.frame.call))
+
+    found = paths.look_ahead(change, lambda step: is_use(step) or step.value is replaced_at)
+    return next((steps[hit.value] for hit in found.hits if is_use(hit)), None)

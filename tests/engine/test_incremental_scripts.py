@@ -113,3 +113,29 @@ def test_a_keystroke_in_a_long_script_redoes_no_more_than_in_a_short_one(monkeyp
         assert workspace.check(path_of("a.py")) == []
         counts.append(len(redone))
     assert counts[1] <= counts[0] + 2
+
+
+def _stages_after(old, new):
+    """The rules in each publication after an edit of a long script's last training loop."""
+    sources = cells(20)
+    head, tail = "".join(sources[:-2]), "".join([*sources[-2:], "probe = torch.ones(2)\nprobe.cuda()\nprint(probe)\n"])
+    workspace, path = workspace_of({"main.py": head + old + tail}), path_of("main.py")
+    earlier = {each.rule for each in workspace.check(path)}
+    workspace.set_text(path, document_of("main.py", head + new + tail))
+    return earlier, [{each.rule for each in found} for found in workspace.stages(path)]
+
+
+def test_a_quick_finding_comes_first_beside_the_earlier_ones():
+    slow = "    losses.append(loss)\n"
+    earlier, stages = _stages_after("", f"    loss.item().detach()\n{slow}")
+    assert "discarded-result" in earlier
+    assert stages[0] == earlier | {"method-on-python-scalar"}
+    assert stages[-1] == stages[0] | {"graph-retention"}
+
+
+@pytest.mark.parametrize("comment", ["", "  # torchwise: ignore[graph-retention]"])
+def test_no_early_stage_lets_a_finding_or_a_suppression_flicker(comment):
+    slow = f"    losses.append(loss){comment}\n"
+    earlier, stages = _stages_after(slow, f"    loss.item().detach()\n{slow}")
+    assert ("graph-retention" in earlier) == (not comment)
+    assert stages == [earlier | {"method-on-python-scalar"}] * 2

@@ -26,6 +26,8 @@ _WORTH_PUTTING_OFF = 1200
 #: A shorter file gets its first findings all at once, however busy the machine is.
 _WORTH_SHOWING_IN_PARTS = 8000
 _PATIENCE_SECONDS = 0.4
+#: Their rules mostly judge one statement, and take a quarter of the time of a training loop.
+_QUICK_GROUPS = ("tensors", "api")
 
 
 class Checker:
@@ -35,6 +37,7 @@ class Checker:
         self._scopes: dict[str, set[Scope]] = {}
         #: The last findings of scopes whose own text is unchanged, but which read something that is not.
         self._outdated: dict[Scope, Sequence[Placed]] = {}
+        self._last_shown: dict[str, Sequence[Placed]] = {}
 
     def check(self, module: Module, selection: Selection) -> list[Diagnostic]:
         """The findings of a file, in order. Syntax errors are not among them."""
@@ -54,13 +57,28 @@ class Checker:
             return self.check(module, selection)
         return self._diagnostics(module, selection, put_off=set(waiting))
 
+    def glimpse(self, module: Module, selection: Selection) -> list[Diagnostic] | None:
+        """What the quick rules find in the edited code of a long file, beside all that was shown before.
+
+        None if they find nothing, or if an earlier finding or a suppression there would flicker.
+        """
+        shown, quick = self._last_shown.get(module.path), _quick_rules(selection.names)
+        if shown is None or module.error or not _is_long(module):
+            return None
+        if any(each.rule not in quick.rules and not self._still_stands(each.place) for each in shown):
+            return None
+        edited = [each for each in scopes_of(module) if each not in self._outcomes and each not in self._outdated]
+        if any("torchwise:" in unit.text for scope in edited for unit in scope.units):
+            return None
+        new = [each for scope in edited for each in run_rules(self.program, scope, quick).findings]
+        return self._finished(module, [*new, *self._remaining(shown)], selection) if new else None
+
     def progress(self, module: Module, selection: Selection) -> Iterator[list[Diagnostic]]:
         """While a file's first check takes long, what has been found so far."""
         rules, scopes, started = _rules(selection.names), scopes_of(module), time.monotonic()
         partial = selection._replace(names=selection.names - {UNUSED_SUPPRESSION})
         found: list[Placed] = []
-        is_long = sum(map(len, module.document.cells)) > _WORTH_SHOWING_IN_PARTS
-        for scope in scopes if is_long and module.path not in self._scopes else ():
+        for scope in scopes if _is_long(module) and module.path not in self._scopes else ():
             new = self._outcome(scope, rules).findings
             found += new
             if new and time.monotonic() - started > _PATIENCE_SECONDS:
@@ -94,7 +112,10 @@ class Checker:
             self._outdated.pop(scope, None)
         self._scopes[module.path] = set(scopes)
         for scope in scopes:
-            found += self._last_findings(scope) if scope in put_off else self._outcome(scope, rules).findings
+            found += (
+                self._remaining(self._outdated[scope]) if scope in put_off else self._outcome(scope, rules).findings
+            )
+        self._last_shown[module.path] = found
         return self._finished(module, found, selection)
 
     def _finished(self, module: Module, found: Sequence[Placed], selection: Selection) -> list[Diagnostic]:
@@ -102,8 +123,8 @@ class Checker:
         kept = apply_suppressions(module, diagnostics, selection)
         return sorted(kept, key=lambda each: (each.location.span, each.rule))
 
-    def _last_findings(self, scope: Scope) -> Iterator[Placed]:
-        for finding in self._outdated[scope]:
+    def _remaining(self, earlier: Iterable[Placed]) -> Iterator[Placed]:
+        for finding in earlier:
             if self._still_stands(finding.place):
                 related = [each for each in finding.related if self._still_stands(each[0])]
                 yield finding._replace(related=related, fixes=())
@@ -137,6 +158,10 @@ class Checker:
         )
 
 
+def _is_long(module: Module) -> bool:
+    return sum(map(len, module.document.cells)) > _WORTH_SHOWING_IN_PARTS
+
+
 def _is_edited(scope: Scope, changed: set[Hashable]) -> bool:
     if not scope.root.is_module_level:
         return scope.root in changed
@@ -150,6 +175,13 @@ def spent_budgets(reads: Container[Hashable]) -> list[str]:
 @lru_cache(maxsize=64)
 def _rules(names: frozenset[str]) -> RuleSet:
     return RuleSet([rule for name, rule in all_rules().items() if name in names])
+
+
+@lru_cache(maxsize=64)
+def _quick_rules(names: frozenset[str]) -> RuleSet:
+    """Without those whose findings a slower rule may take back."""
+    quick = {rule.name: rule for rule in _rules(names).rules if rule.group in _QUICK_GROUPS}
+    return RuleSet([rule for rule in quick.values() if all(cause in quick for cause in rule.yields_to)])
 
 
 def _root_causes(findings: Sequence[Placed]) -> Iterator[Placed]:

@@ -116,6 +116,8 @@ class Workspace:
         if module := self.module(path):
             for found in self.checker(path).progress(module, self.selection(path)):
                 yield self._beyond_baseline(path, found)
+            if early := self.checker(path).glimpse(module, self.selection(path)):
+                yield self._beyond_baseline(path, early)
         yield self.preview(path)
         yield self.new_findings(path)
 

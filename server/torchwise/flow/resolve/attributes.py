@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from torchwise.flow.ir.allowance import first
@@ -141,7 +142,7 @@ def assignments(owners: Sequence[Class], name: str) -> list[Store | Call]:
 @shared(on_cycle=())
 def _assignments_in(cls: Class, name: str) -> Sequence[Store | Call]:
     found: list[Store | Call] = []
-    for function in methods_mentioning([cls], name):
+    for function in (each for each in methods_mentioning([cls], name) if _names_whole(each, name)):
         body = function.body
         if not body.params or not body.params[0].is_receiver:
             continue
@@ -149,6 +150,12 @@ def _assignments_in(cls: Class, name: str) -> Sequence[Store | Call]:
         found += (each for each in lasting if isinstance(each, Store))
         found += (call for call in body.calls if _registered_name(call) == name)
     return found
+
+
+def _names_whole(function: Function, name: str) -> bool:
+    """By its text, which spares parsing the many methods that only look inside the attribute or call it."""
+    is_whole = re.compile(rf"[.'\"]\s*{re.escape(name)}\b(?![.(\[])")
+    return function.mentions(name) and any(is_whole.search(unit.text) for unit in function.root.units)
 
 
 def self_reads(owners: Sequence[Class], name: str) -> Iterator[Attr]:

@@ -33,9 +33,10 @@ def terms(ref: Ref) -> Iterator[Ref]:
 
 def extraction(ref: Ref) -> Ref | None:
     """The `.item()` or `float(..)` that a value comes from, if it is a Python number on every path."""
-    if kinds.is_tensor(ref) or not all(_extracts(each) or _is_plain_number(each) for each in terms(ref)):
+    found = next(filter(_extracts, terms(ref)), None)
+    if found is None or kinds.is_tensor(ref):
         return None
-    return next(filter(_extracts, terms(ref)), None)
+    return found if all(_extracts(each) or _is_plain_number(each) for each in terms(ref)) else None
 
 
 def is_used_as_tensor(ref: Ref) -> bool:

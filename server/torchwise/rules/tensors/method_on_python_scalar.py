@@ -89,9 +89,10 @@ def _may_be_number(value: Value) -> bool:
         if value.name in ("item", "size", "numel") or callee_name(value) in ("float", "int", "len"):
             return True
         return value.name not in TENSOR_METHODS and is_defined_in_project(value.name)
-    return isinstance(value, Const) or (
-        value.function.name != "forward" and bool(value.function.module.mentioning("item"))
-    )
+    if isinstance(value, Const) or value.function.name == "forward":
+        return isinstance(value, Const)
+    extracting = value.function.module.mentioning("item")
+    return any(root.mentions(value.name) for root in extracting) if isinstance(value, Attr) else bool(extracting)
 
 
 def _is_conditional(member: Attr) -> bool:

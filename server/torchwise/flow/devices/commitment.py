@@ -69,12 +69,26 @@ def _is_script(module: Module) -> bool:
 def _scripts_above(module: Module) -> list[Module]:
     """A part that no script imports is loaded by name, or swapped in, by those in the nearest folder above it."""
     program = current().program
+    guarded = set(program.files_mentioning("__main__"))
     paths = [path for path in program.files_mentioning("torch") if not is_test_file(path)]
-    for folder in map(str, PurePath(module.path).parents[1:]):
+    paths.sort(key=lambda path: path not in guarded)
+    for folder in map(str, PurePath(module.path).parents[0 if _is_variant(module) else 1 :]):
         beside = first(Budget.FILES, (path for path in paths if os.path.dirname(path) == folder))
         if scripts := list(filter(_is_script, filter(None, map(program.module, beside)))):
             return scripts
     return []
+
+
+def _is_variant(module: Module) -> bool:
+    """A file beside it defines the same Module, so a script there takes one or the other."""
+    names, program, folder = _models_in(module), current().program, os.path.dirname(module.path)
+    paths = (path for name in sorted(names) for path in program.files_mentioning(name))
+    beside = first(Budget.FILES, (path for path in paths if path != module.path and os.path.dirname(path) == folder))
+    return any(names & _models_in(each) for each in filter(None, map(program.module, beside)))
+
+
+def _models_in(module: Module) -> set[str]:
+    return {root.owner.name for root in module.mentioning("forward") if root.owner}
 
 
 def _signs_of_program(entry: Module) -> _Sign:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from torchwise.flow.control.versions import torch_version
 from torchwise.flow.ir.inquiry import Ref, fact
 from torchwise.flow.ir.values import Attr, Call, Item, Op, Part, Value
 from torchwise.flow.resolve import activations, kinds, layers, sources
@@ -66,8 +67,11 @@ def _made(ref: Ref) -> Layout | None:
             return None
         if step.name in _REORDERING:
             return _reordered(step, step.subject)
-        return _same_rank(ref, layout(step.subject)) if step.name in _KEEP_STRIDES else None
-    if isinstance(value, Op) and value.operator in ("+", "-", "*", "/", "**", "=="):
+        is_kept = step.name in _KEEP_STRIDES and (step.name != "eq" or _comparisons_keep_strides())
+        return _same_rank(ref, layout(step.subject)) if is_kept else None
+    if isinstance(value, Op) and (
+        value.operator in ("+", "-", "*", "/", "**") or (value.operator == "==" and _comparisons_keep_strides())
+    ):
         first = next((each for each in map(ref.at, value.operands) if kinds.kind(each) is not Kind.NUMBER), None)
         return _same_rank(ref, layout(first)) if first else None
     if isinstance(value, Attr) and value.name == "T":
@@ -81,6 +85,11 @@ def _made(ref: Ref) -> Layout | None:
         )
     held = [each for field in samples.fields(ref) for each in samples.collated(field)]
     return layout(held[0]) if len(held) == 1 else None
+
+
+def _comparisons_keep_strides() -> bool:
+    """Older releases gave a contiguous result, which the usual top-k accuracy relied on."""
+    return not torch_version() < (1, 7)
 
 
 def _may_be_long(index: Ref) -> bool:

@@ -90,7 +90,9 @@ STRICT = _names(
 #: Strict, and given their tensors in one list.
 JOINS = _names("cat concat concatenate stack hstack vstack dstack column_stack row_stack")
 #: Keywords that never take a tensor which has to share the device.
-SETTINGS = _names("dim axis dtype size out stride padding dilation groups reduction ignore_index eps p dim_size reduce")
+SETTINGS = _names(
+    "alpha beta dim axis dtype size out stride padding dilation groups reduction ignore_index eps p dim_size reduce"
+)
 
 #: Without a dimension, these give a 0-dim tensor.
 REDUCTIONS = _names(

@@ -109,7 +109,7 @@ def _makes_anew(step: Ref, snapshot: Snapshot) -> bool:
 
 
 def _use_after(change: Ref, snapshot: Snapshot, relying: list[Value], every_use: Sequence[uses.Use]) -> Value | None:
-    steps = {paths.step_of(each): each for each in relying}
+    steps: dict[Value, Value] = {paths.step_of(each): each for each in relying}
     replaced_at = None if snapshot.is_history else snapshot.keeper
 
     def is_use(step: Ref) -> bool:

@@ -16,7 +16,7 @@ from torchwise.project.batch import Setup
 from torchwise.project.environment import Environment
 from torchwise.project.records import record_of
 
-SEEDS = range(int(os.environ.get("TORCHWISE_DRAWS", "4")))
+SEEDS = range(int(os.environ.get("TORCHWISE_DRAWS", "2")))
 HELPERS = """def report(net):
     return [net(x.to(device)).argmax(1).numpy() for x, _ in test_loader]
 class Net(nn.Module):

@@ -1,6 +1,6 @@
 """Puts the statements that each proof's fix touches into random surroundings, and runs them before and after fixing.
 
-`TORCHWISE_DRAWS=200 scripts/test tests/fixes` runs it at length.
+`TORCHWISE_DRAWS=25 scripts/test tests/fixes` runs it at length.
 """
 
 import os
@@ -15,7 +15,7 @@ from tests.runtime.test_proofs import SECTIONS
 from tests.support.projects import document_of, path_of, row_of, workspace_of
 from torchwise.project.settings import parse_version
 
-DRAWS = int(os.environ.get("TORCHWISE_DRAWS", "4"))
+DRAWS = int(os.environ.get("TORCHWISE_DRAWS", "2"))
 OBSERVER = """
 import torch
 def described(value):

@@ -141,3 +141,19 @@ def test_a_cell_marker_in_a_script_makes_the_lines_above_it_displayed_values(sho
         workspace.set_text(path_of("a.py"), document_of("a.py", text.format(comment)))
         counts.append(len(workspace.check(path_of("a.py"))))
     assert counts == [1, 0, 0, 1]
+
+
+def test_typing_during_the_first_check_does_not_start_it_over(monkeypatch):
+    readers = "".join(f"def read{number}(x):\n    return helper(x).numpy()\n" for number in range(20))
+    rest = "".join(f"def later{number}(x):\n    return torch.relu(x)\n" for number in range(300))
+    text = f"import torch\n{readers}def helper(x):\n    x.{{}}(0)\n    return x\n{rest}"
+    path, workspace = path_of("a.py"), workspace_of({"a.py": text.format("unsqueeze")})
+    monkeypatch.setattr(checker, "_PATIENCE_SECONDS", -1)
+    assert "unsqueeze" in next(workspace.stages(path))[0].message
+
+    checked, run_rules = [], checker.run_rules
+    monkeypatch.setattr(checker, "_PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr(checker, "run_rules", lambda *given: checked.append(given[1].root.name) or run_rules(*given))
+    workspace.set_text(path, document_of("a.py", text.format("softmax")))
+    assert "softmax" in next(workspace.stages(path))[0].message
+    assert checked == ["helper"]

@@ -67,7 +67,7 @@ class Checker:
             return None
         if any(each.rule not in quick.rules and not self._still_stands(each.place) for each in shown):
             return None
-        edited = [each for each in scopes_of(module) if each not in self._outcomes and each not in self._outdated]
+        edited = self._unchecked(module)
         if any("torchwise:" in unit.text for scope in edited for unit in scope.units):
             return None
         new = [each for scope in edited for each in run_rules(self.program, scope, quick).findings]
@@ -75,13 +75,17 @@ class Checker:
 
     def progress(self, module: Module, selection: Selection) -> Iterator[list[Diagnostic]]:
         """While a file's first check takes long, what has been found so far."""
-        rules, scopes, started = _rules(selection.names), scopes_of(module), time.monotonic()
+        if module.path in self._scopes or not _is_long(module):
+            return
+        rules, started = _rules(selection.names), time.monotonic()
         partial = selection._replace(names=selection.names - {UNUSED_SUPPRESSION})
-        found: list[Placed] = []
-        for scope in scopes if _is_long(module) and module.path not in self._scopes else ():
+        # Typing interrupts the check. What was reached is put off, or each keystroke would start it over.
+        reached = [scope for scope in scopes_of(module) if scope in self._outcomes or scope in self._outdated]
+        found = [each for scope in reached for each in self._known_findings(scope)]
+        for scope in self._unchecked(module):
             new = self._outcome(scope, rules).findings
             found += new
-            if new and time.monotonic() - started > _PATIENCE_SECONDS:
+            if new and (reached or time.monotonic() - started > _PATIENCE_SECONDS):
                 yield self._finished(module, found, partial)
 
     def outcomes(self, module: Module) -> list[Outcome]:
@@ -122,6 +126,12 @@ class Checker:
         diagnostics = [self._diagnostic(each, module.document, selection) for each in _root_causes(found)]
         kept = apply_suppressions(module, diagnostics, selection)
         return sorted(kept, key=lambda each: (each.location.span, each.rule))
+
+    def _unchecked(self, module: Module) -> list[Scope]:
+        return [each for each in scopes_of(module) if each not in self._outcomes and each not in self._outdated]
+
+    def _known_findings(self, scope: Scope) -> Iterable[Placed]:
+        return self._outcomes[scope][1].findings if scope in self._outcomes else self._remaining(self._outdated[scope])
 
     def _remaining(self, earlier: Iterable[Placed]) -> Iterator[Placed]:
         for finding in earlier:

@@ -111,6 +111,8 @@ def enter(m: Machine, closure: Closure, given: Arguments, site: Value | None) ->
         return unseen(m, "", given, site) if site else Unknown()
     scope, autocast, depth = Scope(function, closure.scope), m.autocast, len(m.doubts)
     if not _bind(m, scope, given):
+        if function.name == "__init__" and isinstance(unbuilt := given.get(0), Instance):
+            m.forget(unbuilt)
         return Unknown()
     if any("autocast" in (callee_name(each) or qualified_name(each)) for each in body.decorators):
         m.autocast = FLOATING

@@ -28,8 +28,15 @@ def faults(code: Code, flaw: Flaw) -> Iterator[Fault]:
     for fault in faults_in(code):
         # Outside a loop, a batch is a loader's first.
         is_full = flaw is Flaw.FIXED_BATCH and not any(each.loops() for each in fault.sites)
-        if fault.misfit.flaw is flaw and not is_full and not any(map(roles.expects_failure, fault.sites)):
+        if fault.misfit.flaw is flaw and not is_full and not any(map(_is_staged, fault.sites)):
             yield fault
+
+
+def _is_staged(site: Value) -> bool:
+    """A test expects the failure, or has replaced code that the trace went through."""
+    function = site.function
+    is_patched = function.module.is_test and any(map(function.mentions, ("monkeypatch", "patch")))
+    return is_patched or roles.expects_failure(site)
 
 
 def misfits(code: Code, flaw: Flaw, *fixes: str, only: Callable[[Fault], bool] | None = None) -> Iterator[Finding]:

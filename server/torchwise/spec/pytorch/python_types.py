@@ -210,3 +210,6 @@ ITEM_WANTS = {
 }
 #: The default collation raises on these.
 UNCOLLATABLE = frozenset({IMAGE, NONE, FRAME})
+
+#: Modules that a vendor's package puts into `torch` when it is imported.
+ADDED_BACKENDS = frozenset({"gcu", "hpu", "mlu", "musa", "npu", "sdaa", "xla"})

@@ -154,6 +154,8 @@ def _of_namespace(read: Attr, namespace: str) -> Iterator[Finding]:
         if (meant := _class_in_other_case(read, namespace)) and _is_unguarded(read) and proof.is_proven(read.base):
             yield _finding(read, f"`{namespace}` has no class `{read.name}`", meant, is_proven=True)
         return
+    if namespace == "torch" and read.name in table.ADDED_BACKENDS:
+        return
     meant = nearest(read.name, signatures.members(namespace))
     homes = [each for each in table.SIBLINGS if namespace in table.SIBLINGS and read.name in signatures.members(each)]
     if (

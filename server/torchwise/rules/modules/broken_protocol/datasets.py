@@ -70,6 +70,9 @@ def _uncollatable(call: Call) -> Finding | None:
     refused = [next(_refused(each, depth=0), None) for each in samples or ()]
     if not (refused and all(refused) and refused[0]) or not (iteration := _iteration(call)):
         return None
+    reader = iteration.value.function.module
+    if reader is not call.function.module and reader.mentioning("collate_fn"):
+        return None  # a trainer may put in its own
     made = batches.datasets(dataset)
     if (
         not proof.is_proven(dataset)

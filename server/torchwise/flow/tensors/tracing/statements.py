@@ -139,12 +139,24 @@ def _whole(value: Value) -> Value:
 def _assigned(m: Machine, scope: Scope, value: Value, known: dict[Value, Any]) -> Any:
     if value not in known:
         if isinstance(value, Part):
-            parts = [each for each in value.statement.values if isinstance(each, Part) and each.base is value.base]
+            parts = _parts_beside(value)
             whole = _assigned(m, scope, value.base, known)
             known.update(zip(parts, iterating.unpack(m, scope, whole, parts), strict=True))
         else:
             known[value] = expressions.evaluate(m, scope, value)
     return known[value]
+
+
+def _parts_beside(part: Part) -> list[Part]:
+    """Those of its own target: `a, b = c, d = pair` unpacks one value twice."""
+    found: list[Part] = []
+    for each in (each for each in part.statement.values if isinstance(each, Part) and each.base is part.base):
+        if any(each.index == other.index for other in found):
+            if part in found:
+                break
+            found = []
+        found.append(each)
+    return found
 
 
 def _exits(scope: Scope) -> int:

@@ -116,9 +116,7 @@ class Checker:
             self._outdated.pop(scope, None)
         self._scopes[module.path] = set(scopes)
         for scope in scopes:
-            found += (
-                self._remaining(self._outdated[scope]) if scope in put_off else self._outcome(scope, rules).findings
-            )
+            found += self._known_findings(scope) if scope in put_off else self._outcome(scope, rules).findings
         self._last_shown[module.path] = found
         return self._finished(module, found, selection)
 

@@ -104,9 +104,14 @@ def _is_passed_by(option: Ref) -> bool:
     return constants.is_dead(option) or any(all_cpu(devices(each)) for each in on_gpu)
 
 
+def _is_fetched(held: Devices) -> bool:
+    """It was moved to the CPU, and not merely made there."""
+    return all_cpu(held) and not any(each.is_default for each in held)
+
+
 def _fetched_from_gpu(options: Sequence[tuple[Ref, Devices]]) -> Devices:
     """`x.cpu() if x.is_cuda else x`: the branch for a GPU gives the CPU, and in the others it is there already."""
-    fetched = [held for _, held in options if all_cpu(held) and not any(each.is_default for each in held)]
+    fetched = [held for _, held in options if _is_fetched(held)]
     others = [option for option, held in options if not all_cpu(held)]
     return union(fetched) if fetched and others and all(map(device_tests.is_off_gpu, others)) else ()
 
@@ -120,7 +125,7 @@ def _is_brought_back(joined: Ref, options: Sequence[tuple[Ref, Devices]]) -> boo
     """The last word is `if ..: x = x.cpu()`, which may undo an earlier move."""
     ordered = sorted(options, key=lambda option: option[0].value.order)
     last = ordered if isinstance(joined.value, Choice) else ordered[-1:]
-    fetched = (option for option, held in last if all_cpu(held) and not any(each.is_default for each in held))
+    fetched = (option for option, held in last if _is_fetched(held))
     return any(each.value.guards() for each in fetched)
 
 

@@ -32,12 +32,12 @@ def is_hook(function: Function, hook: str) -> bool:
 
 def mentions(owner: Class, word: str) -> bool:
     """The class, one of its relatives, or the top level of its file holds the word."""
-    family = _family(owner)
+    family = family_of(owner)
     scopes = [owner.module.code, *(each.scope for each in family)]
     return any(attributes.methods_mentioning(family, word)) or any(each.mentions(word) for each in scopes)
 
 
-def _family(owner: Class) -> list[Class]:
+def family_of(owner: Class) -> list[Class]:
     return [*classes.lineage(owner), *classes.subclasses(owner)]
 
 
@@ -45,7 +45,7 @@ def _flag(owner: Class) -> bool | None:
     """What `AUTOMATIC_FLAG` is. None unless only the constructors of its own lineage set it, and always alike."""
     if not mentions(owner, AUTOMATIC_FLAG):
         return True
-    stores = attributes.assignments(_family(owner), AUTOMATIC_FLAG)
+    stores = attributes.assignments(family_of(owner), AUTOMATIC_FLAG)
     is_plain = all(
         each.function.name == "__init__" and each.function.owner in classes.lineage(owner) and not each.guards()
         for each in stores

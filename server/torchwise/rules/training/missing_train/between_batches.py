@@ -11,7 +11,7 @@ from torchwise.flow.ir.inquiry import Ref
 from torchwise.flow.ir.values import Call, Param
 from torchwise.flow.models import trainable
 from torchwise.flow.models.mode_layers import ModeLayer, possible_mode_layer
-from torchwise.flow.resolve import attributes, classes, objects, sources
+from torchwise.flow.resolve import attributes, objects, sources
 from torchwise.flow.resolve.library_objects import declared_base
 from torchwise.flow.resolve.names import is_mentioned
 from torchwise.flow.training import hooks, loss_paths, model_runs, ownership, trainers
@@ -51,8 +51,7 @@ def _is_own(module: Ref, hook: Function) -> bool:
 
 def _may_restore(switch: Ref, owner: Class) -> bool:
     """The class, or a helper of the hook, sets train mode somewhere."""
-    family = [*classes.lineage(owner), *classes.subclasses(owner)]
-    own = [call for each in attributes.methods_mentioning(family, "train") for call in each.body.calls]
+    own = [call for each in attributes.methods_mentioning(hooks.family_of(owner), "train") for call in each.body.calls]
     helpers = [each.value for each in nesting.steps_of_function(nesting.sites(switch)[-1])]
     return any(getattr(each, "name", "") == "train" for each in (*own, *helpers))
 
